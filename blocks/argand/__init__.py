@@ -1,0 +1,1 @@
+"""Argand: a neural MIMO receiver for software-defined radio."""

@@ -1,0 +1,39 @@
+"""The `argand` command. Commands import what they need when they run, so that --help is instant.
+
+Other packages add commands through the `argand.commands` entry point group.
+"""
+
+import signal
+import sys
+from importlib.metadata import entry_points
+
+import typer
+
+from argand.cli.receive import receive
+from argand.cli.samples import record, replay, transmit
+from argand.errors import ArgandError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="A neural MIMO receiver for software-defined radio.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in (receive, record, replay, transmit):
+        app.command()(command)
+    for plugin in entry_points(group="argand.commands"):
+        app.command(plugin.name)(plugin.load())
+    # Both signals close the outputs, even in a background job, which starts with Ctrl-C ignored.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        app(prog_name="argand")
+    except ArgandError as error:
+        sys.exit(f"argand: {error}")
+    except OSError as error:
+        sys.exit(
+            f"argand: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}"
+        )

@@ -1,0 +1,69 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class InSocket(StrEnum):
+    sub = "sub"
+    pull = "pull"
+    req = "req"
+
+
+class OutSocket(StrEnum):
+    pub = "pub"
+    push = "push"
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Sources = Annotated[
+    list[str],
+    Argument(
+        metavar="SOURCE...", help="A SigMF recording (several: one per antenna), or a ZeroMQ URL."
+    ),
+]
+WaveformName = Annotated[
+    str,
+    Option(
+        "--waveform", "-w", metavar="W", help="burst-1x1, burst-2x2, burst-4x4, or a TOML file."
+    ),
+]
+Socket = Annotated[
+    InSocket, Option(help="For a URL: sub, pull or req, to read a PUB, PUSH or REP sink.")
+]
+Antennas = Annotated[int | None, Option(help="Antennas in the source, where it does not tell.")]
+DatatypeName = Annotated[str, Option(help="For a URL: the sample format, such as ci16_le.")]
+Key = Annotated[str | None, Option(help="For a URL: the sender's PUB key.")]
+Tags = Annotated[
+    bool | None,
+    Option(
+        "--tags/--no-tags",
+        help="For a URL: whether the sender passes tags. Recognised if not given.",
+    ),
+]
+SampleLimit = Annotated[int | None, Option(min=1, help="Stop after this many time steps.")]
+Timeout = Annotated[
+    float | None,
+    Option(min=0, metavar="SECONDS", help="For a URL: stop once nothing has come for this long."),
+]
+Force = Annotated[bool, Option("--force", help="Replace existing output files.")]
+
+Destination = Annotated[
+    str,
+    Option("--output", "-o", metavar="TARGET", help="A .sigmf-meta file, or a ZeroMQ URL to bind."),
+]
+SendSocket = Annotated[
+    OutSocket, Option(help="For a URL: pub for SUB readers, push for a PULL reader.")
+]
+SendTags = Annotated[
+    bool, Option("--tags/--no-tags", help="For a URL: send GNU Radio's tag header.")
+]
+Paced = Annotated[bool, Option("--paced/--flat-out", help="For a URL: keep to the sample rate.")]
+Gap = Annotated[int, Option(help="Silence after each frame.")]

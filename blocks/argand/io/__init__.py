@@ -1,0 +1,1 @@
+"""Transport and storage: ZeroMQ, PMT, SigMF and weights."""

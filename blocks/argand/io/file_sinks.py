@@ -1,0 +1,131 @@
+"""Blocks that write recordings, packet logs and payloads.
+
+A file is made when there is something to put in it, or at a clean end. So a run that fails on its
+first message neither leaves an empty file nor empties an old one.
+"""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from argand.errors import ArgandError
+from argand.io.outputs import replace_file
+from argand.io.sigmf_files import DATA, META
+from argand.stream import Block, Packet, Samples, Symbols
+
+
+class _FileSink(Block):
+    """Writes to `path`, or to standard output for None."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path, self.files = path, [path] if path else []
+        self._file: IO[bytes] | None = None
+
+    def close(self, failed: bool = False) -> None:
+        if not failed:
+            self._write(b"")
+        if self._file and self.path:
+            self._file.close()
+
+    def _write(self, content: bytes | memoryview) -> None:
+        self._file = self._file or (self.path.open("wb") if self.path else sys.stdout.buffer)
+        self._file.write(content)
+        self._file.flush()
+
+
+class PacketLogSink(_FileSink):
+    """One JSON object per line and per packet, failed ones included."""
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        for packet in item:
+            rounded = {"snr_db": round(packet.snr_db, 2), "cfo_hz": round(packet.cfo_hz, 1)}
+            row = asdict(packet) | rounded
+            row["payload"] = row.pop("payload").hex()
+            self._write(f"{json.dumps(row)}\n".encode())
+        return ()
+
+
+class PayloadSink(_FileSink):
+    """Payloads one after another, less those that fail their CRC."""
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        self._write(b"".join(packet.payload for packet in item if packet.crc_ok is not False))
+        return ()
+
+
+class SigmfSink(_FileSink):
+    """`Samples` or `Symbols` as cf32_le. A gap, a restart or a new frequency begins a capture.
+
+    What has been written is passed on, to be counted.
+    """
+
+    def __init__(self, path: Path, channels: int, description: str | None = None) -> None:
+        if path.suffix not in (META, DATA, "") or not path.name:
+            raise ArgandError(
+                f"the output {path} must end in {META}, or be a URL such as tcp://127.0.0.1:5555"
+            )
+        super().__init__(path.with_suffix(DATA))
+        self._meta = path.with_suffix(META)
+        self.files = [self._meta, *self.files]
+        self._about: dict[str, Any] = {
+            "core:datatype": "cf32_le",
+            "core:version": "1.2.0",
+            "core:num_channels": channels,
+            "core:recorder": "Argand",
+            "core:description": description,
+        }
+        self._captures: list[dict[str, Any]] = []
+        self._written = 0
+        self._expected: tuple[int, float | None] | None = None
+        self._described = 0  # captures in the metadata on disk
+
+    def process(self, item: Samples | Symbols) -> Iterable[Samples]:
+        if isinstance(item, Symbols):
+            item = Samples(item.values.reshape(-1, item.values.shape[-1]), self._written)
+        if item.restarted or (item.first_sample, item.frequency_hz) != self._expected:
+            self._captures.append(
+                {
+                    "core:sample_start": self._written,
+                    "core:global_index": item.first_sample,
+                    "core:frequency": item.frequency_hz,
+                }
+            )
+        rate_hz = self._about.get("core:sample_rate")
+        if item.sample_rate_hz and rate_hz not in (None, item.sample_rate_hz):
+            raise ArgandError(
+                f"the sample rate changed from {rate_hz:.10g} to {item.sample_rate_hz:.10g} Hz, "
+                "and a recording has only one"
+            )
+        self._about["core:sample_rate"] = rate_hz or item.sample_rate_hz
+        # Kept current in case we are killed, but less often as gaps mount, or it would cause more.
+        if (
+            len(self._captures) > 1.1 * self._described
+            or rate_hz != self._about["core:sample_rate"]
+        ):
+            self._describe()
+        self._write(np.ascontiguousarray(item.values, "<c8").data)
+        self._written += len(item.values)
+        self._expected = (item.end_sample, item.frequency_hz)
+        return [item]
+
+    def close(self, failed: bool = False) -> None:
+        if self._captures or not failed:
+            self._describe()
+        super().close(failed)
+
+    def _describe(self) -> None:
+        def given(fields: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in fields.items() if value is not None}
+
+        metadata = {
+            "global": given(self._about),
+            "captures": [*map(given, self._captures)],
+            "annotations": [],
+        }
+        replace_file(self._meta, f"{json.dumps(metadata, indent=2)}\n".encode())
+        self._described = len(self._captures)

@@ -1,0 +1,35 @@
+"""Writing files without losing anybody's data."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from argand.errors import ArgandError
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], force: bool) -> None:
+    """Refuse, before anything is written, outputs that cannot be made or would replace data.
+
+    A packet log is remade by running again, so one may be replaced without `force`.
+    """
+    sources = [path for path in inputs if path.exists()]
+    seen: set[Path] = set()
+    for path in outputs:
+        if not path.parent.is_dir():
+            raise ArgandError(f"cannot write {path}: the folder {path.parent} does not exist")
+        if path.is_dir():
+            raise ArgandError(f"cannot write {path}: it is a folder")
+        if path.resolve() in seen:
+            raise ArgandError(f"{path} is named for two outputs")
+        seen.add(path.resolve())
+        if path.is_file():
+            if any(path.samefile(source) for source in sources):
+                raise ArgandError(f"{path} is an input, and cannot be an output too")
+            if not force and path.suffix != ".jsonl":
+                raise ArgandError(f"{path} exists; choose another name, or replace it with --force")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write so that a crash leaves either the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)

@@ -1,0 +1,159 @@
+"""GNU Radio's ZeroMQ stream messages: an optional tag header, then items of one sample per antenna."""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeGuard
+
+import numpy as np
+
+from argand.errors import ArgandError
+from argand.io import pmt
+from argand.io.datatypes import Datatype
+from argand.stream import Samples
+
+_MAGIC = b"\xf0\x5f\x01"  # 0x5FF0 and version 1, from a little-endian host
+
+
+class Tag(NamedTuple):
+    offset: int
+    key: Any
+    value: Any
+    source: Any = False
+
+
+def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) -> bytes:
+    """values: [time, antenna]. Without `tags` there is no header."""
+    parts = []
+    if tags is not None:
+        parts.append(_MAGIC + struct.pack("<QQ", offset, len(tags)))
+        parts += [
+            struct.pack("<Q", tag.offset) + b"".join(map(pmt.serialise, tag[1:])) for tag in tags
+        ]
+    return b"".join([*parts, np.asarray(values, "<c8").tobytes()])
+
+
+def split_header(message: bytes) -> tuple[int, list[Tag], memoryview]:
+    """-> the offset of the first item, the tags, and the payload."""
+    if not message.startswith(_MAGIC):
+        raise ArgandError(
+            "a message has no tag header; use --no-tags, or turn Pass Tags on at the sender"
+        )
+    reader = pmt.Reader(message)
+    offset, count = reader.unpack("<3xQQ")
+    tags = [
+        Tag(reader.unpack("<Q")[0], reader.value(), reader.value(), reader.value())
+        for _ in range(count)
+    ]
+    return offset, tags, reader.rest
+
+
+class StreamDecoder:
+    """Turns one sender's messages into `Samples`, and what they say of losses into index jumps.
+
+    Args:
+        tags: whether messages have a header; None takes it from the first one.
+    """
+
+    def __init__(self, antennas: int, datatype: Datatype, tags: bool | None) -> None:
+        self.antennas, self.datatype, self._has_header = antennas, datatype, tags
+        self._position = 0  # ours, of the next sample
+        self._offsets: range | None = None  # the sender's, of the last message
+        self._clock: tuple[int, int, float] | None = None  # a position, and its rx_time
+        self._rate_hz: float | None = None
+        self._frequency_hz: float | None = None
+
+    def decode(self, message: bytes) -> Iterator[Samples]:
+        if not message:
+            return
+        if self._has_header is None:
+            self._has_header = message.startswith(_MAGIC)
+        offset, tags, payload = (
+            split_header(message) if self._has_header else (0, [], memoryview(message))
+        )
+        self._check_antennas(tags)
+        if len(payload) % (self.antennas * self.datatype.sample_bytes):
+            if not self._has_header and message.startswith(_MAGIC):
+                raise ArgandError(
+                    "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
+                )
+            raise ArgandError(
+                f"a message of {len(payload)} bytes is not a whole number of {self.datatype.name} "
+                f"samples from {self.antennas} antennas; check --antennas and --datatype"
+            )
+        values = self.datatype.decode(payload, self.antennas)
+        if not len(values):
+            return
+        restarted = bool(self._has_header) and self._follow_offsets(
+            range(offset, offset + len(values))
+        )
+
+        inside = sorted(
+            (t for t in tags if 0 <= t.offset - offset < len(values)), key=lambda t: t.offset
+        )
+        radio = [
+            t
+            for t in inside
+            if isinstance(t.key, str) and t.key in ("rx_time", "rx_rate", "rx_freq")
+        ]
+        events = {0: {}} | {
+            at - offset: {t.key: t.value for t in same}
+            for at, same in groupby(radio, lambda t: t.offset)
+        }
+        for begin, end in zip(events, [*list(events)[1:], len(values)], strict=True):
+            restarted |= self._follow_radio(events[begin])
+            yield Samples(
+                values[begin:end], self._position, self._rate_hz, self._frequency_hz, restarted
+            )
+            self._position, restarted = self._position + end - begin, False
+
+    def _check_antennas(self, tags: list[Tag]) -> None:
+        # Argand's senders state the count. A radio's blocks repeat their tags for each antenna.
+        named = [t for t in tags if isinstance(t.key, str)]
+        rates = [t.offset for t in named if t.key == "rx_rate"]
+        counts = [t.value for t in named if t.key == "antennas" and isinstance(t.value, int)]
+        if rates and rates.count(rates[0]) > self.antennas:
+            counts.append(rates.count(rates[0]))
+        if counts and counts[0] != self.antennas:
+            raise ArgandError(
+                f"the sender has {counts[0]} antennas, not {self.antennas}; use --antennas {counts[0]}"
+            )
+
+    def _follow_offsets(self, offsets: range) -> bool:
+        """Skip what the sender counted and we did not get. Returns whether it has restarted."""
+        last, self._offsets = self._offsets, offsets
+        if last is None:
+            return False
+        if offsets.start >= last.stop:
+            self._position += offsets.start - last.stop
+            return False
+        if offsets.start > last.start:
+            raise ArgandError(
+                f"the sender counted {offsets.start - last.start} items in a message where we read "
+                f"{len(last)}; check --antennas and --datatype"
+            )
+        self._clock = None
+        return True
+
+    def _follow_radio(self, tags: dict[str, Any]) -> bool:
+        """Skip what the radio's clock says it dropped. Returns whether the clock was reset."""
+        last_rate_hz, reset = self._rate_hz, False
+        if _is_number(rate := tags.get("rx_rate")) and rate > 0:
+            self._rate_hz = rate
+        if _is_number(frequency := tags.get("rx_freq")):
+            self._frequency_hz = frequency
+        match tags.get("rx_time"):
+            case (int(seconds), float(fraction)) if _is_number(fraction):
+                if self._clock and last_rate_hz:
+                    position, last_seconds, last_fraction = self._clock
+                    # Whole seconds are subtracted apart: a double cannot hold an epoch time to one sample.
+                    elapsed = ((seconds - last_seconds) + (fraction - last_fraction)) * last_rate_hz
+                    missing = position + round(elapsed) - self._position
+                    self._position, reset = self._position + max(0, missing), missing < -1
+                self._clock = (self._position, seconds, fraction)
+        return reset
+
+
+def _is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value) and abs(value) < 1e15

@@ -1,0 +1,125 @@
+"""The classical estimator: least squares at the pilots, and linear interpolation between them."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from argand.errors import ArgandError
+from argand.phy.estimation import ChannelEstimate
+from argand.phy.regression import KernelRegression
+from argand.waveform import FrameLayout
+
+_NEIGHBOURS = 256  # searched for pilots that separate streams
+_NOVELTY = 0.5  # how far a neighbour's pilots must point away from those already taken
+
+
+def _least_squares(
+    training: np.ndarray, stream: int
+) -> list[tuple[int, int, np.ndarray, np.ndarray]]:
+    """For each pilot of a stream: its symbol and bin, and the elements and weights that estimate it.
+
+    Where streams share a pilot, the channel is taken as equal on the nearest elements that tell
+    them apart. That undoes a cover code in time or in frequency, and is y / x where there is none.
+    """
+    symbol, position = np.nonzero(training[stream])
+    vectors, flat = training[:, symbol, position].T, symbol * training.shape[2] + position
+    estimates = []
+    for pilot, vector in enumerate(vectors):
+        taken, sharing = [pilot], vector != 0
+        if sharing.sum() > 1:
+            distance = abs(symbol - symbol[pilot]) + abs(position - position[pilot])
+            for other in np.argsort(distance, kind="stable")[:_NEIGHBOURS]:
+                rows = vectors[[*taken, other]]
+                weakest = np.linalg.svd(rows, compute_uv=False)[-1]
+                if not vectors[other, ~sharing].any() and weakest > _NOVELTY * abs(vector).max():
+                    taken.append(int(other))
+                if len(taken) == sharing.sum():
+                    break
+            else:
+                raise ArgandError(
+                    f"least squares cannot separate stream {stream}'s pilots from the rest"
+                )
+        weights = np.linalg.pinv(vectors[taken])[stream]
+        estimates.append((int(symbol[pilot]), int(position[pilot]), flat[taken], weights))
+    return estimates
+
+
+def _interpolation(known_at: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Indices and weights, [count, 2] each, that interpolate linearly and hold beyond the ends."""
+    place = np.interp(np.arange(count), known_at, np.arange(known_at.size))
+    below = place.astype(int)
+    index = np.stack([below, np.minimum(below + 1, known_at.size - 1)], 1)
+    return index, np.stack([1 - (place - below), place - below], 1)
+
+
+class _StreamEstimator(nn.Module):
+    """One stream's estimate, as a sparse linear map to each pilot time and a dense one from there."""
+
+    index: Tensor
+    weight: Tensor
+    in_time: Tensor
+    error_var: Tensor
+
+    def __init__(self, layout: FrameLayout, stream: int) -> None:
+        super().__init__()
+        training = layout.training[..., layout.band].astype(complex)
+        bins = training.shape[2]
+        # Training symbols with no data between them count as one time, and are averaged.
+        has_data = layout.data.any(1)
+        epoch = np.cumsum(has_data | np.r_[False, has_data[:-1]])
+        found: dict[int, dict[int, list[tuple[np.ndarray, np.ndarray]]]] = {}
+        for symbol, position, *estimate in _least_squares(training, stream):
+            found.setdefault(epoch[symbol], {}).setdefault(position, []).append(
+                (estimate[0], estimate[1])
+            )
+
+        terms = max(sum(len(w) for _, w in one) for time in found.values() for one in time.values())
+        index = np.zeros((len(found), bins, 2, terms), int)
+        weight = np.zeros(index.shape, np.complex64)
+        for row, by_bin in enumerate(found.values()):
+            positions = np.array(sorted(by_bin))
+            own_index, own_weight = np.zeros_like(index[0, :, 0]), np.zeros_like(weight[0, :, 0])
+            for place, position in enumerate(positions):
+                elements, weights = map(np.concatenate, zip(*by_bin[position], strict=True))
+                own_index[place, : elements.size] = elements
+                own_weight[place, : elements.size] = weights / len(by_bin[position])
+            sides, shares = _interpolation(positions, bins)
+            index[row], weight[row] = own_index[sides], own_weight[sides] * shares[..., None]
+        index, weight = index.reshape(len(found), bins, -1), weight.reshape(len(found), bins, -1)
+
+        own_symbols = np.flatnonzero(training[stream].any(1))
+        times = np.array([own_symbols[epoch[own_symbols] == time].mean() for time in found])
+        in_time = np.stack(
+            [np.interp(np.arange(layout.symbols), times, row) for row in np.eye(len(times))], 1
+        )
+        same_element = index[..., None] == index[..., None, :]
+        noise_gain = np.einsum("tbi,tbij,tbj->tb", weight, same_element, weight.conj()).real
+        tables = {
+            "index": index,
+            "weight": weight,
+            "in_time": in_time.astype(np.complex64),
+            "error_var": (in_time**2 @ noise_gain).astype(np.float32),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, torch.from_numpy(table), persistent=False)
+
+    def forward(self, y: Tensor) -> Tensor:
+        return self.in_time @ (y.flatten(2)[..., self.index] * self.weight).sum(-1)
+
+
+class LeastSquaresEstimator(nn.Module):
+    """Its error variance counts the noise that it lets through, not what interpolation misses."""
+
+    def __init__(self, layout: FrameLayout) -> None:
+        super().__init__()
+        self.regression = KernelRegression(layout)  # only to measure the noise
+        self.streams = nn.ModuleList(_StreamEstimator(layout, s) for s in range(layout.streams))
+
+    def forward(self, y: Tensor) -> ChannelEstimate:
+        error_var = torch.stack([stream.get_buffer("error_var") for stream in self.streams])
+        return ChannelEstimate(
+            torch.stack([stream(y) for stream in self.streams], 2),
+            error_var.expand(len(y), -1, -1, -1),
+            self.regression.noise(self.regression.gather(y)).cfloat(),
+            self.regression.noise_samples,
+        )

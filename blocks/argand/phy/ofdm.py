@@ -1,0 +1,127 @@
+"""From the samples of found frames to grids, with the carrier offset taken out."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from argand.waveform import FrameLayout
+
+
+def spin(cycles: Tensor) -> Tensor:
+    """exp(2j pi cycles) as complex64, exact however many cycles have passed."""
+    angle = (2 * math.pi * cycles.frac()).float()
+    return torch.complex(angle.cos(), angle.sin())
+
+
+def repeated_runs(layout: FrameLayout) -> np.ndarray:
+    """[run, (begin, end)]: the samples of a frame that recur one FFT later."""
+    runs: list[list[int]] = []
+    for body, prefix, repeats in zip(
+        layout.body_starts, layout.prefix_samples, layout.repeats, strict=True
+    ):
+        if repeats:
+            runs[-1][1] = body
+        else:
+            runs.append([body - prefix, body])
+    return np.array([run for run in runs if run[1] > run[0]])
+
+
+def fft_windows(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray]:
+    """Where to take each FFT [symbol, sample], and the factor that undoes its lead [symbol, bin].
+
+    Windows open half a prefix early, so that echoes either side of the frame's timing fit.
+    """
+    size = layout.fft_size
+    lead = np.where(layout.repeats | (layout.prefix_samples > 0), layout.guard_samples // 2, 0)
+    ramp = np.exp(2j * np.pi * lead[:, None] * (np.arange(size) - size // 2) / size)
+    return (layout.body_starts - lead)[:, None] + np.arange(size), ramp.astype(np.complex64)
+
+
+def _pilot_pairs(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Successive elements of one bin on which the streams send the same, up to a factor.
+
+    Returns their flat indices in the band [2, pair], that factor [pair], and the samples between.
+    """
+    known = layout.known[..., layout.band].astype(complex)
+    position, symbol = np.nonzero(known.any(0).T)
+    vectors = known[:, symbol, position]
+    unit = vectors / np.linalg.norm(vectors, axis=0)
+    # Sorting by which streams are active brings together the pilots that take turns on a bin.
+    order = np.lexsort([symbol, position, *(vectors != 0)])
+    before, after = order[:-1], order[1:]
+    overlap = (unit[:, before].conj() * unit[:, after]).sum(0)
+    same = (position[before] == position[after]) & (abs(overlap) > 0.999)
+    pairs = np.stack([before, after])[:, same]
+    times = layout.body_starts[symbol[pairs]]
+    return (symbol * known.shape[2] + position)[pairs], overlap[same], times[1] - times[0]
+
+
+class Demodulator(nn.Module):
+    """Refines each frame's carrier offset on its prefixes and pilots, and takes its FFTs.
+
+    Attributes:
+        span_samples: how much of a frame is read, from its start.
+    """
+
+    repeated: Tensor
+    windows: Tensor
+    bins: Tensor
+    ramp: Tensor
+    pairs: Tensor
+    pair_factor: Tensor
+    pair_gap: Tensor
+    gaps: Tensor
+
+    def __init__(self, layout: FrameLayout) -> None:
+        super().__init__()
+        self.fft_size = layout.fft_size
+        windows, ramp = fft_windows(layout)
+        self.span_samples = int(windows.max()) + 1
+        repeated = np.concatenate([np.arange(*run) for run in repeated_runs(layout)])
+        pairs, factor, gap = _pilot_pairs(layout)
+        gaps, pair_gap = np.unique(gap, return_inverse=True)
+        tables = {
+            "repeated": repeated[repeated + self.fft_size < self.span_samples],
+            "windows": windows,
+            "bins": layout.subcarriers % self.fft_size,
+            "ramp": ramp[:, layout.band],
+            "pairs": pairs,
+            "pair_factor": factor.conj().astype(np.complex64),
+            "pair_gap": pair_gap,
+            "gaps": (gaps / self.fft_size).astype(np.float32),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, torch.from_numpy(table.copy()), persistent=False)
+
+    def forward(self, frames: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
+        """
+        Args:
+            frames: [frame, rx, span_samples] complex.
+            rough_cfo: [frame], in subcarriers and within half of one.
+        Returns:
+            Grids [frame, rx, symbol, bin] over the band, and the offsets [frame] in subcarriers.
+        """
+        first, again = (frames.index_select(-1, self.repeated + lag) for lag in (0, self.fft_size))
+        fraction = (again * first.conj()).sum((1, 2)).angle().double() / (2 * math.pi)
+        cfo = fraction + (rough_cfo - fraction).round()
+
+        times = self.windows.double() / self.fft_size
+        within = spin(-cfo[:, None] * (times[0] - times[0, 0]))[:, None, None]
+        bodies = frames.unfold(-1, self.fft_size, 1).index_select(2, self.windows[:, 0])
+        grid = torch.fft.fft(bodies * within, norm="ortho").index_select(-1, self.bins)
+        grid = grid * (self.ramp * spin(-cfo[:, None] * times[:, 0])[..., None])[:, None]
+
+        # Pilots many symbols apart show what is left, which is too small to leak between bins.
+        first, again = grid.flatten(2)[..., self.pairs].unbind(2)
+        products = (again * first.conj()).sum(1) * self.pair_factor
+        by_gap = products.new_zeros(len(grid), len(self.gaps)).index_add(1, self.pair_gap, products)
+        weight = by_gap.abs() * self.gaps
+        prefix_weight = (first.abs().mean((1, 2)) ** 2 * len(self.repeated)).nan_to_num() + 1e-37
+        left = (
+            (weight * by_gap.angle()).sum(1)
+            / ((weight * self.gaps).sum(1) + prefix_weight)
+            / (2 * math.pi)
+        )
+        return grid * spin(-left[:, None] * times[:, 0])[:, None, :, None], cfo + left

@@ -1,0 +1,65 @@
+"""What flows between blocks. Items are shared between readers, so no block changes one."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Samples:
+    """An unbroken run of I/Q.
+
+    Attributes:
+        values: [time, antenna] complex64.
+        first_sample: counted from the stream's start, lost samples included, so a jump is a loss.
+        sample_rate_hz, frequency_hz: None where the source does not tell.
+        restarted: an unknown time has passed since the previous run.
+    """
+
+    values: np.ndarray
+    first_sample: int = 0
+    sample_rate_hz: float | None = None
+    frequency_hz: float | None = None
+    restarted: bool = False
+
+    @property
+    def end_sample(self) -> int:
+        return self.first_sample + len(self.values)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Synchronised frames: `grid` [frame, rx, symbol, bin], and each one's start and offset."""
+
+    grid: "Tensor"
+    sample: list[int]
+    cfo_hz: list[float]
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """Detected frames: `values` and `error_var` [frame, element, stream], `llr` [..., bit]."""
+
+    values: np.ndarray
+    error_var: np.ndarray
+    llr: np.ndarray
+    sample: list[int]
+    cfo_hz: list[float]
+    snr_db: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packet:
+    """One user's payload in one frame. Packets travel in lists."""
+
+    payload: bytes
+    crc_ok: bool | None
+    sample: int
+    user: int
+    frame: int | None
+    snr_db: float
+    cfo_hz: float

@@ -1,0 +1,46 @@
+"""Blocks that only count, for status lines and summaries."""
+
+import time
+from collections.abc import Iterable
+
+from argand.stream.block import Block
+from argand.stream.items import Packet, Samples
+
+
+class SampleMeter(Block):
+    """Counts samples received, and those that the source says were lost."""
+
+    def __init__(self) -> None:
+        self.samples = self.lost_samples = self.restarts = 0
+        self._first_time = self._last_time = 0.0
+
+    @property
+    def rate_hz(self) -> float | None:
+        """Samples per second of wall time, once enough has passed to tell."""
+        elapsed_s = self._last_time - self._first_time
+        return self.samples / elapsed_s if elapsed_s > 0.2 else None
+
+    def process(self, item: Samples) -> Iterable[None]:
+        self._last_time = time.monotonic()
+        if not self.samples:
+            self._first_time = self._last_time
+        self.lost_samples = item.first_sample - self.samples
+        self.samples += len(item.values)
+        self.restarts += item.restarted
+        return ()
+
+
+class PacketMeter(Block):
+    """Counts frames and CRC results, and keeps the SNR of the last few dozen packets."""
+
+    def __init__(self) -> None:
+        self.frames = self.checked = self.passed = 0
+        self.snr_db = 0.0
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        for packet in item:
+            self.frames += packet.user == 0
+            self.checked += packet.crc_ok is not None
+            self.passed += bool(packet.crc_ok)
+            self.snr_db += (packet.snr_db - self.snr_db) / min(self.frames, 32)
+        return ()

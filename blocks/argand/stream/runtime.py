@@ -1,0 +1,104 @@
+"""Runs blocks in threads of their own, joined by bounded queues."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from argand.errors import ArgandError
+from argand.stream.block import Block, Source
+
+_QUEUE_ITEMS = 4
+_END = object()
+
+
+class Flowgraph:
+    """A tree of blocks under one source. A full queue makes its writer wait, so nothing is lost.
+
+    Args:
+        latency_s: with a live source, how long an idle block may wait for a fuller batch.
+    """
+
+    def __init__(self, source: Source, latency_s: float = 0.02) -> None:
+        self.source, self.latency_s = source, latency_s
+        self._feeds: dict[Block, Source | Block] = {}
+        self._inboxes: dict[Block, queue.Queue[Any]] = {}
+        self._errors: list[BaseException] = []
+
+    def connect(self, first: Source | Block, *rest: Block) -> None:
+        """Join a chain of blocks to the source, or to a block that is already joined."""
+        if first is not self.source and first not in self._feeds:
+            raise ArgandError(f"{type(first).__name__} is not connected to the source")
+        for feed, block in zip((first, *rest), rest, strict=False):
+            if self._feeds.setdefault(block, feed) is not feed:
+                raise ArgandError(f"{type(block).__name__} already has an input")
+            self._inboxes[block] = queue.Queue(_QUEUE_ITEMS)
+
+    def run(self) -> None:
+        """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""
+        threads = [threading.Thread(target=self._work, args=[b], daemon=True) for b in self._feeds]
+        for thread in threads:
+            thread.start()
+        try:
+            for item in self.source:
+                if self._errors:
+                    break
+                if item is not None:
+                    self._send(self.source, [item])
+        except BaseException as error:
+            self._fail(error)
+
+        # A first Ctrl-C during the drain still lets it finish; a second abandons it.
+        unended = self._readers(self.source)
+        while threads:
+            try:
+                while unended:
+                    unended[-1].put(_END)
+                    unended.pop()
+                while threads[-1].is_alive():
+                    time.sleep(0.002)  # a join that Ctrl-C interrupts cannot be resumed
+                threads.pop()
+            except KeyboardInterrupt as error:
+                if any(isinstance(earlier, KeyboardInterrupt) for earlier in self._errors):
+                    raise
+                self._fail(error)
+        if self._errors:
+            raise next((e for e in self._errors if isinstance(e, Exception)), self._errors[0])
+
+    def _readers(self, feed: Source | Block) -> list[queue.Queue[Any]]:
+        return [self._inboxes[block] for block, own in self._feeds.items() if own is feed]
+
+    def _send(self, feed: Source | Block, items: Iterable[Any]) -> None:
+        for item in items:
+            for inbox in self._readers(feed):
+                inbox.put(item)
+
+    def _fail(self, error: BaseException) -> None:
+        self._errors.append(error)
+        for block in self._feeds:
+            block.interrupt()
+
+    def _work(self, block: Block) -> None:
+        inbox, item, deadline = self._inboxes[block], None, None
+        try:
+            while item is not _END:
+                try:
+                    wait_s = None if deadline is None else max(0, deadline - time.monotonic())
+                    item = inbox.get(timeout=wait_s)
+                except queue.Empty:
+                    self._send(block, block.flush())
+                    deadline = None
+                    continue
+                if self.source.live and deadline is None:
+                    deadline = time.monotonic() + self.latency_s
+                self._send(block, block.finish() if item is _END else block.process(item))
+        except Exception as error:
+            self._fail(error)
+            while item is not _END:  # the feed must not be left waiting on a full queue
+                item = inbox.get()
+        self._send(block, [_END])
+        try:
+            block.close(failed=any(isinstance(error, Exception) for error in self._errors))
+        except Exception as error:
+            self._fail(error)

@@ -1,0 +1,19 @@
+"""Frame layouts, constellations, and the waveform kinds that map bytes onto them."""
+
+from argand.waveform.base import Payload, Waveform
+from argand.waveform.burst import BurstWaveform
+from argand.waveform.constellation import Constellation
+from argand.waveform.files import load_waveform, preset_names
+from argand.waveform.grid import GridWaveform
+from argand.waveform.layout import FrameLayout
+
+__all__ = [
+    "BurstWaveform",
+    "Constellation",
+    "FrameLayout",
+    "GridWaveform",
+    "Payload",
+    "Waveform",
+    "load_waveform",
+    "preset_names",
+]

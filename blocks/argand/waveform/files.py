@@ -1,0 +1,87 @@
+"""Waveform files and presets."""
+
+import difflib
+import inspect
+import tomllib
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from argand.errors import ArgandError
+from argand.waveform.base import Waveform
+from argand.waveform.burst import BurstWaveform
+from argand.waveform.grid import GridWaveform
+from argand.waveform.layout import MAX_ELEMENTS, MAX_STREAMS, FrameLayout
+
+FORMAT_VERSION = 1
+_KINDS: dict[str, type[Waveform]] = {"burst": BurstWaveform, "grid": GridWaveform}
+_PRESETS = Path(__file__).with_name("presets")
+_MAX_FILE_BYTES = 2**20
+_MAX_LAYOUT_BYTES = 32 * MAX_STREAMS * MAX_ELEMENTS
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def load_waveform(name: str | Path) -> Waveform:
+    """Load a preset by its name, or a TOML file whose keys are its kind's arguments."""
+    path = _PRESETS / f"{name}.toml" if name in preset_names() else Path(name)
+    if not path.is_file():
+        presets = ", ".join(preset_names())
+        raise ArgandError(f"waveform {name} is neither a file nor a preset ({presets})")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ArgandError(f"{path} is over 1 MiB, too large for a waveform file")
+    try:
+        return _build(tomllib.loads(path.read_text("utf-8-sig")), path)
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ArgandError(f"{path} is not TOML in UTF-8: {error}") from None
+    except ArgandError as error:
+        raise ArgandError(f"{path}: {error}") from None
+
+
+def _build(table: dict[str, Any], path: Path) -> Waveform:
+    if (version := table.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ArgandError(f"version is {version!r}, but this Argand reads {FORMAT_VERSION}")
+    if (kind := str(table.pop("kind", "none"))) not in _KINDS:
+        raise ArgandError(f"kind must be one of {', '.join(_KINDS)}, got {kind}")
+    parameters = inspect.signature(_KINDS[kind]).parameters
+    for key, value in table.items():
+        if key not in parameters:
+            near = difflib.get_close_matches(key, parameters, 1)
+            hint = f"did you mean {near[0]}?" if near else f"{kind} takes {', '.join(parameters)}"
+            raise ArgandError(f"unknown key {key!r}; {hint}")
+        try:
+            table[key] = msgspec.convert(
+                value, str if key == "layout" else parameters[key].annotation
+            )
+        except msgspec.ValidationError as error:
+            raise ArgandError(f"{key}: {error}") from None
+    for key, parameter in parameters.items():
+        if key not in table and parameter.default is parameter.empty:
+            raise ArgandError(f"the key {key} is missing")
+    files = [path]
+    if "layout" in table:
+        files.append(path.parent / table["layout"])
+        table["layout"] = _load_layout(files[1])
+    waveform = _KINDS[kind](**table)
+    waveform.files = tuple(files)
+    return waveform
+
+
+def _load_layout(path: Path) -> FrameLayout:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_LAYOUT_BYTES:
+                raise ValueError(f"it unpacks to over {_MAX_LAYOUT_BYTES >> 20} MiB")
+        with np.load(path, allow_pickle=False) as arrays:
+            known, data, prefix = (arrays[key] for key in ("known", "data", "prefix_samples"))
+        if not np.isin(data, (0, 1)).all() or (prefix % 1).any():
+            raise ValueError("data must be true or false, and prefix_samples whole numbers")
+        known, data, prefix = known.astype(np.complex64), data.astype(bool), prefix.astype(int)
+    except (OSError, KeyError, TypeError, ValueError, MemoryError, zipfile.BadZipFile) as error:
+        raise ArgandError(f"cannot read the layout {path}: {error}") from None
+    return FrameLayout(known=known, data=data, prefix_samples=prefix)

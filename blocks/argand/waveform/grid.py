@@ -1,0 +1,33 @@
+"""The `grid` kind: anybody's uncoded OFDM frame."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from argand.waveform.base import Payload, Waveform
+from argand.waveform.layout import FrameLayout
+
+
+class GridWaveform(Waveform):
+    """Bits go straight onto the data elements, with no header, scrambling or CRC."""
+
+    def __init__(
+        self,
+        *,
+        layout: FrameLayout,
+        modulation: str,
+        sample_rate_hz: float,
+        max_cfo_hz: float | None = None,
+    ) -> None:
+        super().__init__(layout, modulation, sample_rate_hz, max_cfo_hz)
+        self._shape = (layout.data_elements, layout.streams, self.constellation.bits)
+        self.payload_bytes = int(np.prod(self._shape)) // 8
+
+    def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
+        self._check_sizes(payloads)
+        padded = [list(payload.ljust(self.payload_bytes + 1, b"\0")) for payload in payloads]
+        bits = np.unpackbits(np.array(padded, np.uint8), 1, count=int(np.prod(self._shape)))
+        return self.constellation.map(bits.reshape(-1, *self._shape))
+
+    def decode(self, llr: np.ndarray) -> list[Payload]:
+        return [Payload(np.packbits(frame < 0)[: self.payload_bytes].tobytes()) for frame in llr]

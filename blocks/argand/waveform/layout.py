@@ -1,0 +1,134 @@
+"""The one description of an OFDM frame that every receiver stage works from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from argand.errors import ArgandError, check_range
+
+MAX_STREAMS = 8
+MAX_ANTENNAS = 16
+MAX_FFT_SIZE = 8192
+MAX_ELEMENTS = 2**18  # symbols times FFT size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FrameLayout:
+    """What is where in a frame. Bins rise from -fft_size / 2.
+
+    Attributes:
+        known: [stream, symbol, bin] complex; values the receiver knows, on the scale of
+            unit-power data. Zero elsewhere.
+        data: [symbol, bin] bool; elements on which every stream sends a data symbol.
+        prefix_samples: [symbol] int; the cyclic prefix before each symbol.
+    """
+
+    known: np.ndarray
+    data: np.ndarray
+    prefix_samples: np.ndarray
+
+    def __post_init__(self) -> None:
+        known, data, prefix = self.known, self.data, self.prefix_samples
+        if known.ndim != 3 or data.shape != known.shape[1:] or prefix.shape != data.shape[:1]:
+            raise ArgandError(
+                "a layout needs known [stream, symbol, bin], data [symbol, bin] and "
+                f"prefix_samples [symbol], got {known.shape}, {data.shape} and {prefix.shape}"
+            )
+        check_range("the number of streams", self.streams, 1, MAX_STREAMS)
+        check_range("the FFT size", self.fft_size, 16, MAX_FFT_SIZE)
+        check_range("symbols times FFT size", data.size, 1, MAX_ELEMENTS)
+        check_range("the shortest prefix", prefix.min(), 0, self.fft_size)
+        check_range("the longest prefix", prefix.max(), 1, self.fft_size)
+        if not np.isfinite(known).all():
+            raise ArgandError("known holds NaN or infinite values")
+        if not data.any():
+            raise ArgandError("the layout has no data elements")
+        if (clash := np.argwhere(self.pilots & data)).size:
+            raise ArgandError("symbol {}, bin {} is marked both known and data".format(*clash[0]))
+        if (silent := np.flatnonzero(~known.any((1, 2)))).size:
+            raise ArgandError(f"stream {silent[0]} has no known values to learn its channel from")
+
+    @property
+    def streams(self) -> int:
+        return self.known.shape[0]
+
+    @property
+    def symbols(self) -> int:
+        return self.known.shape[1]
+
+    @property
+    def fft_size(self) -> int:
+        return self.known.shape[2]
+
+    @property
+    def frame_samples(self) -> int:
+        return int(self.body_starts[-1]) + self.fft_size
+
+    @property
+    def data_elements(self) -> int:
+        return int(self.data.sum())
+
+    @cached_property
+    def body_starts(self) -> np.ndarray:
+        """[symbol]: the first sample after each prefix."""
+        return np.cumsum(self.prefix_samples) + self.fft_size * np.arange(self.symbols)
+
+    @cached_property
+    def guard_samples(self) -> int:
+        """The shortest prefix that is not zero: the delay spread that the frame is made for."""
+        return int(self.prefix_samples[self.prefix_samples > 0].min())
+
+    @cached_property
+    def pilots(self) -> np.ndarray:
+        """[symbol, bin] bool: some stream sends a known value."""
+        return np.asarray(self.known.any(0))
+
+    @cached_property
+    def band(self) -> slice:
+        """The bins from the lowest to the highest in use. Received grids hold only these."""
+        used = np.flatnonzero((self.pilots | self.data).any(0))
+        return slice(int(used[0]), int(used[-1]) + 1)
+
+    @cached_property
+    def subcarriers(self) -> np.ndarray:
+        """The frequency of each bin of the band, in subcarrier spacings."""
+        return (np.arange(self.fft_size) - self.fft_size // 2)[self.band]
+
+    @cached_property
+    def tracking(self) -> np.ndarray:
+        """[symbol, bin] bool: the few pilots that run through all data symbols.
+
+        They show each symbol's phase, but are too far apart to show the channel's shape.
+        """
+        rows = self.data.any(1)
+        columns = self.pilots[rows].all(0)
+        mask = np.outer(rows, columns)
+        sparse = 6 * columns.sum() < self.subcarriers.size
+        spare = (self.known * ~mask).any((1, 2)).all()
+        return mask & sparse & spare
+
+    @cached_property
+    def training(self) -> np.ndarray:
+        """[stream, symbol, bin]: the known values that the channel is estimated from."""
+        return self.known * ~self.tracking
+
+    @cached_property
+    def repeats(self) -> np.ndarray:
+        """[symbol] bool: the symbol continues the one before it, as in 802.11's preamble."""
+        same = (self.known[:, 1:] == self.known[:, :-1]).all((0, 2))
+        fixed = self.pilots.any(1) & ~self.data.any(1)
+        return np.r_[False, same & fixed[1:] & fixed[:-1] & (self.prefix_samples[1:] == 0)]
+
+    def fill(self, symbols: np.ndarray) -> np.ndarray:
+        """Data [frame, element, stream] -> grids [frame, stream, symbol, bin]."""
+        grid = np.repeat(self.known[None].astype(np.complex64), len(symbols), 0)
+        grid[:, :, self.data] = symbols.swapaxes(1, 2)
+        return grid
+
+    def modulate(self, grid: np.ndarray) -> np.ndarray:
+        """Grids [frame, stream, symbol, bin] -> samples [frame, time, stream], by a unitary FFT."""
+        bodies = np.fft.ifft(np.fft.ifftshift(grid, -1), norm="ortho")
+        symbol = np.repeat(np.arange(self.symbols), self.prefix_samples + self.fft_size)
+        position = (np.arange(self.frame_samples) - self.body_starts[symbol]) % self.fft_size
+        return bodies[:, :, symbol, position].swapaxes(1, 2)

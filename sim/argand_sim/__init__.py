@@ -1,0 +1,1 @@
+"""Channels, simulated streams and training for Argand. The receiver never imports this."""
