@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from argand.nn import ComplexConv1d, ModReLU, power
+from argand.phy.basis import DOPPLER_CYCLES, TIME_ORDERS, ChannelBasis, Spectra, posterior
 from argand.phy.noise import mix_antennas, whitener
-from argand.phy.regression import DOPPLER_CYCLES, TIME_ORDERS, KernelRegression
+from argand.phy.regression import PilotRegression
 from argand.waveform import FrameLayout
 
 
@@ -20,12 +21,14 @@ class ChannelEstimate(NamedTuple):
             covariance error_var * noise_cov.
         noise_cov: [frame, rx, rx] complex.
         noise_samples: the degrees of freedom behind noise_cov.
+        spectra: the kernel, from estimators that have one.
     """
 
     h: Tensor
     error_var: Tensor
     noise_cov: Tensor
     noise_samples: float
+    spectra: Spectra | None = None
 
 
 class SpectrumNetwork(nn.Module):
@@ -95,28 +98,52 @@ class KernelEstimator(nn.Module):
 
     def __init__(self, layout: FrameLayout, network: nn.Module | None) -> None:
         super().__init__()
-        self.regression = KernelRegression(layout)
+        self.regression, self.basis = PilotRegression(layout), ChannelBasis(layout)
         self.network = network
 
     def forward(self, y: Tensor) -> ChannelEstimate:
-        regression = self.regression
+        regression, basis = self.regression, self.regression.basis
         pilots = regression.gather(y)
         noise_cov = regression.noise(pilots)
         whiten = whitener(noise_cov)
         pilots = mix_antennas(whiten, pilots)
         coefficients, snr = regression.broad_fit(pilots)
         if self.network is None:
-            delay = snr[..., None] * regression.broad_delay
-            doppler = regression.broad_doppler.expand(*snr.shape, -1)
+            spectra = Spectra(snr[..., None] * basis.broad_delay, basis.broad_doppler)
         else:
             taps = regression.taps(coefficients)
             delay, doppler = self.network(taps, snr.float(), regression.order_energy.float())
-            delay = delay / regression.pilot_energy[..., None]
-        coefficients, covariance = regression.fit(pilots, delay, doppler)
+            spectra = Spectra(delay / regression.pilot_energy[..., None], doppler)
+        coefficients, covariance = regression.fit(pilots, spectra)
         coloured = coefficients @ torch.linalg.inv_ex(whiten).inverse.mT[:, None, None]
-        return ChannelEstimate(
-            regression.response(coloured),
-            regression.variance(covariance),
-            noise_cov.cfloat(),
-            regression.noise_samples,
+        h, error_var = basis.response(coloured), basis.variance(covariance)
+        return ChannelEstimate(h, error_var, noise_cov.cfloat(), regression.noise_samples, spectra)
+
+    def refine(
+        self, estimate: ChannelEstimate, residual: Tensor, x: Tensor, x_var: Tensor
+    ) -> ChannelEstimate:
+        """Fit again with soft decisions as pilots: one step of expectation maximisation.
+
+        Random data hardly couples the streams, so each is fitted with the others subtracted.
+
+        Args:
+            residual: [frame, rx, symbol, bin]; y less the estimate's h times x.
+            x, x_var: [frame, stream, symbol, bin]; mean and variance of all that was sent.
+        """
+        assert estimate.spectra is not None
+        delay, doppler = estimate.spectra
+        # The noise may have been measured again since the spectra were scaled to it.
+        white = mix_antennas(whitener(estimate.noise_cov), estimate.h[..., ::4, :])
+        snr = power(white).mean((1, 3))[..., self.basis.tile_bins].mean(-1).mT
+        delay = delay * (snr / delay.sum(-1))[..., None]
+        # Data shows movement that the pilots did not.
+        unseen = 0.02 if self.regression.basis.orders > 1 else 1.0
+        doppler = (1 - unseen) * doppler + unseen * self.basis.broad_doppler
+
+        energy = power(x)
+        matched = residual[:, :, None] * x.conj()[:, None] + estimate.h * energy[:, None]
+        gram, right = self.basis.normal_equations(matched, energy + x_var)
+        coefficients, covariance = posterior(self.basis.prior(Spectra(delay, doppler)), gram, right)
+        return estimate._replace(
+            h=self.basis.response(coefficients), error_var=self.basis.variance(covariance)
         )

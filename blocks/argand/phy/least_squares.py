@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from argand.errors import ArgandError
 from argand.phy.estimation import ChannelEstimate
-from argand.phy.regression import KernelRegression
+from argand.phy.regression import PilotRegression
+from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
 _NEIGHBOURS = 256  # searched for pilots that separate streams
@@ -52,7 +53,7 @@ def _interpolation(known_at: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
     return index, np.stack([1 - (place - below), place - below], 1)
 
 
-class _StreamEstimator(nn.Module):
+class _StreamEstimator(Tables):
     """One stream's estimate, as a sparse linear map to each pilot time and a dense one from there."""
 
     index: Tensor
@@ -94,14 +95,12 @@ class _StreamEstimator(nn.Module):
         )
         same_element = index[..., None] == index[..., None, :]
         noise_gain = np.einsum("tbi,tbij,tbj->tb", weight, same_element, weight.conj()).real
-        tables = {
-            "index": index,
-            "weight": weight,
-            "in_time": in_time.astype(np.complex64),
-            "error_var": (in_time**2 @ noise_gain).astype(np.float32),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, torch.from_numpy(table), persistent=False)
+        self.keep(
+            index=index,
+            weight=weight,
+            in_time=in_time.astype(np.complex64),
+            error_var=(in_time**2 @ noise_gain).astype(np.float32),
+        )
 
     def forward(self, y: Tensor) -> Tensor:
         return self.in_time @ (y.flatten(2)[..., self.index] * self.weight).sum(-1)
@@ -112,7 +111,7 @@ class LeastSquaresEstimator(nn.Module):
 
     def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
-        self.regression = KernelRegression(layout)  # only to measure the noise
+        self.regression = PilotRegression(layout)  # only to measure the noise
         self.streams = nn.ModuleList(_StreamEstimator(layout, s) for s in range(layout.streams))
 
     def forward(self, y: Tensor) -> ChannelEstimate:

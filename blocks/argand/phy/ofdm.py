@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
 
@@ -58,7 +59,7 @@ def _pilot_pairs(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return (symbol * known.shape[2] + position)[pairs], overlap[same], times[1] - times[0]
 
 
-class Demodulator(nn.Module):
+class Demodulator(Tables):
     """Refines each frame's carrier offset on its prefixes and pilots, and takes its FFTs.
 
     Attributes:
@@ -82,18 +83,16 @@ class Demodulator(nn.Module):
         repeated = np.concatenate([np.arange(*run) for run in repeated_runs(layout)])
         pairs, factor, gap = _pilot_pairs(layout)
         gaps, pair_gap = np.unique(gap, return_inverse=True)
-        tables = {
-            "repeated": repeated[repeated + self.fft_size < self.span_samples],
-            "windows": windows,
-            "bins": layout.subcarriers % self.fft_size,
-            "ramp": ramp[:, layout.band],
-            "pairs": pairs,
-            "pair_factor": factor.conj().astype(np.complex64),
-            "pair_gap": pair_gap,
-            "gaps": (gaps / self.fft_size).astype(np.float32),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, torch.from_numpy(table.copy()), persistent=False)
+        self.keep(
+            repeated=repeated[repeated + self.fft_size < self.span_samples],
+            windows=windows,
+            bins=layout.subcarriers % self.fft_size,
+            ramp=ramp[:, layout.band],
+            pairs=pairs,
+            pair_factor=factor.conj().astype(np.complex64),
+            pair_gap=pair_gap,
+            gaps=(gaps / self.fft_size).astype(np.float32),
+        )
 
     def forward(self, frames: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
         """

@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from argand.nn import power
 from argand.phy.detection import Detection
+from argand.phy.estimation import ChannelEstimate
+from argand.phy.impulses import find_impulses
 from argand.phy.noise import mix_antennas, noise_covariance, scatter_matrix, whitener
 from argand.phy.soft_bits import soft_symbols
+from argand.phy.tables import Tables
 from argand.phy.tracking import PhaseTracker
 from argand.waveform import Constellation, FrameLayout
 
@@ -30,21 +32,20 @@ class Reception(NamedTuple):
     snr_db: Tensor
 
 
-class Receiver(nn.Module):
+class Receiver(Tables):
     """Estimate the channel, track the phase, whiten the noise and detect.
 
     Args:
         estimator: grids -> `ChannelEstimate`.
         detector: see `argand.phy.detection`.
-        rounds: how often to measure phase and noise again on the detector's own soft decisions.
-            Pilots can be much cleaner than the data beside them, as when an amplifier compresses.
+        rounds: how often to measure phase, noise and channel again, with the detector's soft
+            decisions as pilots. The channel only if the estimator has a `refine` method.
     """
 
-    rows: Tensor
-    data: Tensor
     known: Tensor
     data_index: Tensor
     tracking_bins: Tensor
+    tracking_rows: Tensor
 
     def __init__(
         self,
@@ -55,71 +56,97 @@ class Receiver(nn.Module):
         rounds: int = 0,
     ) -> None:
         super().__init__()
-        self.constellation, self.rounds = constellation, rounds
+        self.constellation, self.rounds, self.fft_size = constellation, rounds, layout.fft_size
         self.estimator, self.detector = estimator, detector
-        self.grid_shape = (layout.symbols, layout.subcarriers.size)
-        # Past the estimator, only symbols that carry data matter.
-        rows = np.flatnonzero(layout.data.any(1))
-        self.tracker = PhaseTracker(rows.size)
-        data = layout.data[rows, layout.band]
-        tables = {
-            "rows": rows,
-            "data": data,
-            "known": layout.known[:, rows, layout.band].astype(np.complex64),
-            "data_index": np.flatnonzero(data),
-            "tracking_bins": np.flatnonzero(layout.tracking[:, layout.band].any(0)),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, torch.from_numpy(table), persistent=False)
+        self.tracker = PhaseTracker(layout.symbols)
+        tracking = layout.tracking[:, layout.band]
+        self.keep(
+            known=layout.known[..., layout.band].astype(np.complex64),
+            data_index=np.flatnonzero(layout.data[:, layout.band]),
+            tracking_bins=np.flatnonzero(tracking.any(0)),
+            tracking_rows=np.flatnonzero(tracking.any(1)),
+        )
 
     def forward(self, y: Tensor) -> Reception:
         """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
         level = power(y).mean((2, 3))
         scale = level.mean(1, keepdim=True) + 1e-30
         y, level = y * scale.rsqrt()[..., None, None], level / scale
-        h, error_var, noise_cov, noise_samples = self.estimator(y)
-        y, h = y.index_select(2, self.rows), h.index_select(3, self.rows)
-        # Errors in the channel act as more noise, and are largest far from the pilots.
-        noise_var = 1 + error_var.sum(1).index_select(1, self.rows)
-
-        if len(bins := self.tracking_bins):
-            phase, residual = self._track(
-                y[..., bins], h[..., bins], self.known[..., bins], noise_cov
-            )
-            h = h * phase
-            scatter = noise_cov * noise_samples + scatter_matrix(
-                residual / noise_var[:, None][..., bins].sqrt()
-            )
-            noise_cov = noise_covariance(scatter, noise_samples + residual[0, 0].numel(), level)
-        detection = self._detect(y, h, noise_cov, noise_var)
-
+        estimate: ChannelEstimate = self.estimator(y)
+        phase = y.new_ones(len(y), *self.known.shape[:2], 1)
+        if len(self.tracking_bins):
+            estimate, phase = self._follow_pilots(y, estimate, level)
+        detection = self._detect(y, estimate, phase)
         for _ in range(self.rounds):
-            mean, variance = soft_symbols(detection.llr, self.constellation)
-            x = torch.where(self.data, mean.unflatten(-1, self.data.shape), self.known)
-            phase, residual = self._track(y, h, x, noise_cov)
-            h = h * phase
-            # A doubtful decision has absorbed noise, which its variance puts back.
-            doubt = (variance.unflatten(-1, self.data.shape) * self.data).sqrt()
-            scatter = scatter_matrix(residual * self.data) + scatter_matrix(h * doubt[:, None])
-            counted = (noise_var * self.data).sum((1, 2))[:, None, None] / len(self.data_index)
-            noise_cov = noise_covariance(scatter / counted, len(self.data_index), level)
-            detection = self._detect(y, h, noise_cov, noise_var)
+            estimate, phase, impulses = self._follow_decisions(y, estimate, phase, detection, level)
+            detection = self._detect(y - impulses, estimate, phase)
 
-        noise = noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
-        signal = power(h[..., ::4, :]).mean((1, 2, 3, 4))
-        symbols, error_var, llr = (
-            part.index_select(-1, self.data_index).movedim(-1, 1) for part in detection
-        )
+        noise = estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
+        signal = power(estimate.h[..., ::4, :]).mean((1, 2, 3, 4))
+        symbols, error_var, llr = (part.movedim(-1, 1) for part in detection)
         return Reception(symbols, error_var, llr, 10 * (signal / noise + 1e-10).log10())
 
-    def _track(self, y: Tensor, h: Tensor, x: Tensor, noise_cov: Tensor) -> tuple[Tensor, Tensor]:
-        """The turn that h needs on each symbol, and what remains of y after it."""
-        whiten, signal = whitener(noise_cov), h * x.unsqueeze(-4)
-        phase = self.tracker(mix_antennas(whiten, y - signal.sum(2)), mix_antennas(whiten, signal))
-        phase = phase[:, None, :, :, None]
-        return phase, y - (signal * phase).sum(2)
+    def _follow_pilots(
+        self, y: Tensor, estimate: ChannelEstimate, level: Tensor
+    ) -> tuple[ChannelEstimate, Tensor]:
+        """Track the phase on the pilots among the data, whose misfit also joins the noise."""
+        bins, rows = self.tracking_bins, self.tracking_rows
+        signal = estimate.h[..., bins] * self.known[..., bins]
+        phase, residual = self._track(y[..., bins], signal, estimate.noise_cov)
+        residual = (residual * _noise_var(estimate)[:, None][..., bins].rsqrt())[:, :, rows]
+        scatter = estimate.noise_cov * estimate.noise_samples + scatter_matrix(residual)
+        count = estimate.noise_samples + len(rows) * len(bins)
+        return estimate._replace(noise_cov=noise_covariance(scatter, count, level)), phase
 
-    def _detect(self, y: Tensor, h: Tensor, noise_cov: Tensor, noise_var: Tensor) -> Detection:
+    def _follow_decisions(
+        self, y: Tensor, estimate: ChannelEstimate, phase: Tensor, detection: Detection, level: Tensor
+    ) -> tuple[ChannelEstimate, Tensor, Tensor]:
+        """Pilots can be much cleaner than data, as when an amplifier compresses: trust the data."""
+        mean, variance = soft_symbols(detection.llr, self.constellation)
+        # Streams that look alike are in doubt together, and their errors cancel in y. Only the
+        # share of a stream's energy that sets it apart from the others leaves a trace.
+        whiten = whitener(estimate.noise_cov)
+        energy = power(self._data(mix_antennas(whiten, estimate.h))).sum(1)
+        variance = variance / (energy * detection.error_var).clamp(min=1)
+        known = self.known.expand(len(y), -1, -1, -1)
+        x = known.flatten(2).index_copy(2, self.data_index, mean).view_as(known) * phase
+        x_var = (
+            variance.new_zeros(known.shape)
+            .flatten(2)
+            .index_copy(2, self.data_index, variance)
+            .view_as(known)
+        )
+        turn, residual = self._track(y, estimate.h * x[:, None], estimate.noise_cov)
+        x, phase = x * turn, phase * turn
+        if refine := getattr(self.estimator, "refine", None):
+            estimate = refine(estimate, residual, x, x_var)
+            residual = y - (estimate.h * x[:, None]).sum(2)
+        impulses = find_impulses(residual, mix_antennas(whiten, residual), self.fft_size)
+        residual = residual - impulses
+        # A doubtful decision has absorbed noise, which its variance puts back.
+        scatter = scatter_matrix(self._data(residual)) + scatter_matrix(
+            estimate.h * x_var.sqrt()[:, None]
+        )
+        noise_cov = noise_covariance(scatter, len(self.data_index), level)
+        return estimate._replace(noise_cov=noise_cov), phase, impulses
+
+    def _track(self, y: Tensor, signal: Tensor, noise_cov: Tensor) -> tuple[Tensor, Tensor]:
+        """The turn [frame, stream, symbol, 1] that each h x needs, and what then remains of y."""
         whiten = whitener(noise_cov)
-        y, h = mix_antennas(whiten, y).flatten(2), mix_antennas(whiten, h).flatten(3)
-        return self.detector(y, h, noise_var.flatten(1), self.constellation)
+        phase = self.tracker(mix_antennas(whiten, y - signal.sum(2)), mix_antennas(whiten, signal))[
+            ..., None
+        ]
+        return phase, y - (signal * phase[:, None]).sum(2)
+
+    def _detect(self, y: Tensor, estimate: ChannelEstimate, phase: Tensor) -> Detection:
+        whiten = whitener(estimate.noise_cov)
+        y, h = (mix_antennas(whiten, self._data(part)) for part in (y, estimate.h * phase[:, None]))
+        return self.detector(y, h, self._data(_noise_var(estimate)), self.constellation)
+
+    def _data(self, grid: Tensor) -> Tensor:
+        return grid.flatten(-2).index_select(-1, self.data_index)
+
+
+def _noise_var(estimate: ChannelEstimate) -> Tensor:
+    """[frame, symbol, bin], in units of `noise_cov`: errors in the channel act as more noise."""
+    return 1 + estimate.error_var.sum(1)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from argand.errors import ArgandError
 from argand.nn import power
 from argand.phy.ofdm import fft_windows, repeated_runs, spin
+from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
 _PROPOSAL_SAMPLES = 160
@@ -67,7 +68,7 @@ def _threshold(templates: np.ndarray, symbol: np.ndarray, width: int, bins: int)
     return float(scale * special.betainccinv(explained, total - explained, _FALSE_ALARM))
 
 
-class FrameSearch(nn.Module):
+class FrameSearch(Tables):
     """Finds every place where a frame may start. Overlapping hits are left to the caller.
 
     Attributes:
@@ -105,7 +106,7 @@ class FrameSearch(nn.Module):
         templates, template_symbol = np.array(rows, np.complex64), np.array(row_symbol)
 
         # A long repeated run times a frame only loosely, so its proposals need a wider look.
-        reach = min(size // 2 - 1, max(guard * 3 // 4, lengths.max() // 4))
+        reach = min(size // 2 - 1, max(guard * 3 // 4, int(lengths.max()) // 4))
         lags = np.arange(-reach, reach + 1)
         # One echo is best tested for alone, and many together.
         widths = sorted({2, max(2, guard // 4), max(2, guard * 3 // 4)})
@@ -119,20 +120,18 @@ class FrameSearch(nn.Module):
         windows, ramp = (table[symbols] for table in fft_windows(layout))
         most = int(np.ceil(max_cfo_subcarriers))
         shifts = np.arange(-most, most + 1)
-        tables = {
-            "windows": windows,
-            "templates": templates.conj() * np.fft.ifftshift(ramp, -1)[template_symbol],
-            "template_symbol": template_symbol,
-            "shifts": shifts,
-            "shifted_bins": (np.arange(size) + shifts[:, None]) % size,
-            "lags": lags,
-            "boxes": np.hstack(boxes).astype(np.float32),
+        self.keep(
+            windows=windows,
+            templates=templates.conj() * np.fft.ifftshift(ramp, -1)[template_symbol],
+            template_symbol=template_symbol,
+            shifts=shifts,
+            shifted_bins=(np.arange(size) + shifts[:, None]) % size,
+            lags=lags,
+            boxes=np.hstack(boxes).astype(np.float32),
             # The harm that an echo does when the frame is timed at another lag: little while it
             # stays within half a prefix either way, then rising steeply.
-            "spill": np.minimum((2 * past / guard) ** 4, 30).astype(np.float32),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, torch.from_numpy(table.copy()), persistent=False)
+            spill=np.minimum((2 * past / guard) ** 4, 30).astype(np.float32),
+        )
         first, last = layout.body_starts[symbols[[0, -1]]]
         self.ambiguity_samples = int(min(last - first + size // 2, self.frame_samples - 2 * guard))
         self.history_samples = size + reach

@@ -43,11 +43,11 @@ class PhaseTracker(nn.Module):
         eye = torch.eye(gram.shape[-1], device=gram.device)
         inverse = torch.linalg.inv_ex(gram + 0.5 * eye).inverse
         own = (inverse @ matched)[..., 0].mT
-        own_var = inverse.diagonal(dim1=-2, dim2=-1).real.mean(1)
+        own_var = inverse.diagonal(dim1=-2, dim2=-1).real.median(1).values
         # Streams from one radio move together, and that shared part is measured far better.
         information = gram.sum((-2, -1)).real + 0.5
         shared = (matched.sum((-2, -1)) / information)[:, None]
-        shared = self._smooth(shared, (1 / information).mean(1, keepdim=True))
+        shared = self._smooth(shared, 1 / information.median(1, keepdim=True).values)
         return (1 + shared + self._smooth(own - shared, own_var)).sgn()
 
     def _smooth(self, measured: Tensor, error_var: Tensor) -> Tensor:

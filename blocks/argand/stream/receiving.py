@@ -113,8 +113,8 @@ class Equaliser(Block):
 
     def warm_up(self, antennas: int) -> None:
         """Compile the kernels now, rather than while a live source waits."""
-        shape = (1, antennas, *self.receiver.grid_shape)
-        silence = torch.zeros(shape, dtype=torch.cfloat, device=self.receiver.data.device)
+        known = self.receiver.known
+        silence = known.new_zeros(1, antennas, *known.shape[1:])
         next(self.process(Frames(silence, [0], [0.0])))
 
     def process(self, item: Frames) -> Iterator[Symbols]:

@@ -75,6 +75,11 @@ class FrameLayout:
         return np.cumsum(self.prefix_samples) + self.fft_size * np.arange(self.symbols)
 
     @cached_property
+    def symbol_times(self) -> np.ndarray:
+        """[symbol]: the middle of each symbol, in frames from the middle of the frame."""
+        return (self.body_starts + self.fft_size / 2) / self.frame_samples - 0.5
+
+    @cached_property
     def guard_samples(self) -> int:
         """The shortest prefix that is not zero: the delay spread that the frame is made for."""
         return int(self.prefix_samples[self.prefix_samples > 0].min())
