@@ -42,7 +42,9 @@ def receivers(waveform: Waveform) -> dict[str, Receiver]:
 
     def variant(spectrum=networks.spectrum, detector=networks.detector, rounds=1):
         estimator = KernelEstimator(waveform.layout, spectrum)
-        return Receiver(waveform.layout, waveform.constellation, estimator, compiled(detector), rounds)
+        return Receiver(
+            waveform.layout, waveform.constellations, estimator, compiled(detector), rounds
+        )
 
     return {
         "ls-lmmse": load_receiver("ls-lmmse", waveform),
@@ -80,11 +82,19 @@ def main() -> None:
         waveform = load_waveform(name)
         model = ChannelModel(name=profile, delay_spread_s=spread_ns * 1e-9, doppler_hz=doppler_hz)
         named = receivers(waveform)
-        rates = [error_rates(waveform, named.values(), model, antennas, snr, args.frames) for snr in snrs_db]
+        rates = [
+            error_rates(waveform, named.values(), model, antennas, snr, args.frames)
+            for snr in snrs_db
+        ]
         print(f"{name}, {antennas} antennas, {profile} {spread_ns} ns, {doppler_hz} Hz")
         for label, curve in zip(named, np.transpose(rates), strict=True):
-            needed = np.interp(-np.log(args.error_rate), -np.log(curve + 1e-9), snrs_db, np.nan, np.nan)
-            print(f"  {label:<24}{needed:6.2f} dB   {' '.join(f'{rate:.1e}' for rate in curve)}", flush=True)
+            needed = np.interp(
+                -np.log(args.error_rate), -np.log(curve + 1e-9), snrs_db, np.nan, np.nan
+            )
+            print(
+                f"  {label:<24}{needed:6.2f} dB   {' '.join(f'{rate:.1e}' for rate in curve)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -42,4 +42,4 @@ def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "c
         )
     if torch.device(device).type == "cpu":
         detector = compiled(detector)
-    return Receiver(layout, waveform.constellation, estimator, detector, rounds).to(device)
+    return Receiver(layout, waveform.constellations, estimator, detector, rounds).to(device)

@@ -88,9 +88,8 @@ class Channel(Block):
         paths = self.model.draw(1, self.antennas, self.streams, self._channel_rng)
         delay = _HALF_TAPS + self._fraction + paths.delay_s[0, :, None].double() * self._rate_hz
         lag = torch.arange(self._taps) - delay
-        window = torch.i0(_KAISER_BETA * (1 - (lag / _HALF_TAPS) ** 2).clamp(min=0).sqrt()) / np.i0(
-            _KAISER_BETA
-        )
+        taper = (1 - (lag / _HALF_TAPS) ** 2).clamp(min=0).sqrt()
+        window = torch.i0(_KAISER_BETA * taper) / float(np.i0(_KAISER_BETA))
         self._path_spectra = torch.fft.fft(
             (lag.sinc() * window * (lag.abs() < _HALF_TAPS)).float(), self._size
         )

@@ -1,5 +1,6 @@
 """`argand receive`"""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -112,4 +113,9 @@ def receive(
     for feed, sinks in ((equaliser, symbol_sinks), (decoder, packet_sinks)):
         for sink in sinks:
             graph.connect(feed, sink)
+            if isinstance(sink, ZmqSymbolSink | ZmqPacketSink):
+                print(
+                    f"Sending {'packets' if feed is decoder else 'symbols'} on {sink.url}",
+                    file=sys.stderr,
+                )
     run_with_status(graph, sample_meter, packet_meter, air.samples)

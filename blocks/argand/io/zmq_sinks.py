@@ -51,10 +51,10 @@ class _Sink(Block):
         self._context.destroy(linger=-1 if patient else 500)
 
     def _send(self, message: bytes) -> None:
-        while self._awaits_subscriber and not self._socket.poll(_POLL_MS):
+        while self._awaits_subscriber:
             if self._interrupted.is_set():
                 return
-        self._awaits_subscriber = False
+            self._awaits_subscriber = not self._socket.poll(_POLL_MS)
         while True:
             try:
                 return self._socket.send(message)

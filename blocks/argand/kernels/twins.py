@@ -1,12 +1,15 @@
 """Modules that stand in for PyTorch detectors and call their kernels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from argand.kernels.ep import ep_kernel, pack_weights
+from argand.kernels.detection import lmmse
+from argand.kernels.ep import learned_ep, pack_weights
 from argand.kernels.lanes import WIDTH
-from argand.kernels.lmmse import lmmse_kernel
+from argand.kernels.tracing import compile_kernel
 from argand.phy.detection import Detection, LearnedEpDetector, LinearDetector
 from argand.waveform import Constellation
 
@@ -29,31 +32,39 @@ class _CompiledDetector(nn.Module):
         self.ep_weights = ep_weights
 
     def forward(
-        self, y: Tensor, h: Tensor, noise_var: Tensor, constellation: Constellation
+        self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
     ) -> Detection:
         frames, antennas, streams, elements = h.shape
         # The kernels check no bounds.
         if y.shape != (frames, antennas, elements) or noise_var.shape != (frames, elements):
             raise ValueError(f"y {y.shape} and noise_var {noise_var.shape} do not fit h {h.shape}")
+        if len(constellations) != streams:
+            raise ValueError(
+                f"{streams} streams need as many constellations, got {len(constellations)}"
+            )
         if elements < WIDTH:
             y, h, noise_var = (
                 nn.functional.pad(part, (0, WIDTH), value=1) for part in (y, h, noise_var)
             )
             return Detection(
-                *(part[..., :elements] for part in self(y, h, noise_var, constellation))
+                *(part[..., :elements] for part in self(y, h, noise_var, constellations))
             )
         inputs = [
             np.ascontiguousarray(part.numpy(force=True), dtype)
             for part, dtype in ((y, np.complex64), (h, np.complex64), (noise_var, np.float32))
         ]
-        result = Detection(
-            torch.empty(frames, streams, elements, dtype=torch.cfloat),
-            torch.empty(frames, streams, elements),
-            torch.empty(frames, streams, constellation.bits, elements),
-        )
-        outputs = [part.numpy() for part in result]
+        outputs = [
+            np.empty((frames, streams, elements), np.complex64),
+            np.empty((frames, streams, elements), np.float32),
+            np.empty(
+                (frames, streams, max(own.bits for own in constellations), elements), np.float32
+            ),
+        ]
         if self.ep_weights is None or streams == 1:
-            lmmse_kernel(antennas, streams, constellation.bits)(*inputs, *outputs)
+            compile_kernel(lmmse, antennas, tuple(constellations))((*inputs, *outputs))
         else:
-            ep_kernel(antennas, streams, constellation.bits)(*inputs, *outputs, self.ep_weights)
-        return result
+            kernel = compile_kernel(
+                learned_ep, antennas, tuple(constellations), len(self.ep_weights)
+            )
+            kernel((*inputs, *outputs, self.ep_weights))
+        return Detection(*map(torch.from_numpy, outputs))

@@ -1,15 +1,17 @@
-"""A small fixed basis for channels over a frame, and Gaussian-process algebra on it.
+"""A small fixed basis for channels over a frame.
 
-A stream's channel is modelled as a Gaussian process whose kernel is the Fourier transform of a
-delay spectrum times that of a Doppler spectrum. Polynomials in time and prolate shapes in frequency
-span all such kernels, so a fit has the same size however many elements it uses. Wide bands are cut
-into overlapping tiles, which keeps the cost per element constant.
+    h(t, f) = sum over orders v of  polynomial_v(t) g_v(f)
 
-Coefficients are [frame, tile, stream, order * shape, rx]. They are fitted in double precision, as
-the condition number is the SNR times the number of elements.
+Each g_v is a Gaussian process whose kernel is the Fourier transform of a delay spectrum. Order 0 is
+the mean channel and higher orders are ever faster changes, so the spectra together are the channel's
+delay-Doppler spectrum. A few prolate shapes span all such kernels, which makes a fit the same size
+however many elements it uses. Wide bands are cut into overlapping tiles, so that the cost per
+element stays constant.
+
+Spectra are [frame, tile, stream, order, delay], in units of the noise, and coefficients are
+[frame, tile, stream, order, shape, rx]. Fits run in double precision, as their condition number is
+the SNR times the number of elements.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,24 +21,9 @@ from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
 TIME_ORDERS = 4
-DOPPLER_CYCLES = np.sinh(np.linspace(-3, 3, 13)) * 0.08
-"""Where Doppler spectra are sampled, in cycles per frame: densely near zero, out to 0.8."""
-
-_TILE_TAPS = 28  # resolvable delays in one tile
+_TILE_TAPS = 24  # resolvable delays in one tile
 _TILE_OVERLAP = 1 / 8
 _SHAPE_CUTOFF = 1e-6
-
-
-class Spectra(NamedTuple):
-    """A kernel for each stream.
-
-    Attributes:
-        delay: [frame, tile, stream, delay]; channel power at each delay, over the noise.
-        doppler: [frame, tile, stream, shift]; shares that add up to one.
-    """
-
-    delay: Tensor
-    doppler: Tensor
 
 
 def delay_reach_samples(layout: FrameLayout) -> float:
@@ -47,7 +34,7 @@ def delay_reach_samples(layout: FrameLayout) -> float:
     reach = 0.6 * layout.guard_samples + 1
     for own in layout.training != 0:
         bins = np.flatnonzero(own.any(0))
-        spacing = np.median(np.diff(bins)) if bins.size > 1 else layout.fft_size
+        spacing = np.ptp(bins) / (bins.size - 1) if bins.size > 1 else layout.fft_size
         # Streams that only a cover code across frequency separates share the delay axis.
         sample = bins[bins.size // 2]
         sharing = layout.training[:, own[:, sample], sample]
@@ -56,32 +43,39 @@ def delay_reach_samples(layout: FrameLayout) -> float:
     return float(reach)
 
 
-class ChannelBasis(Tables):
-    """The basis for one layout. Unless `moving`, the channel is constant over the frame.
+def polynomials(layout: FrameLayout, weight: np.ndarray) -> np.ndarray:
+    """[symbol, order]: of rising degree and unit power, and orthogonal under `weight` [symbol]."""
+    powers = np.vander(layout.symbol_times, min(TIME_ORDERS, layout.symbols), increasing=True)
+    r = np.linalg.qr(powers * np.sqrt(weight / weight.max() + 1e-12)[:, None], mode="r")
+    basis = powers @ np.linalg.inv(r) * np.sign(r.diagonal())
+    basis /= np.sqrt(np.mean(basis**2, 0))
+    return np.pad(basis, [(0, 0), (0, TIME_ORDERS - basis.shape[1])])
+
+
+class DelayBasis(Tables):
+    """The frequency side of the basis.
 
     Attributes:
-        in_time, in_frequency: [symbol, order] and [bin of a tile, shape], real and of unit power.
-        shifts, echoes: [order, shift] and [shape, delay]; pure Doppler shifts and delays on them.
-        broad_doppler, broad_delay: spectra that admit everything that is modelled.
+        shapes: [bin of a tile, shape], real and of unit power.
+        echoes: [shape, delay]; pure delays on those shapes.
+        broad: [delay]; a spectrum that admits every modelled delay, and adds up to one.
         tile_bins: [tile, bin of a tile]; indices into the band.
     """
 
-    in_time: Tensor
-    in_frequency: Tensor
-    shifts: Tensor
+    shapes: Tensor
     echoes: Tensor
-    broad_doppler: Tensor
-    broad_delay: Tensor
+    broad: Tensor
     tile_bins: Tensor
     stitch: Tensor
-    time_pairs: Tensor
-    frequency_pairs: Tensor
+    shape_pairs: Tensor
+    echo_pairs: Tensor
 
-    def __init__(self, layout: FrameLayout, moving: bool = True) -> None:
+    def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
         bins, reach = layout.subcarriers.size, delay_reach_samples(layout)
-        width = min(bins, int(_TILE_TAPS * layout.fft_size / (2 * reach)))
-        tiles = 1 + int(np.ceil((bins - width) / (width * (1 - _TILE_OVERLAP))))
+        widest = int(_TILE_TAPS * layout.fft_size / (2 * reach))
+        tiles = max(1, int(np.ceil((bins / widest - _TILE_OVERLAP) / (1 - _TILE_OVERLAP))))
+        width = int(np.ceil(bins / (tiles - (tiles - 1) * _TILE_OVERLAP)))
         starts = np.linspace(0, bins - width, tiles).round().astype(int)
         owner = abs(np.arange(bins)[:, None] - starts - (width - 1) / 2).argmin(1)
 
@@ -89,66 +83,46 @@ class ChannelBasis(Tables):
         count = max(2, round(reach / step))
         delays = step * np.arange(-count, count + 1)
         offsets = np.arange(width) - (width - 1) / 2
-        echoes = np.exp(-2j * np.pi * offsets[:, None] * delays / layout.fft_size)
-        broad_delay = np.exp(-3 * (delays / delays[-1]) ** 4)
-        strength, shapes = np.linalg.eigh(((echoes * broad_delay) @ echoes.conj().T).real)
-        in_frequency = shapes[:, strength > _SHAPE_CUTOFF * strength[-1]] * width**0.5
-
-        time = layout.symbol_times * moving
-        self.orders = min(TIME_ORDERS, layout.symbols) if moving else 1
-        q, r = np.linalg.qr(np.vander(time, self.orders, increasing=True))
-        in_time = q * np.sign(r.diagonal()) * layout.symbols**0.5
-        shifts = np.exp(2j * np.pi * time[:, None] * DOPPLER_CYCLES)
-        broad_doppler = np.exp(-4 * abs(DOPPLER_CYCLES))
+        responses = np.exp(-2j * np.pi * offsets[:, None] * delays / layout.fft_size)
+        broad = np.exp(-3 * (delays / delays[-1]) ** 4)
+        strength, shapes = np.linalg.eigh(((responses * broad) @ responses.conj().T).real)
+        shapes = shapes[:, strength > _SHAPE_CUTOFF * strength[-1]] * width**0.5
+        echoes = shapes.T @ responses / width
         self.keep(
-            in_time=in_time,
-            in_frequency=in_frequency,
-            shifts=in_time.T @ shifts / layout.symbols,
-            echoes=in_frequency.T @ echoes / width,
-            broad_doppler=broad_doppler / broad_doppler.sum(),
-            broad_delay=broad_delay / broad_delay.sum(),
+            shapes=shapes,
+            echoes=echoes,
+            broad=broad / broad.sum(),
             tile_bins=starts[:, None] + np.arange(width),
             stitch=owner * width + np.arange(bins) - starts[owner],
-            time_pairs=(in_time[:, :, None] * in_time[:, None]).reshape(layout.symbols, -1),
-            frequency_pairs=(in_frequency[:, :, None] * in_frequency[:, None]).reshape(width, -1),
+            shape_pairs=np.einsum("bk,bl->bkl", shapes, shapes).reshape(width, -1),
+            echo_pairs=np.einsum("kd,ld->dkl", echoes, echoes.conj()).reshape(len(delays), -1),
         )
 
-    def prior(self, spectra: Spectra) -> Tensor:
-        """The covariance of the coefficients: [frame, tile, stream, coefficient, coefficient]."""
-        in_time = (self.shifts * spectra.doppler[..., None, :]) @ self.shifts.mH
-        in_frequency = (self.echoes * spectra.delay[..., None, :]) @ self.echoes.mH
-        product = in_time[..., :, None, :, None] * in_frequency[..., None, :, None, :]
-        return product.flatten(-4, -3).flatten(-2)
+    def prior(self, spectra: Tensor) -> Tensor:
+        """[..., delay] -> the covariance of the coefficients [..., shape, shape]."""
+        parts = spectra.double() @ torch.view_as_real(self.echo_pairs).flatten(1)
+        return torch.view_as_complex(parts.unflatten(-1, (len(self.echoes), -1, 2)))
 
-    def normal_equations(self, matched: Tensor, energy: Tensor) -> tuple[Tensor, Tensor]:
-        """Each stream's least-squares problem, from values on the whole grid.
+    def gram(self, energy: Tensor) -> Tensor:
+        """|x|^2 on each bin [..., bin] -> the Gram matrices [..., tile, shape, shape]."""
+        pairs = energy[..., self.tile_bins].double() @ self.shape_pairs
+        return pairs.unflatten(-1, (len(self.echoes), -1))
 
-        Args:
-            matched: [frame, rx, stream, symbol, bin]; conj(x) y.
-            energy: [frame, stream, symbol, bin]; |x|^2.
-        Returns:
-            The Gram matrix, shaped like `prior`, and the right-hand side, like coefficients.
-        """
-        by_pair = (self.time_pairs.T @ energy.double())[..., self.tile_bins].movedim(-2, 1)
-        gram = (by_pair @ self.frequency_pairs).unflatten(-2, (self.orders, -1))
-        gram = gram.unflatten(-1, (len(self.echoes), -1)).transpose(-3, -2)
-        by_order = (self.in_time.T.cfloat() @ matched)[..., self.tile_bins].cdouble()
-        right = torch.einsum("frsvtb,bk->ftsvkr", by_order, self.in_frequency.cdouble())
-        return gram.flatten(-4, -3).flatten(-2).cdouble(), right.flatten(3, 4)
+    def analyse(self, values: Tensor) -> Tensor:
+        """Correlate [frame, rx, stream, order, bin] with each shape; arranged as coefficients."""
+        projected = values[..., self.tile_bins].cdouble() @ self.shapes.cdouble()
+        return projected.permute(0, 4, 2, 3, 5, 1)
 
-    def response(self, coefficients: Tensor) -> Tensor:
-        """Coefficients -> the channel [frame, rx, stream, symbol, bin]."""
-        shaped = coefficients.cfloat().unflatten(3, (self.orders, -1))
-        tiled = torch.einsum("ftsvkr,bk->frsvtb", shaped, self.in_frequency.cfloat())
+    def response(self, coefficients: Tensor, in_time: Tensor) -> Tensor:
+        """With polynomials [stream, symbol, order] -> the channel [frame, rx, stream, symbol, bin]."""
+        tiled = coefficients.cfloat().permute(0, 5, 2, 3, 1, 4) @ self.shapes.T.cfloat()
         by_order = torch.view_as_real(tiled.flatten(-2)[..., self.stitch]).flatten(-2)
-        return torch.view_as_complex((self.in_time.float() @ by_order).unflatten(-1, (-1, 2)))
+        return torch.view_as_complex((in_time.float() @ by_order).unflatten(-1, (-1, 2)))
 
     def variance(self, covariance: Tensor) -> Tensor:
-        """Covariance of the coefficients -> error variance [frame, stream, symbol, bin]."""
-        shaped = covariance.real.unflatten(4, (self.orders, -1)).unflatten(3, (self.orders, -1))
-        by_pair = shaped.transpose(4, 5).flatten(3, 4).flatten(4) @ self.frequency_pairs.T
-        by_pair = by_pair.movedim(1, -2).flatten(-2)[..., self.stitch]
-        return (self.time_pairs @ by_pair).float().clamp(min=0)
+        """[frame, tile, stream, order, shape, shape] -> [frame, stream, order, bin]"""
+        tiled = covariance.real.flatten(-2) @ self.shape_pairs.T
+        return tiled.movedim(1, -2).flatten(-2)[..., self.stitch].float().clamp(min=0)
 
 
 def posterior(prior: Tensor, gram: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

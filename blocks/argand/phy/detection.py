@@ -4,9 +4,10 @@ Every detector is called with
     y: [frame, rx, element] complex,
     h: [frame, rx, stream, element] complex,
     noise_var: [frame, element], positive; E|n|^2 on one antenna,
-and the constellation.
+and one constellation for each stream.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ class Detection(NamedTuple):
     Attributes:
         symbols: [frame, stream, element] complex, unbiased; 0 for a stream whose channel is zero.
         error_var: [frame, stream, element]; E|symbols - x|^2, at most 1 / MIN_INFORMATION.
-        llr: [frame, stream, bit, element].
+        llr: [frame, stream, bit, element]; zero past the number of bits that a stream has.
     """
 
     symbols: Tensor
@@ -44,13 +45,20 @@ def _normal_equations(y: Tensor, h: Tensor, noise_var: Tensor) -> tuple[Tensor, 
     return adjoint @ h, (adjoint @ y.mT[..., None])[..., 0]
 
 
-def _detection(amplitude: Tensor, precision: Tensor, constellation: Constellation) -> Detection:
+def units(constellations: Sequence[Constellation], like: Tensor) -> Tensor:
+    """[stream, 1]: the amplitude of which each stream's I and Q are odd multiples."""
+    return like.real.new_tensor([[own.unit] for own in constellations])
+
+
+def _detection(
+    amplitude: Tensor, precision: Tensor, constellations: Sequence[Constellation]
+) -> Detection:
     """Package Gaussian beliefs [frame, element, stream, axis] about the odd integers sent."""
-    amplitude, precision = amplitude.movedim(1, -1), precision.movedim(1, -1)
+    unit = units(constellations, amplitude)
     return Detection(
-        torch.complex(*(constellation.unit * amplitude).unbind(-2)),
-        (constellation.unit**2 / precision).sum(-2),
-        max_log_llr(amplitude, precision, constellation),
+        torch.complex(*(unit * amplitude).unbind(-1)).mT,
+        (unit**2 / precision).sum(-1).mT,
+        max_log_llr(amplitude.movedim(1, -1), precision.movedim(1, -1), constellations),
     )
 
 
@@ -62,7 +70,7 @@ class LinearDetector(nn.Module):
         self.prior = 0.0 if zero_forcing else 1.0
 
     def forward(
-        self, y: Tensor, h: Tensor, noise_var: Tensor, constellation: Constellation
+        self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
     ) -> Detection:
         gram, matched = _normal_equations(y, h, noise_var)
         eye = torch.eye(gram.shape[-1], device=gram.device)
@@ -70,9 +78,10 @@ class LinearDetector(nn.Module):
         information = 1 / covariance.diagonal(dim1=-2, dim2=-1).real
         sinr = (information - self.prior).clamp(min=MIN_INFORMATION)
         symbols = (covariance @ matched[..., None])[..., 0] * (information / sinr)
-        amplitude = torch.view_as_real(symbols) / constellation.unit
-        precision = 2 * constellation.unit**2 * sinr[..., None].expand_as(amplitude)
-        return _detection(amplitude, precision, constellation)
+        unit = units(constellations, y)
+        amplitude = torch.view_as_real(symbols) / unit
+        precision = 2 * unit**2 * sinr[..., None].expand_as(amplitude)
+        return _detection(amplitude, precision, constellations)
 
 
 class SiteNetwork(nn.Module):
@@ -118,26 +127,28 @@ class LearnedEpDetector(nn.Module):
         self.networks = nn.ModuleList(SiteNetwork() for _ in range(updates + 1))
 
     def forward(
-        self, y: Tensor, h: Tensor, noise_var: Tensor, constellation: Constellation
+        self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
     ) -> Detection:
         if h.shape[2] == 1:  # with nothing to cancel, the linear detector is exact
-            return LinearDetector()(y, h, noise_var, constellation)
-        return _detection(*self.beliefs(y, h, noise_var, constellation), constellation)
+            return LinearDetector()(y, h, noise_var, constellations)
+        return _detection(*self.beliefs(y, h, noise_var, constellations), constellations)
 
     def beliefs(
-        self, y: Tensor, h: Tensor, noise_var: Tensor, constellation: Constellation
+        self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
     ) -> tuple[Tensor, Tensor]:
         """Mean and precision [frame, element, stream, axis] of what y says about each amplitude."""
         gram, matched = _normal_equations(y, h, noise_var)
-        prior = 2 * constellation.unit**2
-        rows = [
-            torch.view_as_real(gram.conj().resolve_conj() * turn).flatten(-2) for turn in (1, 1j)
-        ]
-        real_gram = prior * torch.stack(rows, -2).flatten(-3, -2)
-        real_matched = 2 * constellation.unit * torch.view_as_real(matched)
-        levels = torch.arange(1 - constellation.levels, constellation.levels, 2, device=y.device)
+        unit = units(constellations, y)
+        prior = 2 * unit**2  # the precision of a constellation's own amplitudes
+        gram = (2 * unit * unit.T * gram).conj().resolve_conj()
+        rows = [torch.view_as_real(gram * turn).flatten(-2) for turn in (1, 1j)]
+        real_gram = torch.stack(rows, -2).flatten(-3, -2)
+        real_matched = 2 * unit * torch.view_as_real(matched)
+        most = max(own.levels for own in constellations)
+        levels = torch.arange(1 - most, most, 2, device=y.device)
+        unused = levels.abs() > levels.new_tensor([[[own.levels]] for own in constellations])
 
-        site = torch.full_like(real_matched, prior)
+        site = prior.expand_as(real_matched)
         site_pull = torch.zeros_like(site)  # precision times mean
         last_mean, last_cavity = torch.zeros_like(site), torch.zeros_like(site)
         for network in self.networks:
@@ -148,7 +159,8 @@ class LearnedEpDetector(nn.Module):
             precision = (information - site).clamp(min=MIN_INFORMATION * prior)
             cavity = (linear * information - site_pull) / precision
 
-            weights = (-0.5 * precision[..., None] * (cavity[..., None] - levels) ** 2).softmax(-1)
+            log_weights = -0.5 * precision[..., None] * (cavity[..., None] - levels) ** 2
+            weights = log_weights.masked_fill(unused, -torch.inf).softmax(-1)
             mean = (weights * levels).sum(-1)
             variance = (weights * (levels - mean[..., None]) ** 2).sum(-1)
 

@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from argand.nn import ComplexConv1d, ModReLU, power
-from argand.phy.basis import DOPPLER_CYCLES, TIME_ORDERS, ChannelBasis, Spectra, posterior
-from argand.phy.noise import mix_antennas, whitener
+from argand.phy.basis import TIME_ORDERS, polynomials, posterior
+from argand.phy.noise import whitener
 from argand.phy.regression import PilotRegression
+from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
 
@@ -21,18 +23,18 @@ class ChannelEstimate(NamedTuple):
             covariance error_var * noise_cov.
         noise_cov: [frame, rx, rx] complex.
         noise_samples: the degrees of freedom behind noise_cov.
-        spectra: the kernel, from estimators that have one.
+        spectra: the kernel, from estimators that have one; see `argand.phy.basis`.
     """
 
     h: Tensor
     error_var: Tensor
     noise_cov: Tensor
     noise_samples: float
-    spectra: Spectra | None = None
+    spectra: Tensor | None = None
 
 
 class SpectrumNetwork(nn.Module):
-    """Reads noisy impulse responses and predicts the delay and Doppler spectra behind them.
+    """Reads noisy impulse responses and predicts the delay-Doppler spectrum behind them.
 
     Complex convolutions along delay separate echoes from their sidelobes, and mix the time orders
     into Doppler filters. Only the power of their output, averaged over antennas, goes on. So the
@@ -47,26 +49,26 @@ class SpectrumNetwork(nn.Module):
             ComplexConv1d(channels, channels, 3),
         )
         self.local = nn.Conv1d(2 * channels, width, 3, padding="same")
-        self.context = nn.Linear(2 * channels + TIME_ORDERS + 3, width)
-        self.wide = nn.Conv1d(width, width, 5, padding="same", dilation=2)
-        self.delay = nn.Conv1d(width + channels, 1, 3, padding="same")
-        self.doppler = nn.Sequential(
-            nn.Linear(2 * width, width), nn.SiLU(), nn.Linear(width, DOPPLER_CYCLES.size)
+        self.context = nn.Sequential(
+            nn.Linear(2 * channels + TIME_ORDERS + 3, width),
+            nn.SiLU(),
+            nn.Linear(width, width + TIME_ORDERS),
         )
+        self.wide = nn.Conv1d(width, width, 5, padding="same", dilation=2)
+        self.spectra = nn.Conv1d(width + channels, TIME_ORDERS, 3, padding="same")
 
-    def forward(self, taps: Tensor, snr: Tensor, order_energy: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, taps: Tensor, snr: Tensor, order_energy: Tensor) -> Tensor:
         """
         Args:
-            taps: [..., stream, rx, order, delay] complex, with noise near unit power.
-            snr: [..., stream]; channel power over noise power.
-            order_energy: [..., stream, order]; the pilot energy that bears on each time order.
+            taps: [frame, tile, stream, rx, order, delay] complex, with noise near unit power.
+            snr: [frame, tile]; channel power over noise power.
+            order_energy: [tile, stream, order]; the pilot energy that bears on each time order.
         Returns:
-            The power of `taps` that is channel [..., stream, delay], and the Doppler spectrum
-            [..., stream, shift], which adds up to one.
+            Spectra [frame, tile, stream, order, delay], in units of the noise.
         """
-        *batch, antennas, _, delays = taps.shape
-        filtered = self.filters(taps.flatten(0, -3))
-        energy = power(filtered).view(-1, batch[-1], antennas, *filtered.shape[1:]).mean(2)
+        frames, tiles, streams, antennas, _, delays = taps.shape
+        filtered = self.filters(taps.flatten(0, 3))
+        energy = power(filtered).view(-1, streams, antennas, *filtered.shape[1:]).mean(2)
         # Streams of one transmitter have the same echoes, so each also sees the mean of all.
         energy = torch.cat([energy, energy.mean(1, keepdim=True).expand_as(energy)], 2).flatten(
             0, 1
@@ -74,49 +76,56 @@ class SpectrumNetwork(nn.Module):
         level = _compress(energy)
         facts = [
             _compress(energy.mean(-1)),
-            _compress(order_energy.expand(*batch, -1).flatten(0, -2)),
-            _compress(snr.reshape(-1, 1)),
+            _compress(order_energy.expand(frames, -1, -1, -1).flatten(0, 2)),
+            _compress(snr.repeat_interleave(streams).view(-1, 1)),
             level.new_full((len(level), 1), antennas**-0.5),
             level.new_full((len(level), 1), delays / 50),
         ]
-        context = self.context(torch.cat(facts, 1))
-        hidden = nn.functional.silu(self.local(level) + context[..., None])
+        context = self.context(torch.cat(facts, 1))[..., None]
+        hidden = nn.functional.silu(self.local(level) + context[:, TIME_ORDERS:])
         hidden = hidden + nn.functional.silu(self.wide(hidden))
-        own_level = level[:, : filtered.shape[1]]
-        log_delay = 4 * (self.delay(torch.cat([hidden, own_level], 1))[:, 0] + own_level.mean(1))
-        summary = (hidden * log_delay.softmax(-1)[:, None]).sum(-1)
-        doppler = (4 * self.doppler(torch.cat([summary, context], 1))).softmax(-1)
-        return log_delay.clamp(-12, 22).exp().view(*batch, -1), doppler.view(*batch, -1)
+        own = level[:, : filtered.shape[1]]
+        # Start from the measured level, falling with the order, and learn the rest.
+        start = own.mean(1, keepdim=True) - torch.arange(TIME_ORDERS, device=taps.device)[:, None]
+        log_power = 4 * (
+            start + self.spectra(torch.cat([hidden, own], 1)) + context[:, :TIME_ORDERS]
+        )
+        spectra = log_power.clamp(-16, 22).exp().view(frames, tiles, streams, TIME_ORDERS, delays)
+        return spectra / order_energy[..., :1, None]
 
 
 def _compress(energy: Tensor) -> Tensor:
     return (energy + 0.05).log() / 4
 
 
-class KernelEstimator(nn.Module):
+class KernelEstimator(Tables):
     """Kernel regression whose spectra come from `network`, or stay broad without one."""
+
+    in_time: Tensor
+    order_mix: Tensor
 
     def __init__(self, layout: FrameLayout, network: nn.Module | None) -> None:
         super().__init__()
-        self.regression, self.basis = PilotRegression(layout), ChannelBasis(layout)
-        self.network = network
+        self.regression, self.network = PilotRegression(layout), network
+        # Decisions cover the frame evenly, so `refine` has polynomials of its own.
+        in_time = polynomials(layout, np.ones(layout.symbols))
+        overlap = in_time.T @ self.regression.in_time.numpy() / layout.symbols
+        self.keep(in_time=in_time.astype(np.float32), order_mix=overlap**2)
 
     def forward(self, y: Tensor) -> ChannelEstimate:
-        regression, basis = self.regression, self.regression.basis
-        pilots = regression.gather(y)
-        noise_cov = regression.noise(pilots)
+        regression = self.regression
+        matched = regression.match(y)
+        noise_cov = regression.noise(y, matched)
         whiten = whitener(noise_cov)
-        pilots = mix_antennas(whiten, pilots)
-        coefficients, snr = regression.broad_fit(pilots)
+        matched = _mix(whiten, matched)
+        taps, snr = regression.broad_fit(matched)
         if self.network is None:
-            spectra = Spectra(snr[..., None] * basis.broad_delay, basis.broad_doppler)
+            spectra = snr[..., None, None, None] * regression.broad.expand(taps.shape[2], -1, -1)
         else:
-            taps = regression.taps(coefficients)
-            delay, doppler = self.network(taps, snr.float(), regression.order_energy.float())
-            spectra = Spectra(delay / regression.pilot_energy[..., None], doppler)
-        coefficients, covariance = regression.fit(pilots, spectra)
-        coloured = coefficients @ torch.linalg.inv_ex(whiten).inverse.mT[:, None, None]
-        h, error_var = basis.response(coloured), basis.variance(covariance)
+            spectra = self.network(taps, snr.float(), regression.order_energy.float())
+        coefficients, error_var = regression.fit(matched, spectra)
+        coefficients = _mix(torch.linalg.inv_ex(whiten).inverse, coefficients)
+        h = regression.basis.response(coefficients, regression.in_time[..., : regression.orders])
         return ChannelEstimate(h, error_var, noise_cov.cfloat(), regression.noise_samples, spectra)
 
     def refine(
@@ -124,26 +133,34 @@ class KernelEstimator(nn.Module):
     ) -> ChannelEstimate:
         """Fit again with soft decisions as pilots: one step of expectation maximisation.
 
-        Random data hardly couples the streams, so each is fitted with the others subtracted.
+        Random data hardly couples streams or orders, so each is fitted with the rest subtracted.
 
         Args:
             residual: [frame, rx, symbol, bin]; y less the estimate's h times x.
             x, x_var: [frame, stream, symbol, bin]; mean and variance of all that was sent.
         """
         assert estimate.spectra is not None
-        delay, doppler = estimate.spectra
-        # The noise may have been measured again since the spectra were scaled to it.
-        white = mix_antennas(whitener(estimate.noise_cov), estimate.h[..., ::4, :])
-        snr = power(white).mean((1, 3))[..., self.basis.tile_bins].mean(-1).mT
-        delay = delay * (snr / delay.sum(-1))[..., None]
-        # Data shows movement that the pilots did not.
-        unseen = 0.02 if self.regression.basis.orders > 1 else 1.0
-        doppler = (1 - unseen) * doppler + unseen * self.basis.broad_doppler
-
-        energy = power(x)
-        matched = residual[:, :, None] * x.conj()[:, None] + estimate.h * energy[:, None]
-        gram, right = self.basis.normal_equations(matched, energy + x_var)
-        coefficients, covariance = posterior(self.basis.prior(Spectra(delay, doppler)), gram, right)
-        return estimate._replace(
-            h=self.basis.response(coefficients), error_var=self.basis.variance(covariance)
+        basis, to_orders, symbols = (
+            self.regression.basis,
+            self.in_time.T.cfloat(),
+            len(self.in_time),
         )
+        old = to_orders @ estimate.h / symbols
+        # The noise may have been measured again since the spectra were scaled to it.
+        white = _mix(whitener(estimate.noise_cov), old[:, :, :, 0].movedim(1, -1))
+        snr = power(white).mean(-1)[..., basis.tile_bins].mean(-1).mT
+        spectra = self.order_mix @ estimate.spectra.double()
+        spectra = spectra * (snr / spectra[..., 0, :].sum(-1))[..., None, None]
+
+        energy = (power(x) + x_var).sum(2)
+        step = residual[:, :, None] * x.conj()[:, None] - estimate.h * x_var[:, None]
+        right = basis.analyse(to_orders @ step + old * energy[:, None, :, None])
+        gram = basis.gram(energy).transpose(1, 2)[:, :, :, None].cdouble()
+        coefficients, covariance = posterior(basis.prior(spectra), gram, right)
+        h = basis.response(coefficients, self.in_time)
+        return estimate._replace(h=h, error_var=self.in_time.square() @ basis.variance(covariance))
+
+
+def _mix(matrix: Tensor, values: Tensor) -> Tensor:
+    """Apply [frame, rx, rx] to the last axis of [frame, ..., rx]."""
+    return (values.flatten(1, -2) @ matrix.mT.to(values.dtype)).view(values.shape)

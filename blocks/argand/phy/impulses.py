@@ -18,7 +18,9 @@ def find_impulses(residual: Tensor, white: Tensor, fft_size: int) -> Tensor:
     antennas = residual.shape[1]
     energy = power(torch.fft.ifft(white, fft_size)).sum(1, keepdim=True)
     # Against the frame's own level, as decisions may have absorbed noise or added to it.
-    typical = energy.mean((2, 3), keepdim=True).clamp(min=antennas * residual.shape[-1] / fft_size**2)
+    typical = energy.mean((2, 3), keepdim=True).clamp(
+        min=antennas * residual.shape[-1] / fft_size**2
+    )
     threshold = typical * (float(special.gammainccinv(antennas, _FALSE_ALARM)) / antennas)
     share = (1 - (threshold / energy.clamp(min=1e-30)) ** 2).relu()
     return torch.fft.fft(torch.fft.ifft(residual, fft_size) * share)[..., : residual.shape[-1]]

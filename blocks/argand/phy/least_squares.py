@@ -119,6 +119,6 @@ class LeastSquaresEstimator(nn.Module):
         return ChannelEstimate(
             torch.stack([stream(y) for stream in self.streams], 2),
             error_var.expand(len(y), -1, -1, -1),
-            self.regression.noise(self.regression.gather(y)).cfloat(),
+            self.regression.noise(y, self.regression.match(y)).cfloat(),
             self.regression.noise_samples,
         )

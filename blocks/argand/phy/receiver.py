@@ -1,5 +1,6 @@
 """From synchronised grids to soft symbols and bits."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,13 +51,13 @@ class Receiver(Tables):
     def __init__(
         self,
         layout: FrameLayout,
-        constellation: Constellation,
+        constellations: Sequence[Constellation],
         estimator: nn.Module,
         detector: nn.Module,
         rounds: int = 0,
     ) -> None:
         super().__init__()
-        self.constellation, self.rounds, self.fft_size = constellation, rounds, layout.fft_size
+        self.constellations, self.rounds, self.fft_size = constellations, rounds, layout.fft_size
         self.estimator, self.detector = estimator, detector
         self.tracker = PhaseTracker(layout.symbols)
         tracking = layout.tracking[:, layout.band]
@@ -99,10 +100,15 @@ class Receiver(Tables):
         return estimate._replace(noise_cov=noise_covariance(scatter, count, level)), phase
 
     def _follow_decisions(
-        self, y: Tensor, estimate: ChannelEstimate, phase: Tensor, detection: Detection, level: Tensor
+        self,
+        y: Tensor,
+        estimate: ChannelEstimate,
+        phase: Tensor,
+        detection: Detection,
+        level: Tensor,
     ) -> tuple[ChannelEstimate, Tensor, Tensor]:
         """Pilots can be much cleaner than data, as when an amplifier compresses: trust the data."""
-        mean, variance = soft_symbols(detection.llr, self.constellation)
+        mean, variance = soft_symbols(detection.llr, self.constellations)
         # Streams that look alike are in doubt together, and their errors cancel in y. Only the
         # share of a stream's energy that sets it apart from the others leaves a trace.
         whiten = whitener(estimate.noise_cov)
@@ -141,7 +147,7 @@ class Receiver(Tables):
     def _detect(self, y: Tensor, estimate: ChannelEstimate, phase: Tensor) -> Detection:
         whiten = whitener(estimate.noise_cov)
         y, h = (mix_antennas(whiten, self._data(part)) for part in (y, estimate.h * phase[:, None]))
-        return self.detector(y, h, self._data(_noise_var(estimate)), self.constellation)
+        return self.detector(y, h, self._data(_noise_var(estimate)), self.constellations)
 
     def _data(self, grid: Tensor) -> Tensor:
         return grid.flatten(-2).index_select(-1, self.data_index)

@@ -1,7 +1,8 @@
 """Kernel regression of the channel on the pilots: y = sum over streams of h x, plus noise.
 
-Streams that share pilots form a group, and are fitted jointly. Received pilots are
-[frame, rx, tile, group, pilot].
+The unknowns are one function of frequency for each stream and order. Those that the pilots couple,
+such as streams under one cover code, form a group and are fitted jointly. Polynomials that are
+orthogonal on a stream's pilots keep its orders apart whenever its pilot symbols use the same bins.
 """
 
 import numpy as np
@@ -10,18 +11,19 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
 from argand.nn import power
-from argand.phy.basis import TIME_ORDERS, ChannelBasis, Spectra, posterior
+from argand.phy.basis import TIME_ORDERS, DelayBasis, polynomials, posterior
 from argand.phy.noise import noise_covariance, scatter_matrix
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
-_NOMINAL_SNR = 1e3  # regularises the fit that measures the noise
+_BROAD_ORDERS = np.array([1, 0.1, 0.01, 0.001])  # power of each, under the broad kernel
+_SEEN = 0.02  # an order with less of its power on the pilots than this is not fitted
+_NOMINAL_SNR = 1e4  # regularises the fit that measures the noise
 
 
-def _stream_groups(training: np.ndarray) -> np.ndarray:
-    """[group, member]: streams that are coupled by shared pilots. Unequal groups merge into one."""
-    active = (training != 0).reshape(len(training), -1)
-    count, labels = connected_components(active @ active.T)
+def _groups(coupling: np.ndarray) -> np.ndarray:
+    """[group, member], from which unknowns touch which. Unequal groups merge into one."""
+    count, labels = connected_components(coupling)
     equal = np.ptp(np.bincount(labels)) == 0
     return np.argsort(labels, kind="stable").reshape(count if equal else 1, -1)
 
@@ -29,116 +31,125 @@ def _stream_groups(training: np.ndarray) -> np.ndarray:
 class PilotRegression(Tables):
     """Everything about the fit that the layout fixes.
 
+    `matched` is always the result of `match`, or that with its antennas mixed.
+
     Attributes:
+        in_time: [stream, symbol, order]; the polynomials.
+        orders: how many of them the pilots show.
+        order_energy: [tile, stream, order]; the pilot energy that bears on each.
+        broad: [order, delay]; spectra that admit everything that is modelled.
         noise_samples: the degrees of freedom that `noise` has.
-        pilot_energy: [tile, stream].
-        order_energy: [tile, stream, TIME_ORDERS]; how well the pilots show each change over time.
     """
 
-    pilot_energy: Tensor
+    in_time: Tensor
     order_energy: Tensor
-    pilot_index: Tensor
-    pilot_mask: Tensor
-    matched: Tensor
+    broad: Tensor
+    rows: Tensor
+    despread: Tensor
+    root_uses: Tensor
     gram: Tensor
     modes: Tensor
     mode_gain: Tensor
-    mode_coefficients: Tensor
     grouped: Tensor
     ungrouped: Tensor
 
     def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
+        self.basis = basis = DelayBasis(layout)
         training = layout.training[..., layout.band].astype(complex)
-        # Pilots that all lie close together say nothing of the rest of the frame.
-        span = min(np.ptp(layout.symbol_times[own.any(1)]) for own in training)
-        self.basis = basis = ChannelBasis(layout, moving=span >= 0.25)
-        in_time, in_frequency = basis.in_time.numpy(), basis.in_frequency.numpy()
-        tile_bins, groups = basis.tile_bins.numpy(), _stream_groups(training)
+        tile_bins, shapes = basis.tile_bins.numpy(), basis.shapes.numpy()
+        in_time = np.stack([polynomials(layout, (abs(own) ** 2).sum(1)) for own in training])
+        order_energy = np.einsum("sntb,snv->tsv", abs(training[..., tile_bins]) ** 2, in_time**2)
+        share = order_energy.sum(0) / order_energy.sum(0)[:, :1]
+        self.orders = int((share.min(0) > _SEEN).cumprod().sum())
 
-        tiled = np.moveaxis(training[..., tile_bins], 2, 0)  # [tile, stream, symbol, bin]
-        sent = tiled[:, groups].reshape(len(tiled), *groups.shape, -1)
-        present = sent.any(2)
-        # Each tile and group lists its pilots first; rows of zeros pad the lists to one length.
-        listed = np.argsort(~present, kind="stable")[..., : present.sum(-1).max()]
-        symbol, offset = np.divmod(listed, tile_bins.shape[1])
-        mask = np.take_along_axis(present, listed, -1)
-        x = np.take_along_axis(sent, listed[:, :, None], -1)
-        design = np.einsum("tgmp,tgpv,tgpk->tgpmvk", x, in_time[symbol], in_frequency[offset])
-        design = design.reshape(*listed.shape, -1)
-        adjoint = design.conj().swapaxes(-1, -2)
+        rows = np.flatnonzero(training.any((0, 2)))
+        design = training[:, None, rows] * in_time[:, rows, : self.orders].swapaxes(1, 2)[..., None]
+        unknowns = design.reshape(-1, *design.shape[2:])
+        by_bin = np.einsum("inb,jnb->ijb", unknowns.conj(), unknowns, optimize=True)
+        size = np.sqrt(np.einsum("iib->ib", by_bin).real.max(1))
+        groups = _groups(abs(by_bin).max(2) > 1e-5 * np.outer(size, size))
+        within = by_bin[groups[:, :, None], groups[:, None]][..., tile_bins]
+        gram = np.einsum("gijtb,bk,bl->tgikjl", within, shapes, shapes, optimize=True)
+        gram = gram.reshape(*gram.shape[:2], -1, gram.shape[2] * gram.shape[3])
 
         # Under the broad kernel, a fit at any SNR only scales the modes of this decomposition.
-        power_of_axis, axes = np.linalg.eigh(
-            basis.prior(Spectra(basis.broad_delay, basis.broad_doppler))
+        strength, axes = np.linalg.eigh(basis.prior(basis.broad).numpy())
+        scales = np.sqrt(_BROAD_ORDERS[groups % self.orders])
+        root = np.stack([np.kron(np.diag(own), axes * strength.clip(0) ** 0.5) for own in scales])
+        gain, modes = np.linalg.eigh(root.conj().swapaxes(1, 2) @ gram @ root)
+        uses = training[:, rows].any(0) * np.bincount(tile_bins.ravel())  # tiles overlap
+        self._elements = int(uses.sum())
+        self.noise_samples = max(
+            0.1, self._elements - (1 - 1 / (1 + _NOMINAL_SNR * gain.clip(0))).sum()
         )
-        root = np.kron(np.eye(groups.shape[1]), axes * power_of_axis.clip(0) ** 0.5)
-        modes, singular, right = np.linalg.svd(design @ root, full_matrices=False)
-        self.noise_samples = float(mask.sum() - (1 - 1 / (1 + _NOMINAL_SNR * singular**2)).sum())
-
-        energy = (abs(tiled) ** 2).sum(-1)
-        order_gram = np.einsum("tsn,nv,nw->tsvw", energy, in_time, in_time)
-        order_energy = np.linalg.eigvalsh(order_gram)[..., ::-1].clip(0)
         self.keep(
-            pilot_energy=energy.sum(-1) + 1e-6,
-            order_energy=np.pad(order_energy, [(0, 0), (0, 0), (0, TIME_ORDERS - basis.orders)]),
-            pilot_index=symbol * training.shape[2] + offset + tile_bins[:, :1, None],
-            pilot_mask=mask,
-            matched=adjoint,
-            gram=adjoint @ design,
-            modes=modes,
-            mode_gain=singular**2,
-            mode_coefficients=root @ right.conj().swapaxes(-1, -2) * singular[..., None, :],
+            in_time=in_time,
+            order_energy=order_energy + 1e-6,
+            broad=np.outer(_BROAD_ORDERS, basis.broad.numpy()),
+            rows=rows,
+            despread=design.conj(),
+            root_uses=np.sqrt(uses),
+            gram=gram,
+            modes=root @ modes,
+            mode_gain=gain.clip(0),
             grouped=groups,
             ungrouped=np.argsort(groups.ravel()),
         )
 
-    def gather(self, y: Tensor) -> Tensor:
-        """Grids [frame, rx, symbol, bin] -> received pilots."""
-        return y.flatten(2)[..., self.pilot_index].cdouble() * self.pilot_mask
+    def match(self, y: Tensor) -> Tensor:
+        """Correlate grids [frame, rx, symbol, bin] with every unknown's pilots; as coefficients."""
+        despread = torch.einsum("frnb,svnb->frsvb", y[:, :, self.rows].cdouble(), self.despread)
+        return self.basis.analyse(despread)
 
-    def noise(self, pilots: Tensor) -> Tensor:
+    def noise(self, y: Tensor, matched: Tensor) -> Tensor:
         """The noise covariance [frame, rx, rx], from what no plausible channel explains."""
-        explained = 1 - 1 / (1 + _NOMINAL_SNR * self.mode_gain)
-        fit = torch.einsum("tgpm,frtgm->frtgp", self.modes, explained * self._project(pilots))
-        received = power(pilots).flatten(2).sum(-1) / self.pilot_mask.sum()
-        return noise_covariance(scatter_matrix(pilots - fit), self.noise_samples, received)
+        received = scatter_matrix(y[:, :, self.rows].cdouble() * self.root_uses)
+        weight = _NOMINAL_SNR / (1 + _NOMINAL_SNR * self.mode_gain)
+        removed = (weight * (2 - weight * self.mode_gain)).sqrt()[..., None]
+        explained = scatter_matrix(
+            (removed * (self.modes.mH @ self._group(matched))).movedim(-1, 1)
+        )
+        level = received.diagonal(dim1=1, dim2=2).real / self._elements
+        return noise_covariance(received - explained, self.noise_samples, level)
 
-    def broad_fit(self, pilots: Tensor) -> tuple[Tensor, Tensor]:
+    def broad_fit(self, matched: Tensor) -> tuple[Tensor, Tensor]:
         """Fit whitened pilots under the broad kernel.
 
         Returns:
-            Coefficients, and the channel power [frame, tile, stream] in units of the noise.
+            Impulse responses [frame, tile, stream, rx, order, delay] with noise near unit power,
+            and the channel's power over the noise [frame, tile].
         """
-        excess = power(pilots).mean(1).sum(-1) - self.pilot_mask.sum(-1)
-        snr = (excess / self.pilot_energy[:, self.grouped].sum(-1)).clamp(min=0.03)
-        weight = snr[..., None] / (1 + snr[..., None] * self.mode_gain)
-        scaled = weight[:, None] * self._project(pilots)
-        coefficients = torch.einsum("tgcm,frtgm->ftgcr", self.mode_coefficients, scaled)
-        per_stream = snr.repeat_interleave(self.grouped.shape[1], -1)[..., self.ungrouped]
-        return self._ungroup(coefficients), per_stream
+        projected = self.modes.mH @ self._group(matched)
+        # A mode's power is its gain for the noise, plus the SNR times that gain squared.
+        excess = power(projected).mean(-1) / (self.mode_gain + 1e-9) - 1
+        counts = self.mode_gain > 1e-4 * self.mode_gain.amax((1, 2), keepdim=True)
+        snr = ((excess * counts).sum((2, 3)) / (self.mode_gain.sum((1, 2)) + 1e-9)).clamp(min=0.03)
+        weight = 1 / (1 / snr[..., None, None] + self.mode_gain)
+        coefficients = self._ungroup(self.modes @ (weight[..., None] * projected))
+        taps = coefficients.cfloat().movedim(-1, 3) @ self.basis.echoes.conj().cfloat()
+        taps = taps * self.order_energy[:, :, None, : self.orders, None].sqrt().float()
+        return nn.functional.pad(taps, (0, 0, 0, TIME_ORDERS - self.orders)), snr
 
-    def taps(self, coefficients: Tensor) -> Tensor:
-        """Impulse responses [frame, tile, stream, rx, TIME_ORDERS, delay], in noise near one."""
-        shaped = coefficients.unflatten(3, (self.basis.orders, -1))
-        taps = torch.einsum("ftsvkr,kd->ftsrvd", shaped, self.basis.echoes.conj())
-        taps = taps * self.pilot_energy.sqrt()[..., None, None, None]
-        return nn.functional.pad(taps.cfloat(), (0, 0, 0, TIME_ORDERS - self.basis.orders))
-
-    def fit(self, pilots: Tensor, spectra: Spectra) -> tuple[Tensor, Tensor]:
-        """Each stream's coefficients and their covariance, given whitened pilots."""
+    def fit(self, matched: Tensor, spectra: Tensor) -> tuple[Tensor, Tensor]:
+        """From whitened pilots: coefficients, and error variance [frame, stream, symbol, bin]."""
         members = self.grouped.shape[1]
-        own = torch.eye(members, device=pilots.device)[:, None, :, None]
-        prior = self.basis.prior(spectra)[:, :, self.grouped][..., None, :] * own
-        right = torch.einsum("tgcp,frtgp->ftgcr", self.matched, pilots)
-        mean, covariance = posterior(prior.flatten(3, 4).flatten(4), self.gram, right)
+        own = torch.eye(members, device=matched.device)[:, None, :, None]
+        priors = self.basis.prior(spectra[..., : self.orders, :]).flatten(2, 3)[:, :, self.grouped]
+        prior = (priors[..., None, :] * own).flatten(3, 4).flatten(4)
+        mean, covariance = posterior(prior, self.gram, self._group(matched))
         by_member = covariance.unflatten(4, (members, -1)).unflatten(3, (members, -1))
         covariance = by_member.diagonal(dim1=3, dim2=5).movedim(-1, 3).flatten(3, 4)
-        return self._ungroup(mean), self._ungroup(covariance)
+        fitted = self.basis.variance(self._ungroup(covariance))
+        # What the pilots do not show is all error.
+        unseen = spectra[..., self.orders :, :].sum(-1).mean(1).float()
+        by_order = torch.cat([fitted, unseen[..., None].expand(-1, -1, -1, fitted.shape[-1])], 2)
+        return self._ungroup(mean), self.in_time.float().square() @ by_order
 
-    def _project(self, pilots: Tensor) -> Tensor:
-        return torch.einsum("tgpm,frtgp->frtgm", self.modes.conj(), pilots)
+    def _group(self, values: Tensor) -> Tensor:
+        """[frame, tile, stream, order, shape, column] -> [frame, tile, group, member * shape, column]"""
+        return values.flatten(2, 3)[:, :, self.grouped].flatten(3, 4)
 
     def _ungroup(self, values: Tensor) -> Tensor:
-        """[frame, tile, group, member * row, column] -> [frame, tile, stream, row, column]"""
-        return values.unflatten(3, (self.grouped.shape[1], -1)).flatten(2, 3)[:, :, self.ungrouped]
+        by_member = values.unflatten(3, (self.grouped.shape[1], -1)).flatten(2, 3)
+        return by_member[:, :, self.ungrouped].unflatten(2, (-1, self.orders))

@@ -41,6 +41,7 @@ class Waveform(ABC):
         check_range("sample_rate_hz", sample_rate_hz, 1, 1e10)
         self.layout = layout
         self.constellation = Constellation.named(modulation)
+        self.constellations = (self.constellation,) * layout.streams
         self.sample_rate_hz = sample_rate_hz
         self.spacing_hz = sample_rate_hz / layout.fft_size
         if max_cfo_hz is None:

@@ -40,31 +40,32 @@ def burst_layout(
     edge, centre = fft_size * 13 // 32, fft_size // 2
     used = centre + np.r_[-edge:0, 1 : edge + 1]
     tracking = centre + np.array([-3, -1, 1, 3]) * (edge // 4)
-    # A comb samples the band twice as densely as an echo of one prefix needs.
+    # Streams share a pilot symbol only so far that each still samples the band twice as densely
+    # as an echo of one prefix needs.
     pilot_symbols = -(-streams // min(4, fft_size // (2 * prefix_samples)))
-    comb = -(-streams // pilot_symbols)
+    sharing = -(-streams // pilot_symbols)
     rows = [-1] * data_symbols  # -1 for data, else the position within a run of pilot symbols
     for before in [data_symbols, *reversed(range(0, data_symbols, pilot_interval))]:
         rows[before:before] = range(pilot_symbols)
+    rows = [0, 0, *rows]  # the preamble
+    # Each run of bins is dealt to them in shuffled order: a regular comb would repeat in time,
+    # and time the frame ambiguously.
+    keys = np.packbits(gold_bits(_ORDER_SEED, 8 * sharing * used.size)).reshape(-1, sharing)
+    owner = np.argsort(keys, kind="stable").ravel()[: used.size]
 
-    shape = (streams, 2 + len(rows), fft_size)
+    shape = (streams, len(rows), fft_size)
     amplitude, data = np.zeros(shape, np.float32), np.zeros(shape[1:], bool)
-    # The preamble deals its bins out in shuffled order, as a comb would repeat in time.
-    keys = np.packbits(gold_bits(_ORDER_SEED, 16 * used.size)).view(">u2")
-    shuffled = used[np.argsort(keys, kind="stable")]
-    for stream in range(streams):
-        amplitude[stream, :2, shuffled[stream::streams]] = streams**0.5
-    for symbol, row in enumerate(rows, 2):
+    for symbol, row in enumerate(rows):
         if row < 0:
             amplitude[:, symbol, tracking] = 1
             data[symbol, np.setdiff1d(used, tracking)] = True
         else:
-            for stream in range(row * comb, min(streams, (row + 1) * comb)):
-                amplitude[stream, symbol, used[stream % comb :: comb]] = comb**0.5
+            for stream in range(row * sharing, min(streams, (row + 1) * sharing)):
+                amplitude[stream, symbol, used[owner == stream % sharing]] = sharing**0.5
 
     phases = Constellation(2).map(gold_bits(_PILOT_SEED, 2 * amplitude.size).reshape(*shape, 2))
     phases[:, 1] = phases[:, 0]
-    prefix = np.r_[2 * prefix_samples, 0, np.full(len(rows), prefix_samples)]
+    prefix = np.r_[2 * prefix_samples, 0, np.full(len(rows) - 2, prefix_samples)]
     return FrameLayout(known=amplitude * phases, data=data, prefix_samples=prefix)
 
 

@@ -79,7 +79,7 @@ def _channels(layout: FrameLayout, antennas: int, streams: int, rng: Generator) 
     offset = 0.05 * _between(-1, 1, rng, _FRAMES, 1, 1) ** 3
     doppler_hz = (paths.doppler_hz * cycles + offset) / frame_s
     if np.ptp(np.flatnonzero(layout.pilots.any(1))) < layout.symbols / 3:
-        doppler_hz = 0.02 * doppler_hz  # pilots in one place are for channels that stand still
+        doppler_hz = 0.1 * doppler_hz  # pilots in one place are for channels that barely move
     h = replace(paths, delay_s=delay_s, doppler_hz=doppler_hz).on_grid(layout, _RATE_HZ)
     return h * 10 ** (_between(-5, 5, rng, _FRAMES, 1, 1, 1, 1) / 20)
 
@@ -121,7 +121,7 @@ class DetectorTask:
         levels = torch.arange(1 - constellation.levels, constellation.levels, 2)
         x = torch.view_as_complex(constellation.unit * levels[sent]).mT
         y = receive_grid(h, x, noise_var[:, None], rng)
-        mean, precision = self.network.beliefs(y, h, noise_var, constellation)
+        mean, precision = self.network.beliefs(y, h, noise_var, [constellation] * streams)
         log_p = (-0.5 * precision[..., None] * (mean[..., None] - levels) ** 2).log_softmax(-1)
         surprise = -log_p.gather(-1, sent[..., None])
         return (20 * (surprise / 20).log1p()).mean()

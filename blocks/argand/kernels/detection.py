@@ -1,0 +1,89 @@
+"""What the detector kernels share, and the twin of `LinearDetector`."""
+
+from argand.kernels.lanes import Complex, Lanes
+from argand.kernels.tracing import Array
+from argand.phy.detection import MIN_INFORMATION
+from argand.waveform import Constellation
+
+Constellations = tuple[Constellation, ...]
+
+
+def normal_equations(
+    y: Array, h: Array, antennas: int, streams: int
+) -> tuple[list[list[Complex]], list[Complex]]:
+    """The lower triangle of H^H H, and H^H y."""
+    zero = y.complex(0).re.like(0)
+    gram = [[Complex(zero, zero)] * (i + 1) for i in range(streams)]
+    matched = [Complex(zero, zero)] * streams
+    for antenna in range(antennas):  # outermost, so that few values are alive at once
+        received, row = y.complex(antenna), [h.complex(antenna, s) for s in range(streams)]
+        for i, own in enumerate(row):
+            matched[i] = matched[i].plus_product(own.conj(), received)
+            gram[i][i] = Complex(gram[i][i].re + own.re * own.re + own.im * own.im, zero)
+            for j in range(i):
+                gram[i][j] = gram[i][j].plus_product(own.conj(), row[j])
+    return gram, matched
+
+
+def store_llrs(
+    llr: Array,
+    stream: int,
+    constellations: Constellations,
+    amplitudes: list[Lanes],
+    precisions: list[Lanes],
+) -> None:
+    """The twin of `max_log_llr`, for one stream's I and Q."""
+    own = constellations[stream]
+    for axis, (folded, precision) in enumerate(zip(amplitudes, precisions, strict=True)):
+        half, slope = own.levels // 2, 2 * precision
+        for bit in range(axis, own.bits, 2):
+            distance = half * folded
+            for n in range(1, half):
+                distance -= folded.at_least(-2 * n).at_most(2 * n)
+            llr.store(slope * distance, stream, bit)
+            folded, half = half - abs(folded), half // 2
+    for bit in range(own.bits, max(other.bits for other in constellations)):
+        llr.store(amplitudes[0].like(0), stream, bit)
+
+
+def lmmse(
+    antennas: int,
+    constellations: Constellations,
+    y: Array,
+    h: Array,
+    noise_var: Array,
+    symbols: Array,
+    error_var: Array,
+    llr: Array,
+) -> None:
+    streams, noise = len(constellations), noise_var.real()
+    lower, right = normal_equations(y, h, antennas, streams)
+
+    # Eliminate below each pivot of H^H H + noise, noting the steps: they make up L^-1 of L D L^H.
+    steps: list[list[Complex]] = [[] for _ in range(streams)]
+    pivots: list[Lanes] = []
+    for k in range(streams):
+        pivots.append(1 / (lower[k][k].re.at_least(0) + noise))
+        for i in range(k + 1, streams):
+            factor = lower[i][k].scaled(-pivots[k])
+            for j in range(k + 1, i + 1):
+                lower[i][j] = lower[i][j].plus_product(factor, lower[j][k].conj())
+            right[i] = right[i].plus_product(factor, right[k])
+            steps[i] = [a.plus_product(factor, b) for a, b in zip(steps[i], steps[k], strict=True)]
+            steps[i].append(factor)
+
+    right = [value.scaled(pivot) for value, pivot in zip(right, pivots, strict=True)]
+    for s, own in enumerate(constellations):
+        estimate, posterior = right[s], pivots[s]
+        for i in range(s + 1, streams):
+            step = steps[i][s]
+            estimate = estimate.plus_product(step.conj(), right[i])
+            posterior += (step.re * step.re + step.im * step.im) * pivots[i]
+        information = 1 / (posterior * noise)
+        sinr = (information - 1).at_least(MIN_INFORMATION)
+        variance = 1 / sinr
+        estimate = estimate.scaled(information * variance)
+        symbols.store(estimate, s)
+        error_var.store(variance, s)
+        amplitudes = [estimate.re / own.unit, estimate.im / own.unit]
+        store_llrs(llr, s, constellations, amplitudes, [sinr * (2 * own.unit**2)] * 2)

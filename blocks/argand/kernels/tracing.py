@@ -1,0 +1,125 @@
+"""Turns a function on `Lanes` into a loop over arrays [frame, ..., element], compiled by Numba."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Complex, Lanes
+
+_bodies: dict[str, Callable[..., None]] = {}
+
+
+class Array:
+    """A float32 or complex64 array, as the present WIDTH elements of the present frame see it."""
+
+    def __init__(
+        self, context: Any, builder: Any, kind: Any, value: Any, frame: Any, at: Any
+    ) -> None:
+        self._context, self._builder, self._kind = context, builder, kind
+        self._view, self._frame, self._at = (
+            context.make_array(kind)(context, builder, value),
+            frame,
+            at,
+        )
+
+    def real(self, *index: int) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._vector(index, 0), align=4))
+
+    def complex(self, *index: int) -> Complex:
+        halves = [self._builder.load(self._vector(index, half), align=4) for half in (0, 1)]
+        parts = (
+            self._builder.shuffle_vector(*halves, INTS([*range(p, 2 * WIDTH, 2)])) for p in (0, 1)
+        )
+        return Complex(*(Lanes(self._builder, part) for part in parts))
+
+    def shared(self, *index: Any) -> Lanes:
+        """One float, at a full index, in every lane."""
+        first = self._builder.insert_element(
+            VECTOR(None), self._builder.load(self._item(index)), INT(0)
+        )
+        return Lanes(self._builder, self._builder.shuffle_vector(first, first, INTS(None)))
+
+    def store(self, value: Lanes | Complex, *index: int) -> None:
+        if isinstance(value, Lanes):
+            halves = [value.value]
+        else:
+            woven = [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)]
+            masks = (INTS(woven[:WIDTH]), INTS(woven[WIDTH:]))
+            halves = [
+                self._builder.shuffle_vector(value.re.value, value.im.value, m) for m in masks
+            ]
+        for half, vector in enumerate(halves):
+            self._builder.store(vector, self._vector(index, half), align=4)
+
+    def _item(self, index: tuple[Any, ...]) -> Any:
+        indices = [self._at.type(i) if isinstance(i, int) else i for i in index]
+        return cgutils.get_item_pointer(
+            self._context, self._builder, self._kind, self._view, indices
+        )
+
+    def _vector(self, index: tuple[int, ...], half: int) -> Any:
+        first = self._builder.bitcast(
+            self._item((self._frame, *index, self._at)), VECTOR.as_pointer()
+        )
+        return self._builder.gep(first, [INT(half)])
+
+
+def repeat(
+    count: int, step: Callable[[Any, list[Lanes]], list[Lanes]], state: list[Lanes]
+) -> list[Lanes]:
+    """A real loop, state = step(index, state), where unrolling would overflow the code cache."""
+    builder = state[0].builder
+    cells = [cgutils.alloca_once(builder, VECTOR) for _ in state]
+
+    def write(values: list[Lanes]) -> None:
+        for cell, value in zip(cells, values, strict=True):
+            builder.store(value.value, cell)
+
+    write(state)
+    with cgutils.for_range(builder, cgutils.intp_t(count)) as loop:
+        write(step(loop.index, [Lanes(builder, builder.load(cell)) for cell in cells]))
+    return [Lanes(builder, builder.load(cell)) for cell in cells]
+
+
+@intrinsic(prefer_literal=True)
+def _trace(_: Any, key: Any, frame: Any, at: Any, arrays: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        given = zip(arrays, cgutils.unpack_tuple(builder, values[3]), strict=True)
+        _bodies[key.literal_value](
+            *(Array(context, builder, *pair, *values[1:3]) for pair in given)
+        )
+
+    return types.void(key, types.intp, types.intp, arrays), emit
+
+
+@cache
+def compile_kernel(body: Callable[..., None], *settings: Hashable) -> Callable[..., None]:
+    """Compile body(*settings, *arrays), to be called with a tuple of C-contiguous arrays.
+
+    The first array gives the number of frames and of elements, which must be at least WIDTH.
+    Nothing checks bounds. The code releases the GIL, and is kept on disk until its source changes.
+    """
+    folders = {Path(inspect.getfile(body)).parent, Path(__file__).parent.parent / "phy"}
+    sources = b"".join(
+        path.read_bytes() for folder in sorted(folders) for path in sorted(folder.glob("*.py"))
+    )
+    key = f"{body.__name__}{settings} {hashlib.sha256(sources).hexdigest()}"
+    _bodies[key] = lambda *arrays: body(*settings, *arrays)
+
+    def run(arrays: tuple[np.ndarray, ...]) -> None:
+        elements = arrays[0].shape[-1]
+        for frame in range(len(arrays[0])):
+            for tile in range(0, elements, WIDTH):
+                _trace(key, frame, min(tile, elements - WIDTH), arrays)  # the last tile overlaps
+
+    # A cache file for each kernel, so that processes compiling different ones do not collide.
+    run.__qualname__ = f"{body.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}"
+    return numba.njit(run, nogil=True, cache=True)

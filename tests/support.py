@@ -1,0 +1,121 @@
+"""Jigs that several test files share."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from argand.receivers import load_receiver
+from argand.stream import Samples
+from argand.stream.receiving import Decoder, Equaliser, Synchroniser
+from argand.stream.transmitting import Transmitter
+from argand_sim.channels import ChannelModel
+from argand_sim.scoring import batches, random_payloads
+from argand_sim.stream import Channel
+
+DATA = Path(__file__).parent / "data"
+ARGAND = [sys.executable, "-m", "argand"]
+DEADLINE_S = 120
+ANY_PORT = "tcp://127.0.0.1:0"
+
+
+def cases(folder, **wanted):
+    listed = json.loads((DATA / folder / "expected.json").read_text())["cases"]
+    return {c["name"]: c for c in listed if all(c[key] == value for key, value in wanted.items())}
+
+
+def mentions(message, case):
+    return any(word.lower() in str(message).lower() for word in case["mentions_any"])
+
+
+def joined(runs):
+    return np.concatenate([run.values for run in runs if run is not None])
+
+
+def cut(runs, longest, seed=0):
+    """The same samples in pieces whose sizes spread evenly, on a log scale, from one up."""
+    rng = np.random.default_rng(seed)
+    for run in runs:
+        first = 0
+        while first < len(run.values):
+            size = int(longest ** rng.random())
+            yield replace(
+                run, values=run.values[first : first + size], first_sample=run.first_sample + first
+            )
+            first += size
+
+
+def simulate(
+    waveform,
+    frames,
+    model="awgn",
+    *,
+    gap=256,
+    redraw=False,
+    antennas=None,
+    snr_db=np.inf,
+    **channel,
+):
+    """Received samples [time, antenna], with frame n carrying `payload_of(waveform)(n)`."""
+    transmitter = Transmitter(waveform, gap)
+    air = Channel(
+        waveform,
+        ChannelModel(name=model) if isinstance(model, str) else model,
+        antennas=antennas or waveform.layout.streams,
+        snr_db=snr_db,
+        redraw_samples=transmitter.period_samples if redraw else None,
+        **channel,
+    )
+    return joined(air.run(transmitter.run(batches(payload_of(waveform), frames))))
+
+
+def payload_of(waveform):
+    return random_payloads(waveform.payload_bytes, seed=7)
+
+
+def detect(waveform, runs, receiver="neural"):
+    if isinstance(runs, np.ndarray):
+        runs = [Samples(runs.astype(np.complex64))]
+    if isinstance(receiver, str):
+        receiver = load_receiver(receiver, waveform)
+    return Equaliser(receiver).run(Synchroniser(waveform).run(runs))
+
+
+def receive(waveform, runs, receiver="neural"):
+    return [p for batch in Decoder(waveform).run(detect(waveform, runs, receiver)) for p in batch]
+
+
+def argand(*words, check=True, **options):
+    command = [*ARGAND, *map(str, words)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S, **options)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+@contextmanager
+def background(*words):
+    command = [*ARGAND, *map(str, words)]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def sending(*words):
+    """Run a command that binds ANY_PORT, and give the URL that it got."""
+    with background(*words) as process:
+        line = process.stdout.readline()
+        assert line, process.stderr.read()
+        yield line.split()[-1]
+
+
+def read_packets(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

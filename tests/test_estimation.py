@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from argand.errors import ArgandError
+from argand.io.weights import load_weights
+from argand.phy.estimation import KernelEstimator
+from argand.phy.least_squares import LeastSquaresEstimator
+from argand.phy.ofdm import Demodulator
+from argand.receivers import load_receiver
+from argand.waveform import BurstWaveform, load_waveform
+from argand_sim.channels import ChannelModel, receive_grid
+from argand_sim.training import train
+from argand_sim.training.layouts import random_layout
+
+BURST = load_waveform("burst-2x2")
+
+
+def observe(layout, rng, antennas, snr_db, frames=24, **model):
+    h = ChannelModel(**model).draw(frames, antennas, layout.streams, rng).on_grid(layout, 10e6)
+    pilots = torch.from_numpy(layout.known[None, ..., layout.band]).cfloat()
+    return receive_grid(h, pilots, 10 ** (-snr_db / 10), rng), h
+
+
+def error_db(estimator, y, h):
+    return 10 * (estimator(y).h - h).abs().square().mean().log10().item()
+
+
+@pytest.mark.parametrize("snr_db", [0, 15, 30])
+def test_the_network_and_its_imaginary_parts_matter(snr_db, rng):
+    y, h = observe(BURST.layout, rng, 2, snr_db, name="tdl-b", doppler_hz=100)
+    trained, real_only = load_weights().spectrum, load_weights().spectrum
+    for weight in real_only.parameters():
+        if weight.is_complex():
+            weight.imag.zero_()
+    best, stripped, broad = (
+        error_db(KernelEstimator(BURST.layout, n), y, h) for n in (trained, real_only, None)
+    )
+    assert best < stripped - 0.2
+    assert best < broad - 2
+    assert broad < error_db(LeastSquaresEstimator(BURST.layout), y, h) - 2
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_layout_gets_an_estimate_with_an_honest_variance(seed, rng):
+    layout = random_layout(np.random.default_rng(1000 + seed))
+    y, h = observe(layout, rng, 4, 20, name="tdl-c", delay_spread_s=20e-9, doppler_hz=20)
+    estimate = KernelEstimator(layout, load_weights().spectrum)(y)
+    noise = estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
+    error = (estimate.h - h).abs().square().mean()
+    assert noise.mean() == pytest.approx(0.01, rel=0.15)
+    assert error < 0.004
+    assert 0.15 < error / (estimate.error_var.mean((1, 2, 3)) * noise).mean() < 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_least_squares_is_exact_on_a_flat_channel_and_knows_its_noise(seed, rng):
+    layout = random_layout(np.random.default_rng(seed))
+    estimator = LeastSquaresEstimator(layout)
+    assert error_db(estimator, *observe(layout, rng, 2, 200, name="rayleigh")) < -100
+    y, h = observe(layout, rng, 2, 0, name="rayleigh")
+    assert error_db(estimator, y, h) == pytest.approx(
+        10 * estimator(y).error_var.mean().log10().item(), abs=0.4
+    )
+
+
+def test_a_wide_band_has_no_seams_between_its_tiles(rng):
+    layout = BurstWaveform(
+        streams=2,
+        modulation="qpsk",
+        sample_rate_hz=10e6,
+        fft_size=1024,
+        prefix_samples=128,
+        data_symbols=4,
+    ).layout
+    y, h = observe(layout, rng, 2, 30, frames=8, name="tdl-a", delay_spread_s=500e-9)
+    estimator = KernelEstimator(layout, load_weights().spectrum)
+    assert len(estimator.regression.basis.tile_bins) > 4
+    assert (estimator(y).h - h).abs().square().mean((0, 1, 2, 3))[4:-4].max() < 1e-3
+
+
+def test_coloured_noise_is_measured(rng):
+    y, _ = observe(BURST.layout, rng, 3, 20)
+    steering = torch.tensor([1, 1j, -0.5])
+    y = y + steering[:, None, None] * torch.randn(
+        24, 1, *y.shape[2:], dtype=torch.cfloat, generator=rng
+    )
+    measured = KernelEstimator(BURST.layout, None)(y).noise_cov.mean(0)
+    expected = torch.outer(steering, steering.conj()) + 0.01 * torch.eye(3)
+    torch.testing.assert_close(measured, expected, rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("name", ["neural", "ls-lmmse"])
+def test_no_stage_makes_a_tensor_on_the_wrong_device(name):
+    """Fake tensors on the meta device refuse to mix with the CPU's, as a GPU's would."""
+    receiver, demodulator = load_receiver(name, BURST, "meta"), Demodulator(BURST.layout).to("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        frames = torch.empty(3, 4, demodulator.span_samples, dtype=torch.cfloat, device="meta")
+        result = receiver(demodulator(frames, torch.empty(3, device="meta"))[0])
+    assert result.llr.shape == (3, BURST.layout.data_elements, 2, 4)
+    assert result.llr.device.type == "meta"
+
+
+def test_training_lowers_the_loss_and_its_weights_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("argand_sim.training.tasks._LAYOUTS", 2)
+    losses = []
+    train(tmp_path / "w.safetensors", 60, 1, lambda _, step: losses.append(step[0]))
+    assert np.mean(losses[-20:]) < np.mean(losses[:20])
+    detector = load_receiver(str(tmp_path / "w.safetensors"), BURST, "meta").detector
+    assert detector.networks[0].mix.weight.is_complex()
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({}, "not hold Argand"),
+        ({"argand_weights": "9"}, "format 9"),
+        ({"argand_weights": "1"}, "missing"),
+    ],
+)
+def test_foreign_weights_are_refused(tmp_path, metadata, cause):
+    save_file({"x": torch.ones(1)}, tmp_path / "w.safetensors", {"by": "somebody", **metadata})
+    with pytest.raises(ArgandError, match=cause):
+        load_weights(tmp_path / "w.safetensors")

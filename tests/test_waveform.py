@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sionna.phy.mapping import qam
+from sionna.phy.nr.utils import generate_prng_seq
+
+from argand.errors import ArgandError
+from argand.waveform import BurstWaveform, Constellation, load_waveform, preset_names
+from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
+from argand.waveform.constellation import MODULATIONS
+from argand.waveform.sequences import gold_bits
+
+
+def certain_llr(waveform, symbols):
+    own = waveform.constellation
+    labels = abs(symbols[..., None] - own.points).argmin(-1)
+    return 1.0 - 2 * (labels[..., None] >> np.arange(own.bits)[::-1] & 1)
+
+
+@pytest.mark.parametrize("bits", MODULATIONS.values())
+def test_constellations_equal_sionnas(bits):
+    own = Constellation(bits)
+    np.testing.assert_allclose(own.points, qam(bits), atol=1e-6)
+    noisy = np.random.default_rng(0).standard_normal(2000).view(complex)
+    assert (own.nearest(noisy) == own.points[abs(noisy[:, None] - own.points).argmin(1)]).all()
+
+
+@pytest.mark.parametrize("seed", [0, 1, 12345, 2**31 - 1])
+def test_gold_sequence_equals_sionnas(seed):
+    assert (gold_bits(seed, 777) == generate_prng_seq(777, seed)).all()
+
+
+@settings(max_examples=25)
+@given(
+    st.integers(1, 8),
+    st.sampled_from(list(MODULATIONS)),
+    st.binary(max_size=100),
+    st.integers(0, 2**17),
+)
+def test_bursts_decode_to_what_was_encoded(streams, modulation, payload, number):
+    waveform = BurstWaveform(
+        streams=streams, modulation=modulation, sample_rate_hz=1e6, data_symbols=9
+    )
+    (result,) = waveform.decode(certain_llr(waveform, waveform.encode([payload], number)))
+    assert (result.data, result.crc_ok, result.frame) == (payload, True, number % 2**16)
+
+
+def test_header_survives_errors_that_the_payload_does_not():
+    waveform, rng = load_waveform("burst-1x1"), np.random.default_rng(0)
+    llr = certain_llr(waveform, waveform.encode([bytes(100)] * 20))
+    results = waveform.decode(llr * np.where(rng.random(llr.shape) < 0.2, -1, 1))
+    assert [(r.frame, len(r.data), r.crc_ok) for r in results] == [
+        (n, 100, False) for n in range(20)
+    ]
+    assert not any(r.crc_ok for r in waveform.decode(rng.standard_normal(llr.shape)))
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_even_constant_payloads_stay_within_a_dacs_range(name):
+    waveform = load_waveform(name)
+    samples = waveform.transmit([bytes([fill]) * waveform.payload_bytes for fill in (0, 255) * 40])
+    assert abs(samples).max() <= PEAK_LEVEL + 1e-6
+    assert samples.std() == pytest.approx(RMS_LEVEL, rel=0.05)
+
+
+def test_an_oversized_payload_is_refused():
+    waveform = load_waveform("burst-1x1")
+    with pytest.raises(ArgandError, match="length"):
+        waveform.transmit([bytes(waveform.payload_bytes + 1)])
+
+
+BURST = 'kind = "burst"\nstreams = 2\nmodulation = "qpsk"\nsample_rate_hz = 1000000\n'
+
+
+def test_a_file_from_a_windows_editor_loads(tmp_path):
+    (tmp_path / "w.toml").write_bytes(BURST.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_waveform(tmp_path / "w.toml").layout.streams == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (BURST + "fft_sise = 64", "did you mean fft_size"),
+        (BURST + "version = 2", "version"),
+        (BURST.replace("2", "9"), "streams must be between 1 and 8"),
+        (BURST.replace("2", '"two"'), "streams"),
+        (BURST.replace("qpsk", "psk8"), "modulation must be one of"),
+        (BURST.replace("1000000", "nan"), "sample_rate_hz"),
+        (BURST.replace("streams = 2", ""), "streams is missing"),
+        (BURST.replace("burst", "wifi"), "kind must be one of"),
+        (BURST + "data_symbols = 1", "no room"),
+        ("kind = ", "not TOML"),
+        (BURST.replace("burst", "grid").replace("streams = 2", 'layout = "x.npz"'), "x.npz"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "w.toml").write_text(text)
+    with pytest.raises(ArgandError, match=cause):
+        load_waveform(tmp_path / "w.toml")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"known": np.ones((1, 3, 64))}, "both known and data"),
+        ({"known": np.zeros((1, 3, 64))}, "no known values"),
+        ({"known": np.array([None])}, "pickle"),
+        ({"prefix_samples": [16, 16]}, "needs known"),
+        ({"prefix_samples": [16, 16, 0.5]}, "whole numbers"),
+    ],
+)
+def test_a_wrong_layout_is_refused_with_its_cause(tmp_path, change, cause):
+    data = np.outer([0, 1, 1], np.ones(64))
+    np.savez(
+        tmp_path / "l.npz",
+        **{"known": 1 - data[None], "data": data, "prefix_samples": [16] * 3} | change,
+    )
+    (tmp_path / "w.toml").write_text(
+        BURST.replace("burst", "grid").replace("streams = 2", 'layout = "l.npz"')
+    )
+    with pytest.raises(ArgandError, match=cause):
+        load_waveform(tmp_path / "w.toml")
