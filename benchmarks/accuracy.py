@@ -16,7 +16,7 @@ from argand.phy.detection import LearnedEpDetector, LinearDetector
 from argand.phy.estimation import KernelEstimator
 from argand.phy.receiver import Receiver
 from argand.receivers import load_receiver
-from argand.stream.receiving import Equaliser, Synchroniser
+from argand.stream.receiving import Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform, load_waveform
 from argand_sim.channels import ChannelModel
@@ -65,7 +65,9 @@ def error_rates(waveform, contenders, model, antennas, snr_db, frames):
         delay_samples=100.4, redraw_samples=period, seed=1,
     )  # fmt: skip
     counters = [ErrorCounter(waveform, payload, period) for _ in contenders]
-    for found in Synchroniser(waveform).run(channel.run(transmitter.run(batches(payload, frames)))):
+    for found in synchroniser_for(waveform).run(
+        channel.run(transmitter.run(batches(payload, frames)))
+    ):
         for receiver, counter in zip(contenders, counters, strict=True):
             counter.process(*Equaliser(receiver).process(found))
     # A frame that was not found counts as all wrong.

@@ -11,7 +11,7 @@ import numpy as np
 
 from argand.receivers import load_receiver
 from argand.stream import Samples
-from argand.stream.receiving import Decoder, Equaliser, Synchroniser
+from argand.stream.receiving import Decoder, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand_sim.channels import ChannelModel
 from argand_sim.scoring import batches, random_payloads
@@ -82,7 +82,7 @@ def detect(waveform, runs, receiver="neural"):
         runs = [Samples(runs.astype(np.complex64))]
     if isinstance(receiver, str):
         receiver = load_receiver(receiver, waveform)
-    return Equaliser(receiver).run(Synchroniser(waveform).run(runs))
+    return Equaliser(receiver).run(synchroniser_for(waveform).run(runs))
 
 
 def receive(waveform, runs, receiver="neural"):

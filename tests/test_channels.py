@@ -7,7 +7,7 @@ from scipy import special, stats
 from sionna.phy.channel.tr38901 import TDL
 
 from argand.stream import Samples
-from argand.stream.receiving import Synchroniser
+from argand.stream.receiving import synchroniser_for
 from argand.waveform import load_waveform
 from argand_sim.channels import MODELS, ChannelModel
 from argand_sim.stream import Channel
@@ -94,7 +94,7 @@ def test_the_stream_and_the_grid_see_the_same_channel():
 def test_the_snr_is_per_element_stream_and_antenna():
     waveform = load_waveform("burst-2x2")
     clean, noisy = (simulate(waveform, 8, snr_db=snr) for snr in (np.inf, 13))
-    (frames,) = Synchroniser(waveform).run([Samples(clean)])
+    (frames,) = synchroniser_for(waveform).run([Samples(clean)])
     per_stream = (
         frames.grid[..., 20:, :]
         .abs()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from argand.stream import Samples
-from argand.stream.receiving import Synchroniser
+from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import BurstWaveform, FrameLayout, GridWaveform, load_waveform, preset_names
 from argand_sim.channels import ChannelModel
@@ -43,10 +43,10 @@ def test_ten_thousand_bursts_in_random_chunks_arrive_exactly_once():
 
 def test_searching_after_every_chunk_finds_the_same_frames():
     samples = Samples(simulate(BURST, 12, "tdl-a", snr_db=8, redraw=True, cfo_hz=-2e5, gap=37))
-    synchroniser, found = Synchroniser(BURST), []
+    synchroniser, found = synchroniser_for(BURST), []
     for run in cut([samples], 5000):
         found += [*synchroniser.process(run), *synchroniser.flush()]
-    (whole,) = Synchroniser(BURST).run([samples])
+    (whole,) = synchroniser_for(BURST).run([samples])
     assert len(whole.sample) == 12
     assert [start for frames in found for start in frames.sample] == whole.sample
     np.testing.assert_allclose(
@@ -76,7 +76,7 @@ def test_no_frame_is_found_where_there_is_none(name, kind):
         "tone": noise + 14 * np.exp(0.7j * np.arange(count))[:, None],
         "other data": layout.modulate(grid).reshape(-1, layout.streams),
     }[kind]
-    assert list(Synchroniser(waveform).run([Samples(samples)])) == []
+    assert list(synchroniser_for(waveform).run([Samples(samples)])) == []
 
 
 @pytest.mark.parametrize("receiver", ["neural", "ls-lmmse"])

@@ -1,5 +1,6 @@
 """Receivers by name."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,10 +9,11 @@ from torch import nn
 from argand.errors import ArgandError
 from argand.io.weights import SHIPPED, load_weights
 from argand.kernels import compiled
-from argand.phy.detection import LinearDetector
+from argand.phy.detection import LearnedEpDetector, LinearDetector
 from argand.phy.estimation import KernelEstimator
 from argand.phy.least_squares import LeastSquaresEstimator
 from argand.phy.receiver import Receiver
+from argand.phy.search_detection import KBestDetector, MaximumLikelihoodDetector
 from argand.waveform import Waveform
 
 
@@ -23,23 +25,34 @@ def choose_device(name: str) -> torch.device:
 
 
 def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "cpu") -> Receiver:
-    """`neural`, `ls-lmmse`, or the neural receiver with the weights in a .safetensors file."""
-    layout = waveform.layout
-    estimator: nn.Module
-    detector: nn.Module
-    if name == "ls-lmmse":
-        estimator, detector, rounds = LeastSquaresEstimator(layout), LinearDetector(), 0
-    elif name == "neural" or name.endswith(".safetensors"):
-        networks = load_weights(SHIPPED if name == "neural" else Path(name))
-        estimator, detector, rounds = (
-            KernelEstimator(layout, networks.spectrum),
-            networks.detector,
-            1,
-        )
-    else:
+    """`neural`, `ESTIMATOR-DETECTOR`, or the neural receiver with a .safetensors file's weights."""
+    layout, own_weights = waveform.layout, name.endswith(".safetensors")
+    networks = load_weights(Path(name) if own_weights else SHIPPED)
+    estimators: dict[str, Callable[[], nn.Module]] = {
+        "ls": lambda: LeastSquaresEstimator(layout),
+        "kernel": lambda: KernelEstimator(layout, None),
+        "neural": lambda: KernelEstimator(layout, networks.spectrum),
+    }
+    detectors: dict[str, Callable[[], nn.Module]] = {
+        "zf": lambda: LinearDetector(zero_forcing=True),
+        "lmmse": LinearDetector,
+        "ep": lambda: LearnedEpDetector(updates=7),
+        "kbest": KBestDetector,
+        "ml": MaximumLikelihoodDetector,
+        "neural": lambda: networks.detector,
+    }
+    whole = own_weights or name == "neural"
+    first, _, second = ("neural-neural" if whole else name).partition("-")
+    if first not in estimators or second not in detectors:
         raise ArgandError(
-            f"the receiver must be neural, ls-lmmse or a .safetensors file, got {name!r}"
+            f"the receiver must be neural, a .safetensors file, or an estimator ({', '.join(estimators)}) "
+            f"and a detector ({', '.join(detectors)}) as in ls-lmmse, got {name!r}"
         )
+    detector = detectors[second]()
     if torch.device(device).type == "cpu":
         detector = compiled(detector)
-    return Receiver(layout, waveform.constellations, estimator, detector, rounds).to(device)
+    # Where a code is needed, the detector's own decisions are too poor to learn from.
+    rounds = int(whole and not waveform.coded)
+    return Receiver(layout, waveform.constellations, estimators[first](), detector, rounds).to(
+        device
+    )

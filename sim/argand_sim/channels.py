@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from argand.errors import ArgandError, check_range
+from argand.errors import check_choice, check_range
 from argand.phy.ofdm import spin
 from argand.waveform import FrameLayout
 from argand_sim.tdl import TDL, Profile
@@ -75,8 +75,7 @@ class ChannelModel:
     correlation: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.name not in MODELS:
-            raise ArgandError(f"the channel must be one of {', '.join(MODELS)}, got {self.name!r}")
+        check_choice("the channel", self.name, MODELS)
         check_range("the delay spread in seconds", self.delay_spread_s, 0, 1e-3)
         check_range("the Doppler shift in Hz", self.doppler_hz, 0, 1e6)
         check_range("the K-factor in dB", self.k_factor_db, -100, 100)

@@ -41,7 +41,7 @@ def simulate(
     delay_samples: Annotated[
         float, Option(help="Before the first frame; may be fractional.")
     ] = 0.0,
-    gap_samples: options.Gap = 256,
+    gap_samples: options.Gap = None,
     seed: Annotated[int, Option(min=0, help="Fixes payloads, channel and noise.")] = 0,
     socket: options.SendSocket = options.OutSocket.pub,
     tags: options.SendTags = True,

@@ -14,7 +14,7 @@ from argand.io.outputs import check_outputs
 from argand.io.zmq_source import ZmqSource
 from argand.receivers import load_receiver
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
-from argand.stream.receiving import Decoder, Equaliser, Synchroniser
+from argand.stream.receiving import Decoder, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform, load_waveform
 from argand_sim.scoring import ErrorCounter
@@ -65,7 +65,7 @@ def run_demo(message: str, plot: Path, snr_db: float) -> None:
     ) as simulator:
         try:
             source = Source(_listen(simulator, waveform), live=True)
-            graph, synchroniser = Flowgraph(source), Synchroniser(waveform)
+            graph, synchroniser = Flowgraph(source), synchroniser_for(waveform)
             graph.connect(source, synchroniser)
             period = Transmitter(waveform).period_samples
             counters = {
@@ -74,7 +74,6 @@ def run_demo(message: str, plot: Path, snr_db: float) -> None:
             inboxes = {name: _Inbox() for name in _RECEIVERS}
             for name in _RECEIVERS:
                 equaliser = Equaliser(load_receiver(name, waveform))
-                equaliser.warm_up(waveform.layout.streams)
                 graph.connect(synchroniser, equaliser, counters[name])
                 graph.connect(equaliser, Decoder(waveform), inboxes[name])
             graph.run()

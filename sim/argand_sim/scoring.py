@@ -51,7 +51,7 @@ class ErrorCounter(Block):
             sent = self._waveform.encode([self._payload(frame)], frame)[0]
             self.frames += 1
             self.symbols += sent.size
-            self.symbol_errors += int((self._waveform.constellation.nearest(values) != sent).sum())
+            self.symbol_errors += int((self._waveform.nearest(values) != sent).sum())
             if len(self.kept) < self._keep_frames:
                 self.kept.append(values)
         return ()

@@ -66,4 +66,4 @@ SendTags = Annotated[
     bool, Option("--tags/--no-tags", help="For a URL: send GNU Radio's tag header.")
 ]
 Paced = Annotated[bool, Option("--paced/--flat-out", help="For a URL: keep to the sample rate.")]
-Gap = Annotated[int, Option(help="Silence after each frame.")]
+Gap = Annotated[int | None, Option(help="Silence after each frame. [default: 256; none in NR]")]

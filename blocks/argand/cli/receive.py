@@ -28,7 +28,12 @@ def receive(
             metavar="FILE", help="A file, or -, for the bytes of the packets that pass their CRC."
         ),
     ] = None,
-    receiver: Annotated[str, Option(help="neural, ls-lmmse, or a .safetensors file.")] = "neural",
+    receiver: Annotated[
+        str,
+        Option(
+            help="neural, a .safetensors file, or ESTIMATOR-DETECTOR from ls, kernel or neural and zf, lmmse, ep, kbest, ml or neural."
+        ),
+    ] = "neural",
     device: Annotated[
         options.Device, Option(help="auto takes the GPU if there is one.")
     ] = options.Device.auto,
@@ -71,6 +76,8 @@ def receive(
         tags=tags,
         timeout_s=timeout,
     )
+    if air.sample_rate_hz not in (None, link.sample_rate_hz):
+        link = load_waveform(waveform, air.sample_rate_hz)
     link.check_source(air.antennas, air.sample_rate_hz)
 
     if packets == payloads == "-":
@@ -100,16 +107,16 @@ def receive(
     import torch
 
     from argand.receivers import choose_device, load_receiver
-    from argand.stream.receiving import Decoder, Equaliser, Synchroniser
+    from argand.stream.receiving import Decoder, Equaliser, synchroniser_for, warm_up
 
     torch.set_num_threads(threads)
     place = choose_device(device)
-    equaliser, decoder = Equaliser(load_receiver(receiver, link, place)), Decoder(link)
-    equaliser.warm_up(air.antennas)
+    equaliser, decoder = Equaliser(load_receiver(receiver, link, place)), Decoder(link, place)
+    warm_up(equaliser, decoder, air.antennas)
     sample_meter, packet_meter = SampleMeter(), PacketMeter()
     graph = Flowgraph(air.source)
     graph.connect(air.source, sample_meter)
-    graph.connect(air.source, Synchroniser(link, place), equaliser, decoder, packet_meter)
+    graph.connect(air.source, synchroniser_for(link, place), equaliser, decoder, packet_meter)
     for feed, sinks in ((equaliser, symbol_sinks), (decoder, packet_sinks)):
         for sink in sinks:
             graph.connect(feed, sink)

@@ -78,7 +78,7 @@ def transmit(
     packet_bytes: Annotated[
         int | None, Option(help="The most in one packet. [default: a full frame]")
     ] = None,
-    gap_samples: options.Gap = 256,
+    gap_samples: options.Gap = None,
     socket: options.SendSocket = options.OutSocket.pub,
     tags: options.SendTags = True,
     paced: options.Paced = False,

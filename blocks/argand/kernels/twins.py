@@ -1,4 +1,4 @@
-"""Modules that stand in for PyTorch detectors and call their kernels."""
+"""Modules that stand in for PyTorch stages and call their kernels."""
 
 from collections.abc import Sequence
 
@@ -6,24 +6,51 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from argand.kernels import ldpc
 from argand.kernels.detection import lmmse
 from argand.kernels.ep import learned_ep, pack_weights
 from argand.kernels.lanes import WIDTH
 from argand.kernels.tracing import compile_kernel
 from argand.phy.detection import Detection, LearnedEpDetector, LinearDetector
+from argand.phy.ldpc import LdpcDecoder
 from argand.waveform import Constellation
+from argand.waveform.coding.ldpc import CORE_ROWS
 
 
-def compiled(detector: nn.Module) -> nn.Module:
-    """The detector's CPU twin, for inference with its present weights; itself if it has none.
+def compiled(stage: nn.Module) -> nn.Module:
+    """The stage's CPU twin, for inference with its present weights; itself if it has none.
 
     A shape's first call compiles its kernel, which takes seconds and is then kept on disk.
     """
-    if isinstance(detector, LearnedEpDetector):
-        return _CompiledDetector(pack_weights(detector))
-    if isinstance(detector, LinearDetector) and detector.prior:
+    if isinstance(stage, LearnedEpDetector):
+        return _CompiledDetector(pack_weights(stage))
+    if isinstance(stage, LinearDetector) and not stage.zero_forcing:
         return _CompiledDetector(None)
-    return detector
+    if isinstance(stage, LdpcDecoder):
+        return _CompiledDecoder(stage)
+    return stage
+
+
+class _CompiledDecoder(nn.Module):
+    def __init__(self, decoder: LdpcDecoder) -> None:
+        super().__init__()
+        self.code, self.iterations = decoder.code, decoder.iterations
+        self._edges = np.concatenate(self.code.rows)
+        self._row_ends = np.cumsum([len(row) for row in self.code.rows])
+
+    def forward(self, llr: Tensor) -> Tensor:
+        rows = llr.shape[1] - self.code.info_columns
+        if (
+            llr.dtype != torch.int8
+            or llr.shape[2] != self.code.z
+            or not CORE_ROWS <= rows <= len(self._row_ends)
+        ):
+            raise ValueError(f"{llr.dtype} {llr.shape} does not fit {self.code}")
+        result = np.empty(llr.shape, np.int8)
+        ldpc.decode(
+            llr.contiguous().numpy(), self._edges, self._row_ends[:rows], self.iterations, result
+        )
+        return torch.from_numpy(result)
 
 
 class _CompiledDetector(nn.Module):

@@ -50,6 +50,23 @@ def units(constellations: Sequence[Constellation], like: Tensor) -> Tensor:
     return like.real.new_tensor([[own.unit] for own in constellations])
 
 
+def real_normal_equations(
+    y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
+) -> tuple[Tensor, Tensor]:
+    """G and b, such that odd integers a have log-likelihood b . a - a . G a / 2.
+
+    Stream s has amplitudes 2s and 2s + 1. The shapes are [frame, element, amplitude, amplitude]
+    and [frame, element, amplitude].
+    """
+    gram, matched = _normal_equations(y, h, noise_var)
+    unit = units(constellations, y)
+    gram = (2 * unit * unit.T * gram).conj().resolve_conj()
+    rows = [torch.view_as_real(gram * turn).flatten(-2) for turn in (1, 1j)]
+    return torch.stack(rows, -2).flatten(-3, -2), (2 * unit * torch.view_as_real(matched)).flatten(
+        -2
+    )
+
+
 def _detection(
     amplitude: Tensor, precision: Tensor, constellations: Sequence[Constellation]
 ) -> Detection:
@@ -63,11 +80,12 @@ def _detection(
 
 
 class LinearDetector(nn.Module):
-    """Unbiased LMMSE, or zero forcing, which needs H to have full column rank."""
+    """Unbiased LMMSE, or zero forcing."""
 
     def __init__(self, zero_forcing: bool = False) -> None:
         super().__init__()
-        self.prior = 0.0 if zero_forcing else 1.0
+        self.zero_forcing = zero_forcing
+        self.prior = 1e-6 if zero_forcing else 1.0  # a trace keeps a dead channel finite
 
     def forward(
         self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
@@ -120,6 +138,8 @@ class LearnedEpDetector(nn.Module):
     model, divides each site out to get its cavity, weighs the constellation's levels against the
     cavity, and moves the site so as to match that posterior. A network adjusts the mean, variance
     and damping of each move. The output is the last cavity, whose variance a last network scales.
+
+    Untrained, the networks do nothing, and this is plain damped EP.
     """
 
     def __init__(self, updates: int = 3) -> None:
@@ -137,13 +157,9 @@ class LearnedEpDetector(nn.Module):
         self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
     ) -> tuple[Tensor, Tensor]:
         """Mean and precision [frame, element, stream, axis] of what y says about each amplitude."""
-        gram, matched = _normal_equations(y, h, noise_var)
-        unit = units(constellations, y)
-        prior = 2 * unit**2  # the precision of a constellation's own amplitudes
-        gram = (2 * unit * unit.T * gram).conj().resolve_conj()
-        rows = [torch.view_as_real(gram * turn).flatten(-2) for turn in (1, 1j)]
-        real_gram = torch.stack(rows, -2).flatten(-3, -2)
-        real_matched = 2 * unit * torch.view_as_real(matched)
+        real_gram, real_matched = real_normal_equations(y, h, noise_var, constellations)
+        real_matched = real_matched.unflatten(-1, (-1, 2))
+        prior = 2 * units(constellations, y) ** 2  # the precision of a constellation's amplitudes
         most = max(own.levels for own in constellations)
         levels = torch.arange(1 - most, most, 2, device=y.device)
         unused = levels.abs() > levels.new_tensor([[[own.levels]] for own in constellations])

@@ -99,14 +99,18 @@ def _compress(energy: Tensor) -> Tensor:
 
 
 class KernelEstimator(Tables):
-    """Kernel regression whose spectra come from `network`, or stay broad without one."""
+    """Kernel regression whose spectra come from `network`.
+
+    Without one, they start broad and are fitted to the pilots in `iterations` steps.
+    """
 
     in_time: Tensor
     order_mix: Tensor
 
-    def __init__(self, layout: FrameLayout, network: nn.Module | None) -> None:
+    def __init__(self, layout: FrameLayout, network: nn.Module | None, iterations: int = 4) -> None:
         super().__init__()
         self.regression, self.network = PilotRegression(layout), network
+        self.iterations = iterations
         # Decisions cover the frame evenly, so `refine` has polynomials of its own.
         in_time = polynomials(layout, np.ones(layout.symbols))
         overlap = in_time.T @ self.regression.in_time.numpy() / layout.symbols
@@ -121,6 +125,8 @@ class KernelEstimator(Tables):
         taps, snr = regression.broad_fit(matched)
         if self.network is None:
             spectra = snr[..., None, None, None] * regression.broad.expand(taps.shape[2], -1, -1)
+            for _ in range(self.iterations):
+                spectra = regression.improve(matched, spectra)
         else:
             spectra = self.network(taps, snr.float(), regression.order_energy.float())
         coefficients, error_var = regression.fit(matched, spectra)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.nn import power
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
@@ -38,6 +39,20 @@ def fft_windows(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray]:
     lead = np.where(layout.repeats | (layout.prefix_samples > 0), layout.guard_samples // 2, 0)
     ramp = np.exp(2j * np.pi * lead[:, None] * (np.arange(size) - size // 2) / size)
     return (layout.body_starts - lead)[:, None] + np.arange(size), ramp.astype(np.complex64)
+
+
+def spill_table(lags: np.ndarray, guard_samples: int) -> np.ndarray:
+    """[echo's lag, frame's lag]: the harm that an echo does when the frame is timed elsewhere.
+
+    It is little while the echo stays within half a prefix either way, and then rises steeply.
+    """
+    return np.minimum((2 * (lags[:, None] - lags) / guard_samples) ** 4, 30).astype(np.float32)
+
+
+def best_lag(profile: Tensor, floor: Tensor, spill: Tensor) -> Tensor:
+    """The index of the timing that spills least of what stands above `floor` in profile [..., lag]."""
+    floor = torch.minimum(floor, 0.7 * profile.amax(-1))
+    return ((profile - floor[..., None]).relu() @ spill).argmin(-1)
 
 
 def _pilot_pairs(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -102,25 +117,45 @@ class Demodulator(Tables):
         Returns:
             Grids [frame, rx, symbol, bin] over the band, and the offsets [frame] in subcarriers.
         """
-        first, again = (frames.index_select(-1, self.repeated + lag) for lag in (0, self.fft_size))
-        fraction = (again * first.conj()).sum((1, 2)).angle().double() / (2 * math.pi)
+        fraction = self.prefix_correlation(frames).angle().double() / (2 * math.pi)
         cfo = fraction + (rough_cfo - fraction).round()
+        grid, left = self.trim(self.transform(frames, cfo))
+        return grid, cfo + left
 
+    def prefix_correlation(self, frames: Tensor) -> Tensor:
+        """[frame]: the coefficient between repeated samples, whose angle is the offset's fraction."""
+        first, again = (
+            frames.index_select(-1, self.repeated + n).flatten(1) for n in (0, self.fft_size)
+        )
+        return (
+            2 * torch.linalg.vecdot(first, again) / ((power(first) + power(again)).sum(1) + 1e-37)
+        )
+
+    def transform(self, frames: Tensor, cfo: Tensor) -> Tensor:
+        """Grids, with offsets [frame] in subcarriers taken out."""
         times = self.windows.double() / self.fft_size
         within = spin(-cfo[:, None] * (times[0] - times[0, 0]))[:, None, None]
         bodies = frames.unfold(-1, self.fft_size, 1).index_select(2, self.windows[:, 0])
         grid = torch.fft.fft(bodies * within, norm="ortho").index_select(-1, self.bins)
-        grid = grid * (self.ramp * spin(-cfo[:, None] * times[:, 0])[..., None])[:, None]
+        return grid * (self.ramp * spin(-cfo[:, None] * times[:, 0])[..., None])[:, None]
 
-        # Pilots many symbols apart show what is left, which is too small to leak between bins.
+    def trim(self, grid: Tensor) -> tuple[Tensor, Tensor]:
+        """Take out the offset that pilots many symbols apart still show, and return it too.
+
+        It is too small to have leaked between bins.
+        """
+        if not len(self.gaps):
+            return grid, grid.real.new_zeros(len(grid))
         first, again = grid.flatten(2)[..., self.pairs].unbind(2)
         products = (again * first.conj()).sum(1) * self.pair_factor
         by_gap = products.new_zeros(len(grid), len(self.gaps)).index_add(1, self.pair_gap, products)
         weight = by_gap.abs() * self.gaps
-        prefix_weight = (first.abs().mean((1, 2)) ** 2 * len(self.repeated)).nan_to_num() + 1e-37
+        # The prefixes have had their say, and count as pairs one symbol apart.
+        prefix_weight = power(first).sum(1).mean(1) * len(self.repeated) + 1e-37
         left = (
             (weight * by_gap.angle()).sum(1)
             / ((weight * self.gaps).sum(1) + prefix_weight)
             / (2 * math.pi)
         )
-        return grid * spin(-left[:, None] * times[:, 0])[:, None, :, None], cfo + left
+        turn = spin(-left[:, None] * self.windows[:, 0] / self.fft_size)
+        return grid * turn[:, None, :, None], left

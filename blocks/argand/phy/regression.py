@@ -133,18 +133,46 @@ class PilotRegression(Tables):
 
     def fit(self, matched: Tensor, spectra: Tensor) -> tuple[Tensor, Tensor]:
         """From whitened pilots: coefficients, and error variance [frame, stream, symbol, bin]."""
-        members = self.grouped.shape[1]
-        own = torch.eye(members, device=matched.device)[:, None, :, None]
-        priors = self.basis.prior(spectra[..., : self.orders, :]).flatten(2, 3)[:, :, self.grouped]
-        prior = (priors[..., None, :] * own).flatten(3, 4).flatten(4)
-        mean, covariance = posterior(prior, self.gram, self._group(matched))
-        by_member = covariance.unflatten(4, (members, -1)).unflatten(3, (members, -1))
-        covariance = by_member.diagonal(dim1=3, dim2=5).movedim(-1, 3).flatten(3, 4)
-        fitted = self.basis.variance(self._ungroup(covariance))
+        mean, covariance = self._posterior(matched, spectra)
+        covariance = self._own_blocks(covariance)
+        fitted = self.basis.variance(covariance)
         # What the pilots do not show is all error.
         unseen = spectra[..., self.orders :, :].sum(-1).mean(1).float()
         by_order = torch.cat([fitted, unseen[..., None].expand(-1, -1, -1, fitted.shape[-1])], 2)
         return self._ungroup(mean), self.in_time.float().square() @ by_order
+
+    def improve(self, matched: Tensor, spectra: Tensor) -> Tensor:
+        """One fixed-point step towards the spectra under which the pilots are likeliest.
+
+        At each delay, it compares the power left unexplained with what the spectra expect.
+        """
+        mean, covariance = self._posterior(matched, spectra)
+        left = self._ungroup(self._group(matched) - self.gram @ mean)
+        found = power(left.mT @ self.basis.echoes.conj()).mean(-2)
+        precision = self._own_blocks(self.gram - self.gram @ covariance @ self.gram)
+        expected = (precision.flatten(-2) @ self.basis.echo_pairs.mH).real.clamp(min=1e-30)
+        # Few antennas make a noisy ratio, so it is pooled with the other streams' and damped.
+        ratio = found / expected
+        seen = (
+            spectra[..., : self.orders, :]
+            * ((ratio + ratio.mean(2, keepdim=True)) / 2).clamp(0.05, 20) ** 0.7
+        )
+        return torch.cat(
+            [seen, 1e-4 * seen[..., :1, :].expand(-1, -1, -1, TIME_ORDERS - self.orders, -1)], -2
+        )
+
+    def _posterior(self, matched: Tensor, spectra: Tensor) -> tuple[Tensor, Tensor]:
+        own = torch.eye(self.grouped.shape[1], device=matched.device)[:, None, :, None]
+        priors = self.basis.prior(spectra[..., : self.orders, :]).flatten(2, 3)[:, :, self.grouped]
+        return posterior(
+            (priors[..., None, :] * own).flatten(3, 4).flatten(4), self.gram, self._group(matched)
+        )
+
+    def _own_blocks(self, matrices: Tensor) -> Tensor:
+        """Each group's matrix -> its diagonal blocks [frame, tile, stream, order, shape, shape]."""
+        members = self.grouped.shape[1]
+        by_member = matrices.unflatten(4, (members, -1)).unflatten(3, (members, -1))
+        return self._ungroup(by_member.diagonal(dim1=3, dim2=5).movedim(-1, 3).flatten(3, 4))
 
     def _group(self, values: Tensor) -> Tensor:
         """[frame, tile, stream, order, shape, column] -> [frame, tile, group, member * shape, column]"""

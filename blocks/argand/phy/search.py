@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from argand.errors import ArgandError
 from argand.nn import power
-from argand.phy.ofdm import fft_windows, repeated_runs, spin
+from argand.phy.ofdm import best_lag, fft_windows, repeated_runs, spill_table, spin
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
@@ -128,9 +128,7 @@ class FrameSearch(Tables):
             shifted_bins=(np.arange(size) + shifts[:, None]) % size,
             lags=lags,
             boxes=np.hstack(boxes).astype(np.float32),
-            # The harm that an echo does when the frame is timed at another lag: little while it
-            # stays within half a prefix either way, then rising steeply.
-            spill=np.minimum((2 * past / guard) ** 4, 30).astype(np.float32),
+            spill=spill_table(lags, guard),
         )
         first, last = layout.body_starts[symbols[[0, -1]]]
         self.ambiguity_samples = int(min(last - first + size // 2, self.frame_samples - 2 * guard))
@@ -205,6 +203,5 @@ class FrameSearch(Tables):
 
         profile = profiles[torch.arange(len(shift), device=shift.device), shift]
         floor = torch.maximum(3 * profile.quantile(0.3, -1), 0.02 * profile.amax(-1))
-        floor = torch.minimum(floor, 0.7 * profile.amax(-1))
-        lag = ((profile - floor[:, None]).relu() @ self.spill).argmin(-1)
+        lag = best_lag(profile, floor, self.spill)
         return starts + self.lags[lag], fractions + self.shifts[shift], score

@@ -33,11 +33,15 @@ class Samples:
 
 @dataclass(frozen=True)
 class Frames:
-    """Synchronised frames: `grid` [frame, rx, symbol, bin], and each one's start and offset."""
+    """Synchronised frames: `grid` [frame, rx, symbol, bin], and facts about each.
+
+    `number` is a frame's place in its schedule, or None for a waveform that has none.
+    """
 
     grid: "Tensor"
     sample: list[int]
     cfo_hz: list[float]
+    number: list[int | None]
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Symbols:
     llr: np.ndarray
     sample: list[int]
     cfo_hz: list[float]
+    number: list[int | None]
     snr_db: list[float]
 
 

@@ -9,25 +9,27 @@ from argand.stream.block import Block
 from argand.stream.items import Samples
 from argand.waveform import Waveform
 
-DEFAULT_GAP_SAMPLES = 256
-
 
 class Transmitter(Block):
     """Lists of payloads -> `Samples`: one numbered frame for each, then `gap_samples` of silence."""
 
-    def __init__(self, waveform: Waveform, gap_samples: int = DEFAULT_GAP_SAMPLES) -> None:
-        check_range("the gap in samples", gap_samples, 0, 2**22)
-        self.waveform, self.gap_samples = waveform, gap_samples
-        self.period_samples = waveform.layout.frame_samples + gap_samples
-        self.frames = 0
+    def __init__(self, waveform: Waveform, gap_samples: int | None = None) -> None:
+        self.waveform = waveform
+        self.gap_samples = waveform.default_gap_samples if gap_samples is None else gap_samples
+        check_range(
+            "this waveform's gap in samples", self.gap_samples, 0, 0 if waveform.schedule else 2**22
+        )
+        self.period_samples = waveform.period_samples + self.gap_samples
+        self._frames = self._samples = 0
 
     def process(self, item: list[bytes]) -> Iterator[Samples]:
-        batch = max(1, 2**16 // self.period_samples)
+        waveform, batch = self.waveform, max(1, 2**16 // self.period_samples)
+        gap = np.zeros((self.gap_samples, waveform.layout.streams), np.complex64)
         for first in range(0, len(item), batch):
-            frames = self.waveform.transmit(item[first : first + batch], self.frames)
-            values = np.pad(frames, [(0, 0), (0, self.gap_samples), (0, 0)])
-            first_sample = self.frames * self.period_samples
-            self.frames += len(frames)
-            yield Samples(
-                values.reshape(-1, values.shape[2]), first_sample, self.waveform.sample_rate_hz
+            frames = waveform.transmit(item[first : first + batch], self._frames)
+            values = np.concatenate([part for frame in frames for part in (frame, gap)])
+            run = Samples(
+                values, self._samples, waveform.sample_rate_hz, waveform.carrier_frequency_hz
             )
+            self._frames, self._samples = self._frames + len(frames), run.end_sample
+            yield run

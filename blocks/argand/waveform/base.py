@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from argand.errors import ArgandError, check_range
+from argand.waveform.coding import TransportBlock
 from argand.waveform.constellation import Constellation
-from argand.waveform.layout import MAX_ANTENNAS, FrameLayout
+from argand.waveform.layout import MAX_ANTENNAS, FrameLayout, Schedule
 
 RMS_LEVEL = 0.2
 PEAK_LEVEL = 0.9  # of full scale; the rest is room for the radio's interpolation filter
@@ -26,22 +28,49 @@ class Payload:
     frame: int | None = None
 
 
+class CodedUser(NamedTuple):
+    """One transport block in each frame.
+
+    Attributes:
+        places: [coded bit]; where each goes among a frame's bits, flattened [stream, bit, element].
+        flips: [coded bit]; the scrambling.
+    """
+
+    coding: TransportBlock
+    places: np.ndarray
+    flips: np.ndarray
+
+
 class Waveform(ABC):
-    """A frame layout at a sample rate, and a way to put bytes on its data elements."""
+    """A frame layout at a sample rate, and a way to put bytes on its data elements.
+
+    Attributes:
+        constellations: one for each stream.
+        payload_bytes: the most that one frame carries.
+        coded: what an LDPC decoder has to do for `decode`.
+        schedule: None if frames may start at any time.
+        files: those that the waveform was read from.
+        unsupported: patterns of keys that ask for a feature which the kind lacks, and its name.
+    """
 
     payload_bytes: int
-    """The most that one frame carries."""
-
+    schedule: Schedule | None = None
+    carrier_frequency_hz: float | None = None
     files: tuple[Path, ...] = ()
-    """The files that the waveform was read from."""
+    default_gap_samples: ClassVar[int] = 256
+    unsupported: ClassVar[dict[str, str]] = {}
 
     def __init__(
-        self, layout: FrameLayout, modulation: str, sample_rate_hz: float, max_cfo_hz: float | None
+        self,
+        layout: FrameLayout,
+        constellations: Sequence[Constellation],
+        sample_rate_hz: float,
+        max_cfo_hz: float | None,
     ) -> None:
         check_range("sample_rate_hz", sample_rate_hz, 1, 1e10)
         self.layout = layout
-        self.constellation = Constellation.named(modulation)
-        self.constellations = (self.constellation,) * layout.streams
+        self.constellations = tuple(constellations)
+        self.coded: list[CodedUser] = []
         self.sample_rate_hz = sample_rate_hz
         self.spacing_hz = sample_rate_hz / layout.fft_size
         if max_cfo_hz is None:
@@ -54,8 +83,34 @@ class Waveform(ABC):
         """One payload per frame -> data symbols [frame, element, stream]."""
 
     @abstractmethod
-    def decode(self, llr: np.ndarray) -> list[Payload]:
-        """Soft bits [frame, element, stream, bit] -> one payload per frame."""
+    def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
+        """Soft bits [frame, element, stream, bit], and each of `coded` decoded -> [frame][user]."""
+
+    def modulate(self, symbols: np.ndarray, first_frame: int) -> list[np.ndarray]:
+        """Data symbols -> each frame's samples [time, stream]."""
+        return list(self.layout.modulate(self.layout.fill(symbols)))
+
+    def bit_places(self) -> np.ndarray:
+        """[element, stream, bit]: values for `CodedUser.places`."""
+        shape = (
+            self.layout.streams,
+            max(own.bits for own in self.constellations),
+            self.layout.data_elements,
+        )
+        return np.moveaxis(np.arange(np.prod(shape)).reshape(shape), -1, 0)
+
+    def nearest(self, symbols: np.ndarray) -> np.ndarray:
+        """Hard decisions on symbols [..., stream]."""
+        return np.stack(
+            [own.nearest(symbols[..., s]) for s, own in enumerate(self.constellations)], -1
+        )
+
+    @property
+    def period_samples(self) -> int:
+        """The mean distance between frames that leave no gap."""
+        if self.schedule:
+            return self.schedule.cycle_samples // len(self.schedule.starts)
+        return self.layout.frame_samples
 
     @property
     def gain(self) -> float:
@@ -63,13 +118,11 @@ class Waveform(ABC):
         used_bins = (self.layout.data | self.layout.pilots).any(0).sum()
         return float(RMS_LEVEL * (self.layout.fft_size / used_bins) ** 0.5)
 
-    def transmit(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
-        """One payload per frame -> samples [frame, time, stream], never above PEAK_LEVEL."""
-        grid = self.layout.fill(self.encode(payloads, first_frame))
-        samples = self.gain * self.layout.modulate(grid)
+    def transmit(self, payloads: Sequence[bytes], first_frame: int = 0) -> list[np.ndarray]:
+        """One payload per frame -> each frame's samples [time, stream], never above PEAK_LEVEL."""
+        frames, gain = self.modulate(self.encode(payloads, first_frame), first_frame), self.gain
         # Turning a rare peaky frame down is invisible to the receiver; clipping it would not be.
-        peak = abs(samples).max((1, 2), keepdims=True)
-        return samples * (PEAK_LEVEL / np.maximum(peak, PEAK_LEVEL))
+        return [frame * min(gain, PEAK_LEVEL / float(abs(frame).max())) for frame in frames]
 
     def check_source(self, antennas: int, sample_rate_hz: float | None) -> None:
         """Refuse samples that cannot hold this waveform."""
@@ -81,7 +134,7 @@ class Waveform(ABC):
         if sample_rate_hz and abs(sample_rate_hz / self.sample_rate_hz - 1) > _RATE_TOLERANCE:
             raise ArgandError(
                 f"the source's sample rate is {sample_rate_hz:.10g} Hz, "
-                f"but the waveform's is {self.sample_rate_hz:.10g} Hz"
+                f"but the waveform's is {self.sample_rate_hz:.10g} Hz (its key is sample_rate_hz)"
             )
 
     def _check_sizes(self, payloads: Sequence[bytes]) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import anycrc
 import numpy as np
 
-from argand.errors import ArgandError, check_range
-from argand.waveform.base import Payload, Waveform
+from argand.errors import ArgandError, check_choice, check_range
+from argand.waveform.base import CodedUser, Payload, Waveform
+from argand.waveform.coding import TransportBlock, transport_block_bits
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import MAX_STREAMS, FrameLayout
 from argand.waveform.sequences import gold_bits
@@ -31,8 +32,7 @@ def burst_layout(
 ) -> FrameLayout:
     """A doubled preamble symbol, then runs of data with pilot symbols before, between and after."""
     check_range("streams", streams, 1, MAX_STREAMS)
-    if fft_size not in (64, 128, 256, 512, 1024):
-        raise ArgandError(f"fft_size must be 64, 128, 256, 512 or 1024, got {fft_size}")
+    check_choice("fft_size", fft_size, (64, 128, 256, 512, 1024))
     check_range("prefix_samples", prefix_samples, 4, fft_size // 4)
     check_range("data_symbols", data_symbols, 1, 128)
     check_range("pilot_interval", pilot_interval, 1, 128)
@@ -70,7 +70,11 @@ def burst_layout(
 
 
 class BurstWaveform(Waveform):
-    """Fixed-length frames, each with a header and one scrambled payload under a CRC."""
+    """Fixed-length frames, each with a header and one scrambled payload under a CRC.
+
+    Args:
+        code_rate: of the LDPC code, from 0.1 to 0.92; 1 for none.
+    """
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class BurstWaveform(Waveform):
         streams: int,
         modulation: str,
         sample_rate_hz: float,
+        code_rate: float = 0.5,
         fft_size: int = 128,
         prefix_samples: int = 16,
         data_symbols: int = 40,
@@ -85,13 +90,20 @@ class BurstWaveform(Waveform):
         max_cfo_hz: float | None = None,
     ) -> None:
         layout = burst_layout(streams, fft_size, prefix_samples, data_symbols, pilot_interval)
-        super().__init__(layout, modulation, sample_rate_hz, max_cfo_hz)
-        self._body_bits = (
-            layout.data_elements * streams - _HEADER_SYMBOLS
-        ) * self.constellation.bits
-        self.payload_bytes = min(self._body_bits // 8 - _CRC_BYTES, 2**16 - 1)
-        if self.payload_bytes < 1:
+        self.constellation = Constellation.named(modulation)
+        super().__init__(layout, [self.constellation] * streams, sample_rate_hz, max_cfo_hz)
+        places = self.bit_places().reshape(-1, self.constellation.bits)[_HEADER_SYMBOLS:]
+        if places.size * code_rate < 128 and code_rate > 0:
             raise ArgandError(f"data_symbols = {data_symbols} leaves no room after the header")
+        self._body_bits = places.size
+        if code_rate != 1:
+            check_range("code_rate, unless it is 1,", code_rate, 0.1, 0.92)
+            self._body_bits = transport_block_bits(places.size * code_rate - 24, code_rate)
+            coding = TransportBlock(
+                self._body_bits, code_rate, len(places), 1, self.constellation.bits
+            )
+            self.coded.append(CodedUser(coding, places.ravel(), np.zeros(places.size, np.uint8)))
+        self.payload_bytes = min(self._body_bits // 8 - _CRC_BYTES, 2**16 - 1)
         self._scrambler = gold_bits(_PAYLOAD_SEED, self._body_bits + _SCRAMBLER_SHIFTS)
         self._chip_signs = 1 - 2 * gold_bits(_HEADER_SEED, 2 * _HEADER_SYMBOLS).astype(np.float32)
         # The header uses the four points nearest to QPSK's, so detectors treat it as data.
@@ -99,33 +111,46 @@ class BurstWaveform(Waveform):
 
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
         self._check_sizes(payloads)
-        frames = [
-            self._encode_frame(payload, number % FRAME_NUMBERS)
-            for number, payload in enumerate(payloads, first_frame)
+        numbers = [(first_frame + n) % FRAME_NUMBERS for n in range(len(payloads))]
+        headers, bits = map(np.stack, zip(*map(self._encode_frame, payloads, numbers), strict=True))
+        if self.coded:
+            bits = self.coded[0].coding.encode([body.tobytes() for body in np.packbits(bits, 1)])
+        bodies = self.constellation.map(bits.reshape(len(bits), -1, self.constellation.bits))
+        return np.hstack([headers, bodies]).reshape(len(bits), -1, self.layout.streams)
+
+    def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
+        elements = -(-_HEADER_SYMBOLS // self.layout.streams)
+        chips = (
+            llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
+            * self._chip_signs
+        )
+        headers = (_WORDS @ chips.reshape(len(llr), _CHIPS, -1)).argmax(1).astype(np.uint8)
+        if self.coded:
+            bodies = b"".join(self.coded[0].coding.check(posteriors[0])[0])
+            bits = np.unpackbits(np.frombuffer(bodies, np.uint8)).reshape(len(llr), -1)
+        else:
+            bits = (llr < 0).reshape(len(llr), -1)[:, -self._body_bits :]
+        return [
+            [self._decode_frame(header.tobytes(), own)]
+            for header, own in zip(headers, bits, strict=True)
         ]
-        return np.stack(frames).reshape(len(frames), -1, self.layout.streams)
 
-    def decode(self, llr: np.ndarray) -> list[Payload]:
-        return [self._decode_frame(frame.reshape(-1, self.constellation.bits)) for frame in llr]
-
-    def _encode_frame(self, payload: bytes, number: int) -> np.ndarray:
+    def _encode_frame(self, payload: bytes, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The header's symbols, and the body's bits before coding."""
         fields = _FIELDS.pack(number, len(payload))
         header = fields + _HEADER_CRC.calc(fields).to_bytes(2)
         # Chips of the six words alternate, so that every word meets every part of the band.
         chips = _WORDS[list(header)].T.ravel() * self._chip_signs * self._chip_level
         body = payload + _PAYLOAD_CRC.calc(fields + payload).to_bytes(_CRC_BYTES)
         bits = np.unpackbits(np.frombuffer(body, np.uint8), count=self._body_bits)
-        scrambled = (bits ^ self._scrambling(number)).reshape(-1, self.constellation.bits)
-        return np.r_[chips.view(np.complex64), self.constellation.map(scrambled)]
+        return chips.view(np.complex64), bits ^ self._scrambling(number)
 
-    def _decode_frame(self, llr: np.ndarray) -> Payload:
-        chips = llr[:_HEADER_SYMBOLS, :2].ravel() * self._chip_signs
-        header = bytes((_WORDS @ chips.reshape(_CHIPS, -1)).argmax(0).tolist())
+    def _decode_frame(self, header: bytes, bits: np.ndarray) -> Payload:
         fields, header_crc = header[: _FIELDS.size], int.from_bytes(header[_FIELDS.size :])
         number, length = _FIELDS.unpack(fields)
         if _HEADER_CRC.calc(fields) != header_crc or length > self.payload_bytes:
             return Payload(b"", crc_ok=False)
-        body = np.packbits((llr[_HEADER_SYMBOLS:] < 0).ravel() ^ self._scrambling(number)).tobytes()
+        body = np.packbits(bits ^ self._scrambling(number)).tobytes()
         payload, crc = body[:length], int.from_bytes(body[length : length + _CRC_BYTES])
         return Payload(payload, _PAYLOAD_CRC.calc(fields + payload) == crc, number)
 

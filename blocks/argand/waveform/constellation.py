@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from argand.errors import ArgandError
+from argand.errors import check_choice
 
 MODULATIONS = {"qpsk": 2, "qam16": 4, "qam64": 6, "qam256": 8}
 
@@ -18,8 +18,7 @@ class Constellation:
 
     @classmethod
     def named(cls, name: str) -> "Constellation":
-        if name not in MODULATIONS:
-            raise ArgandError(f"modulation must be one of {', '.join(MODULATIONS)}, got {name!r}")
+        check_choice("modulation", name, MODULATIONS)
         return cls(MODULATIONS[name])
 
     @property

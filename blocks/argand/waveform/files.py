@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import tomllib
 import zipfile
 from pathlib import Path
@@ -10,14 +11,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from argand.errors import ArgandError
+from argand.errors import ArgandError, check_choice
 from argand.waveform.base import Waveform
 from argand.waveform.burst import BurstWaveform
 from argand.waveform.grid import GridWaveform
 from argand.waveform.layout import MAX_ELEMENTS, MAX_STREAMS, FrameLayout
+from argand.waveform.nr import NrWaveform
 
 FORMAT_VERSION = 1
-_KINDS: dict[str, type[Waveform]] = {"burst": BurstWaveform, "grid": GridWaveform}
+_KINDS: dict[str, type[Waveform]] = {
+    "burst": BurstWaveform,
+    "grid": GridWaveform,
+    "nr-pusch": NrWaveform,
+}
 _PRESETS = Path(__file__).with_name("presets")
 _MAX_FILE_BYTES = 2**20
 _MAX_LAYOUT_BYTES = 32 * MAX_STREAMS * MAX_ELEMENTS
@@ -27,8 +33,11 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.toml"))
 
 
-def load_waveform(name: str | Path) -> Waveform:
-    """Load a preset by its name, or a TOML file whose keys are its kind's arguments."""
+def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Waveform:
+    """Load a preset by its name, or a TOML file whose keys are its kind's arguments.
+
+    `sample_rate_hz` is the source's, for a kind that works at many and a file that names none.
+    """
     path = _PRESETS / f"{name}.toml" if name in preset_names() else Path(name)
     if not path.is_file():
         presets = ", ".join(preset_names())
@@ -36,19 +45,21 @@ def load_waveform(name: str | Path) -> Waveform:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise ArgandError(f"{path} is over 1 MiB, too large for a waveform file")
     try:
-        return _build(tomllib.loads(path.read_text("utf-8-sig")), path)
+        return _build(tomllib.loads(path.read_text("utf-8-sig")), path, sample_rate_hz)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ArgandError(f"{path} is not TOML in UTF-8: {error}") from None
     except ArgandError as error:
         raise ArgandError(f"{path}: {error}") from None
 
 
-def _build(table: dict[str, Any], path: Path) -> Waveform:
+def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> Waveform:
     if (version := table.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ArgandError(f"version is {version!r}, but this Argand reads {FORMAT_VERSION}")
-    if (kind := str(table.pop("kind", "none"))) not in _KINDS:
-        raise ArgandError(f"kind must be one of {', '.join(_KINDS)}, got {kind}")
+    check_choice("kind", kind := str(table.pop("kind", "none")), _KINDS)
     parameters = inspect.signature(_KINDS[kind]).parameters
+    if sample_rate_hz and parameters["sample_rate_hz"].default is None:
+        table.setdefault("sample_rate_hz", sample_rate_hz)
+    _drop_unsupported(table, _KINDS[kind].unsupported)
     for key, value in table.items():
         if key not in parameters:
             near = difflib.get_close_matches(key, parameters, 1)
@@ -70,6 +81,20 @@ def _build(table: dict[str, Any], path: Path) -> Waveform:
     waveform = _KINDS[kind](**table)
     waveform.files = tuple(files)
     return waveform
+
+
+def _drop_unsupported(table: dict[str, Any], features: dict[str, str]) -> None:
+    """Refuse a key that turns on a missing feature, here or in a user. One that turns it off may stay."""
+    for key, value in list(table.items()):
+        if feature := next(
+            (name for pattern, name in features.items() if re.search(pattern, key)), None
+        ):
+            if table.pop(key):
+                raise ArgandError(f"{feature} is not supported (the key {key})")
+        elif isinstance(value, list):
+            for inner in value:
+                if isinstance(inner, dict):
+                    _drop_unsupported(inner, features)
 
 
 def _load_layout(path: Path) -> FrameLayout:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from argand.waveform.base import Payload, Waveform
+from argand.waveform.constellation import Constellation
 from argand.waveform.layout import FrameLayout
 
 
@@ -19,7 +20,8 @@ class GridWaveform(Waveform):
         sample_rate_hz: float,
         max_cfo_hz: float | None = None,
     ) -> None:
-        super().__init__(layout, modulation, sample_rate_hz, max_cfo_hz)
+        self.constellation = Constellation.named(modulation)
+        super().__init__(layout, [self.constellation] * layout.streams, sample_rate_hz, max_cfo_hz)
         self._shape = (layout.data_elements, layout.streams, self.constellation.bits)
         self.payload_bytes = int(np.prod(self._shape)) // 8
 
@@ -29,5 +31,5 @@ class GridWaveform(Waveform):
         bits = np.unpackbits(np.array(padded, np.uint8), 1, count=int(np.prod(self._shape)))
         return self.constellation.map(bits.reshape(-1, *self._shape))
 
-    def decode(self, llr: np.ndarray) -> list[Payload]:
-        return [Payload(np.packbits(frame < 0)[: self.payload_bytes].tobytes()) for frame in llr]
+    def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
+        return [[Payload(np.packbits(frame < 0)[: self.payload_bytes].tobytes())] for frame in llr]

@@ -137,3 +137,22 @@ class FrameLayout:
         symbol = np.repeat(np.arange(self.symbols), self.prefix_samples + self.fft_size)
         position = (np.arange(self.frame_samples) - self.body_starts[symbol]) % self.fft_size
         return bodies[:, :, symbol, position].swapaxes(1, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """For frames that follow each other in a cycle, and differ from the layout only in phase.
+
+    Attributes:
+        starts: [frame]; the first sample of each within the cycle.
+        turns: [frame, symbol, bin of the band]; the unit factor on what every stream sends.
+    """
+
+    starts: np.ndarray
+    cycle_samples: int
+    turns: np.ndarray
+
+    def start(self, frame: int) -> int:
+        """The first sample of any frame, counted from the start of frame 0's cycle."""
+        cycles, number = divmod(frame, len(self.starts))
+        return cycles * self.cycle_samples + int(self.starts[number])

@@ -1,0 +1,79 @@
+"""Sixty-four 8-bit integers in lockstep, traced as `argand.kernels.lanes` traces floats."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+WIDTH = 64
+VECTOR = ir.VectorType(ir.IntType(8), WIDTH)
+
+
+@dataclass(frozen=True, eq=False)
+class Bytes:
+    """`+` and `-` are signed and saturate. The named methods treat their values as unsigned."""
+
+    builder: Any
+    value: Any
+
+    @classmethod
+    def load(cls, builder: Any, address: Any) -> "Bytes":
+        return cls(builder, builder.load(builder.bitcast(address, VECTOR.as_pointer()), align=1))
+
+    def store(self, address: Any) -> None:
+        self.builder.store(self.value, self.builder.bitcast(address, VECTOR.as_pointer()), align=1)
+
+    def like(self, number: "Bytes | int") -> "Bytes":
+        return (
+            number if isinstance(number, Bytes) else Bytes(self.builder, VECTOR([number] * WIDTH))
+        )
+
+    def __add__(self, other: "Bytes | int") -> "Bytes":
+        return self._call("sadd.sat", other)
+
+    def __sub__(self, other: "Bytes | int") -> "Bytes":
+        return self._call("ssub.sat", other)
+
+    def __xor__(self, other: "Bytes") -> "Bytes":
+        return Bytes(self.builder, self.builder.xor(self.value, other.value))
+
+    def __rshift__(self, places: int) -> "Bytes":
+        return Bytes(self.builder, self.builder.lshr(self.value, self.like(places).value))
+
+    def __abs__(self) -> "Bytes":
+        return self.negated_where(self)
+
+    def min(self, other: "Bytes | int") -> "Bytes":
+        return self._call("umin", other)
+
+    def max(self, other: "Bytes | int") -> "Bytes":
+        return self._call("umax", other)
+
+    def plus(self, other: "Bytes | int") -> "Bytes":
+        return self._call("uadd.sat", other)
+
+    def excess_over(self, other: "Bytes | int") -> "Bytes":
+        return self._call("usub.sat", other)
+
+    def negated_where(self, sign: "Bytes") -> "Bytes":
+        negative = self.builder.icmp_signed("<", sign.value, VECTOR(None))
+        return Bytes(
+            self.builder, self.builder.select(negative, self.builder.neg(self.value), self.value)
+        )
+
+    def where_equal(self, other: "Bytes", then: "Bytes", otherwise: "Bytes") -> "Bytes":
+        equal = self.builder.icmp_unsigned("==", self.value, other.value)
+        return Bytes(self.builder, self.builder.select(equal, then.value, otherwise.value))
+
+    def sign_bits(self) -> Any:
+        """A 64-bit integer with a bit for each negative lane."""
+        negative = self.builder.icmp_signed("<", self.value, VECTOR(None))
+        return self.builder.bitcast(negative, ir.IntType(WIDTH))
+
+    def _call(self, name: str, other: "Bytes | int") -> "Bytes":
+        signature, full_name = ir.FunctionType(VECTOR, [VECTOR] * 2), f"llvm.{name}.v{WIDTH}i8"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+        return Bytes(
+            self.builder, self.builder.call(function, [self.value, self.like(other).value])
+        )

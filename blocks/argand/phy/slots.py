@@ -1,0 +1,198 @@
+"""Synchronisation to frames that follow a schedule and have no preamble, as 5G NR's slots do.
+
+The prefixes give symbol timing and the fraction of the carrier offset. The rest is found from the
+pilots: which symbol starts a slot, the slot's number, and the whole subcarriers of offset. Pilots
+are compared as products of near neighbours, in which the channel's phase cancels, so evidence adds
+up over antennas, symbols and slots however the channel changes.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from argand.nn import power
+from argand.phy.ofdm import Demodulator, best_lag, spill_table, spin
+from argand.phy.tables import Tables
+from argand.waveform import FrameLayout, Schedule
+
+_MAX_PAIRS = 512  # per slot, when acquiring
+_PREFIX_GATE = 6.0  # power of the prefix correlation over what noise gives
+_FALSE_ALARM = 1e-7  # per attempt
+
+
+class Timing(NamedTuple):
+    """The sample at which some cycle of the schedule starts, and the offset in subcarriers."""
+
+    origin: int
+    cfo: float
+
+
+class Measurement(NamedTuple):
+    """For each slot.
+
+    Attributes:
+        grid: [slot, rx, symbol, bin], as the layout has it, with the schedule's turns taken out.
+        cfo: in subcarriers.
+        evidence: that the pilots are there, in standard deviations of what noise gives.
+        prefix: the complex correlation coefficient of the prefixes.
+        profile: [slot, lag]; power at each of `lags`, adding up to one.
+    """
+
+    grid: Tensor
+    cfo: Tensor
+    evidence: Tensor
+    prefix: Tensor
+    profile: Tensor
+
+
+class SlotSearch(Tables):
+    """
+    Attributes:
+        pairs: the number of neighbouring pilot pairs in a slot.
+        lags: the delays, in samples, at which `measure` gives the power.
+    """
+
+    lags: Tensor
+    untwist: Tensor
+    rows: Tensor
+    pair_index: Tensor
+    tried_pairs: Tensor
+    references: Tensor
+    shifts: Tensor
+    prefix_starts: Tensor
+    probes: Tensor
+    spill: Tensor
+    subcarriers: Tensor
+
+    def __init__(self, layout: FrameLayout, schedule: Schedule, max_cfo_subcarriers: float) -> None:
+        super().__init__()
+        self.layout, self.schedule, self.demodulator = layout, schedule, Demodulator(layout)
+        size, guard = layout.fft_size, layout.guard_samples
+        rows = np.flatnonzero(layout.pilots.any(1))
+        known = layout.known[:, rows, layout.band]
+        # Neighbours are one period of the cover codes apart, so that all streams agree on them.
+        self.step = next(
+            n for n in range(1, size) if np.array_equal(known[..., n:], known[..., :-n])
+        )
+        row, position = np.nonzero(known[..., : -self.step].any(0))
+        self.pairs = row.size
+        tried = np.unique(np.linspace(0, row.size - 1, _MAX_PAIRS).astype(int))
+        turns = schedule.turns[:, rows]
+        references = turns[:, row, position] * turns[:, row, position + self.step].conj()
+
+        # Slots are evenly spaced, or at least pairs of them are.
+        self.period_slots = 1 + int(np.ptp(np.diff(schedule.starts)) > 0)
+        self.period = schedule.cycle_samples * self.period_slots // len(schedule.starts)
+        starts = schedule.starts[: self.period_slots, None] + layout.body_starts - guard
+        stride = max(1, guard // 16)
+        lags = stride * np.arange(-(guard // stride), guard // stride + 1)
+        taper = np.hanning(known.shape[-1] + 2)[1:-1]  # or sidelobes would pass for faint echoes
+        probes = taper[:, None] * np.exp(2j * np.pi * layout.subcarriers[:, None] * lags / size)
+        most = math.ceil(max_cfo_subcarriers)
+        self.keep(
+            lags=lags,
+            untwist=schedule.turns.conj(),
+            rows=rows,
+            pair_index=rows[row] * known.shape[-1] + position,
+            tried_pairs=np.stack([row, layout.subcarriers[position]])[:, tried],
+            references=references[:, tried].T,
+            shifts=np.arange(-most, most + 1),
+            prefix_starts=starts.ravel(),
+            probes=np.einsum("srb,bl->rbsl", known.conj(), probes)
+            .reshape(*known.shape[1:], -1)
+            .astype(np.complex64),
+            spill=spill_table(lags, guard),
+            subcarriers=layout.subcarriers,
+        )
+
+    def acquire(self, samples: Tensor) -> Timing | None:
+        """Search samples [rx, time], which must hold at least one whole slot to succeed."""
+        size, guard, period = self.layout.fft_size, self.layout.guard_samples, self.period
+        if samples.shape[1] <= size:
+            return None
+        products = (samples[:, size:] * samples[:, :-size].conj()).sum(0).cdouble()
+        folded = (
+            torch.nn.functional.pad(products, (0, -len(products) % period)).view(-1, period).sum(0)
+        )
+        running = (folded - folded.mean()).repeat(3).cumsum(0)  # a tone or DC is in the mean
+        boxes = running[guard:] - running[:-guard]
+        likeness = sum(
+            (boxes[start:][:period] for start in self.prefix_starts.tolist()), 0 * folded
+        )
+        chance = power(products).sum() * guard * len(self.prefix_starts) / period
+        peak = power(likeness).argmax()
+        if not power(likeness[peak]) > _PREFIX_GATE * chance:
+            return None
+
+        # Every symbol gives nearly the same peak, so each is tried as the first of a cycle.
+        symbols = len(self.prefix_starts)
+        near = peak + torch.arange(symbols, device=peak.device)[:, None] * period // symbols
+        near = (near + torch.arange(-guard, guard + 1, device=peak.device)) % period
+        origins = near.gather(1, power(likeness[near]).argmax(1, keepdim=True))[:, 0] + 1 - period
+        return self._identify(samples, origins, float(likeness[peak].angle()) / (2 * math.pi))
+
+    def _identify(self, samples: Tensor, origins: Tensor, fraction: float) -> Timing | None:
+        size, slots = self.layout.fft_size, len(self.schedule.starts)
+        count = (samples.shape[1] // self.period + 2) * self.period_slots
+        starts = origins[:, None] + origins.new_tensor(
+            [self.schedule.start(n) for n in range(count)]
+        )
+        padded = torch.nn.functional.pad(samples, (self.period, 3 * self.period)).unfold(1, size, 1)
+        turn = spin(-fraction / size * torch.arange(size, device=samples.device))
+
+        def spectra(firsts: Tensor) -> Tensor:
+            return torch.fft.fft(padded[:, firsts + self.period] * turn)
+
+        opens = self.demodulator.windows[:, 0]
+        row, subcarrier = self.tried_pairs
+        slot = torch.arange(count, device=samples.device)
+        numbers = (
+            torch.arange(0, slots, self.period_slots, device=slot.device)[:, None] + slot
+        ) % slots
+        scores = []
+        for own in starts:
+            pilots = spectra(own[:, None] + opens[self.rows])
+            products = (pilots.roll(-self.step, -1) * pilots.conj()).sum(0)
+            products = products[:, row, (subcarrier + self.shifts[:, None]) % size].cdouble()
+            products = (
+                products / power(products).sum((0, 2), keepdim=True).sqrt().clamp(min=1e-300)
+            ).cfloat()
+            scores.append(power((products @ self.references)[slot, :, numbers].sum(1)))
+        score = torch.stack(scores)  # [origin, number of the first slot, shift]
+        if not score.max() > math.log(score.numel() / _FALSE_ALARM):
+            return None
+        origin, first = divmod(int(score.amax(-1).argmax()), score.shape[1])
+
+        # Neighbouring combs carry one sequence, so only the band's edges tell some shifts apart.
+        energy = power(spectra(starts[origin, :, None] + opens)).sum((0, 1, 2))
+        in_band = energy[(self.subcarriers + self.shifts[:, None]) % size].sum(1)
+        shift = (in_band * (score[origin, first] > 0.7 * score.max())).argmax()
+        elapsed = first * self.period
+        return Timing(int(origins[origin]) - elapsed, fraction + int(self.shifts[shift]))
+
+    def measure(self, slots: Tensor, numbers: Tensor, cfo: float) -> Measurement:
+        """slots: [slot, rx, span_samples], with their numbers within the cycle."""
+        offset = torch.full((len(slots),), cfo, dtype=torch.double, device=slots.device)
+        grid = self.demodulator.transform(slots, offset) * self.untwist[numbers, None]
+        grid, left = self.demodulator.trim(grid)
+        first, second = (
+            grid.flatten(2).index_select(2, self.pair_index + n) for n in (0, self.step)
+        )
+        products = (second * first.conj()).sum(1).cdouble()
+        evidence = (2 * power(products.sum(1)) / (power(products).sum(1) + 1e-300)).sqrt()
+        echoes = grid[:, :, self.rows].permute(2, 0, 1, 3).flatten(1, 2) @ self.probes
+        profile = (
+            power(echoes).view(len(self.rows), *grid.shape[:2], -1, len(self.lags)).sum((0, 2, 3))
+        )
+        profile = profile / (profile.sum(1, keepdim=True) + 1e-37)
+        return Measurement(
+            grid, offset + left, evidence, self.demodulator.prefix_correlation(slots), profile
+        )
+
+    def timing_error(self, profile: Tensor) -> int:
+        """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""
+        floor = torch.maximum(1.5 * profile.quantile(0.2), 0.002 * profile.max())
+        return int(best_lag(profile, floor, self.spill)) - len(self.lags) // 2

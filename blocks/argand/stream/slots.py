@@ -1,0 +1,248 @@
+"""The synchroniser for frames that follow a schedule.
+
+Without a lock, it searches one window of samples after another. With one, it demodulates every
+slot, and holds back those whose pilots leave doubt. A convincing slot settles the doubtful ones
+before it. A whole window of doubt starts a new search, in case the timing has jumped; if that finds
+nothing new, the lock runs on through the fade. Every new lock goes back over the samples held.
+"""
+
+import cmath
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from scipy import special
+from torch import Tensor
+
+from argand.phy.slots import Measurement, SlotSearch, Timing
+from argand.stream.buffering import Synchroniser
+from argand.stream.items import Frames
+from argand.waveform import Waveform
+
+_GROUP_SLOTS = 8  # timing and offset are updated after this many, however they were batched
+_WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a search looks at
+_HOLD_WINDOWS = 8
+_CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
+_SWITCH_COST = 4.0  # the same, for the signal starting or stopping
+
+
+class _Slot(NamedTuple):
+    grid: Tensor
+    start: int
+    cfo: float
+    number: int
+    log_odds: float
+
+
+@dataclass
+class _Lock:
+    """`next_slot` counts from `origin`. The rest are running means over slots with signal."""
+
+    origin: int
+    cfo: float
+    next_slot: int = 0
+    evidence: float = 0.0
+    likeness: float = 0.0
+    prefix: complex = 0j
+    profile: Tensor | float = 0.0
+
+
+class SlotSynchroniser(Synchroniser):
+    def __init__(self, waveform: Waveform, device: torch.device | str = "cpu") -> None:
+        super().__init__(waveform, device)
+        assert waveform.schedule
+        self._schedule = waveform.schedule
+        self._search = SlotSearch(
+            self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz
+        ).to(device)
+        self._span = self._search.demodulator.span_samples
+        self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
+        self._window = self._window_slots * waveform.period_samples
+        self._lock: _Lock | None = None
+        self._group: list[Measurement] = []
+        self._doubtful: list[_Slot] = []
+        self._ready: list[_Slot] = []
+        self._searched = self._delivered = 0  # the ends of the last window and the last slot out
+
+    def start_run(self, restarted: bool) -> None:
+        if restarted or self.begin - self._delivered > _HOLD_WINDOWS * self._window:
+            self._lock = None
+        self._searched = self._delivered = self.begin
+        if self._lock:  # the gap's length is known, so the timing still holds
+            self._go_to(self._lock, self.begin)
+
+    def find(self, final: bool) -> Iterator[Frames]:
+        while True:
+            lock = self._lock
+            overdue = lock and not self._group and len(self._doubtful) >= self._window_slots
+            if lock and not overdue and self._follow(lock, final):
+                continue
+            end = (
+                self._start(lock, lock.next_slot)
+                if overdue and lock
+                else self._searched + self._window
+            )
+            unsettled = self._doubtful if lock else self._searched < self.end
+            if overdue or (not lock and end <= self.end):
+                self._look_again(end)
+            elif final and unsettled:
+                self._look_again(self.end)
+            else:
+                break
+        self.release(
+            min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
+            - 3 * self._window
+        )
+        if self._ready:
+            grids, starts, cfos, numbers, _ = zip(*self._ready, strict=True)
+            self._ready = []
+            yield Frames(
+                torch.stack(grids),
+                list(starts),
+                [c * self.waveform.spacing_hz for c in cfos],
+                list(numbers),
+            )
+
+    def _start(self, lock: _Lock, slot: int) -> int:
+        return lock.origin + self._schedule.start(slot)
+
+    def _go_to(self, lock: _Lock, sample: int) -> None:
+        """Make the first slot from about `sample` on the next one."""
+        lock.next_slot = (sample - lock.origin) // self.waveform.period_samples - 1
+        while self._start(lock, lock.next_slot) < sample - self.layout.guard_samples:
+            lock.next_slot += 1
+        self._group = []
+
+    def _starts(self, lock: _Lock, most: int, end: int) -> list[int]:
+        starts = (self._start(lock, lock.next_slot + n) for n in range(most))
+        return [start for start in starts if start + self._span <= end]
+
+    def _measure(self, lock: _Lock, starts: list[int]) -> Measurement:
+        samples = self.read(starts[0], starts[-1] + self._span)
+        slots = torch.stack([samples[:, start - starts[0] :][:, : self._span] for start in starts])
+        numbers = (lock.next_slot + torch.arange(len(starts), device=self.device)) % len(
+            self._schedule.starts
+        )
+        return self._search.measure(slots, numbers, lock.cfo)
+
+    def _follow(self, lock: _Lock, final: bool) -> bool:
+        """Take the next slots of the group. Returns whether there were any."""
+        missing = _GROUP_SLOTS - sum(len(part.grid) for part in self._group)
+        starts = self._starts(lock, missing, self.end + final * self.layout.guard_samples // 2)
+        if not starts:
+            return False
+        measured = self._measure(lock, starts)
+        self._group.append(measured)
+        columns = (
+            measured.cfo.tolist(),
+            measured.evidence.tolist(),
+            measured.prefix.abs().tolist(),
+        )
+        for grid, start, cfo, evidence, likeness in zip(
+            measured.grid, starts, *columns, strict=True
+        ):
+            # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
+            expected = min(max(0.7 * lock.evidence, 1), 7)
+            log_odds = math.log(special.i0e(expected * evidence)) + expected * (
+                evidence - expected / 2
+            )
+            self._doubtful.append(
+                _Slot(grid, start, cfo, lock.next_slot % len(self._schedule.starts), log_odds)
+            )
+            lock.next_slot += 1
+            # Pilots outlast a jump in timing that ruins the data, but the prefixes do not.
+            recent = sum(slot.log_odds for slot in self._doubtful[-4:])
+            if max(log_odds, recent) > _CONVINCING and likeness > 0.4 * lock.likeness:
+                self._settle()
+        if len(starts) == missing:
+            self._learn(lock)
+        return True
+
+    def _learn(self, lock: _Lock) -> None:
+        """Move the lock towards what the group's slots with signal show."""
+        evidence, prefix, profile = (
+            torch.cat([part[n] for part in self._group]) for n in (2, 3, 4)
+        )
+        self._group = []
+        present = evidence > min(4, 0.5 * max(lock.evidence, float(evidence.mean())))
+        if not present.any():
+            return
+        evidence, prefix, profile = evidence[present], prefix[present], profile[present]
+        # Slowly, so that a jump is still plain when the search for it starts.
+        rate = 0.2 * len(evidence) / _GROUP_SLOTS if lock.evidence else 1.0
+        lock.evidence += rate * (float(evidence.mean()) - lock.evidence)
+        lock.likeness += (
+            rate / (4 if lock.likeness else 1) * (float(prefix.abs().mean()) - lock.likeness)
+        )
+        lock.prefix = 0.8 * lock.prefix + complex(prefix.sum())
+        fraction = cmath.phase(lock.prefix) / (2 * math.pi)
+        lock.cfo = fraction + round(lock.cfo - fraction)
+        profile = 0.5 * lock.profile + (profile * evidence[:, None].float()).sum(0)
+        steps = self._search.timing_error(profile)
+        lock.origin += int(self._search.lags[len(profile) // 2 + steps])
+        lock.profile = profile[
+            (torch.arange(len(profile), device=self.device) + steps).clamp(0, len(profile) - 1)
+        ]
+
+    def _settle(self) -> None:
+        """Pass on the doubtful slots that the likeliest pattern of starts and stops includes."""
+        absent: tuple[float, list[_Slot]] = (0.0, [])
+        present: tuple[float, list[_Slot]] = (0.0, [])
+        for slot in self._doubtful:
+            score, kept = (
+                present
+                if present[0] >= absent[0] - _SWITCH_COST
+                else (absent[0] - _SWITCH_COST, absent[1])
+            )
+            absent = (
+                absent
+                if absent[0] >= present[0] - _SWITCH_COST
+                else (present[0] - _SWITCH_COST, present[1])
+            )
+            present = (score + slot.log_odds, [*kept, slot])
+        kept = present[1] if present[0] > absent[0] else absent[1]
+        self._ready += kept
+        self._delivered = kept[-1].start + self.layout.frame_samples if kept else self._delivered
+        self._doubtful = []
+
+    def _look_again(self, end: int) -> None:
+        """Search the window that ends here, unless it has been, and lock on to anything new."""
+        begin = max(self.begin, self._delivered, end - self._window - self.waveform.period_samples)
+        timing = (
+            self._search.acquire(self.read(begin, end))
+            if end > max(begin, self._searched)
+            else None
+        )
+        self._searched = max(self._searched, end)
+        lock = (
+            self._new_lock(Timing(begin + timing.origin, timing.cfo), begin, end)
+            if timing
+            else None
+        )
+        if lock and not self._agrees(lock):
+            self._go_to(lock, max(self.begin, self._delivered, begin - self._window))
+            self._lock, self._doubtful = lock, []
+            return
+        self._settle()
+        if end - self._delivered > _HOLD_WINDOWS * self._window:
+            self._lock = None
+
+    def _new_lock(self, timing: Timing, begin: int, end: int) -> _Lock | None:
+        """A lock that has already learnt from the window, so that the first slots fare like the rest."""
+        lock = _Lock(*timing)
+        self._go_to(lock, begin)
+        if starts := self._starts(
+            lock, 2 * self._window_slots, end + self.layout.guard_samples // 2
+        ):
+            self._group = [self._measure(lock, starts)]
+            self._learn(lock)
+        return lock if lock.evidence else None
+
+    def _agrees(self, lock: _Lock) -> bool:
+        if self._lock is None:
+            return False
+        cycle = self._schedule.cycle_samples
+        apart = (lock.origin - self._lock.origin + cycle // 2) % cycle - cycle // 2
+        return abs(apart) < self.layout.guard_samples / 4 and abs(lock.cfo - self._lock.cfo) < 0.05

@@ -1,0 +1,66 @@
+"""The quasi-cyclic LDPC codes of TS 38.212 section 5.3.2."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+
+_SET_OF_SIZE = {
+    base << doublings: index
+    for index, base in enumerate((2, 3, 5, 7, 9, 11, 13, 15))
+    for doublings in range(8)
+    if base << doublings <= 384
+}
+LIFTING_SIZES = sorted(_SET_OF_SIZE)
+CORE_ROWS = 4
+"""These checks tie the information to the first four parity columns. Each later one adds a column."""
+PUNCTURED_COLUMNS = 2
+
+
+@cache
+def _base_graph(number: int) -> np.ndarray:
+    return np.loadtxt(Path(__file__).with_name(f"base_graph_{number}.txt"), int)
+
+
+@dataclass(frozen=True)
+class LdpcCode:
+    """A base graph lifted by `z`. Words are [..., column, z], the punctured columns included."""
+
+    graph: int
+    z: int
+
+    @property
+    def info_columns(self) -> int:
+        return 22 if self.graph == 1 else 10
+
+    @property
+    def columns(self) -> int:
+        return self.info_columns + len(self.rows)
+
+    @cached_property
+    def rows(self) -> list[np.ndarray]:
+        """For each row, [edge, (column, shift)]: its check i covers bit (i + shift) % z."""
+        table = _base_graph(self.graph)
+        edges = np.stack([table[:, 1], table[:, 2 + _SET_OF_SIZE[self.z]] % self.z], 1)
+        return np.split(edges, np.flatnonzero(np.diff(table[:, 0])) + 1)
+
+    def encode(self, info: np.ndarray, columns: int | None = None) -> np.ndarray:
+        """Bits [block, info_columns * z] -> words [block, column, z], cut short at `columns`."""
+        first = self.info_columns
+        word = np.zeros((len(info), columns or self.columns, self.z), np.uint8)
+        word[:, :first] = info.reshape(len(info), first, self.z)
+
+        def check(row: np.ndarray) -> np.ndarray:
+            return np.bitwise_xor.reduce([np.roll(word[:, c], -shift, -1) for c, shift in row])
+
+        # The core's rows add up to one shift of its first parity column; all else cancels in pairs.
+        core = self.rows[:CORE_ROWS]
+        shifts = np.array([shift for row in core for column, shift in row if column == first])
+        word[:, first] = np.roll(
+            np.bitwise_xor.reduce([*map(check, core)]), np.bitwise_xor.reduce(shifts), -1
+        )
+        # Every other parity column is the last, unshifted entry of some row.
+        for row in [*core[:-1], *self.rows[CORE_ROWS : word.shape[1] - first]]:
+            word[:, row[-1, 0]] = check(row[:-1])
+        return word

@@ -1,0 +1,256 @@
+"""The `nr-pusch` kind: the 5G NR uplink shared channel, with CP-OFDM over whole slots."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import msgspec
+import numpy as np
+
+from argand.errors import ArgandError, check_choice, check_range
+from argand.waveform.base import CodedUser, Payload, Waveform
+from argand.waveform.coding import TransportBlock, transport_block_bits
+from argand.waveform.constellation import Constellation
+from argand.waveform.layout import MAX_FFT_SIZE, MAX_STREAMS, FrameLayout, Schedule
+from argand.waveform.sequences import gold_bits
+
+_SYMBOLS = 14
+# TS 38.214 tables 5.1.3.1-1 and -2: for each number of bits per symbol, code rates times 1024.
+_MCS_RATES: dict[int, dict[int, list[float]]] = {
+    1: {
+        2: [120, 157, 193, 251, 308, 379, 449, 526, 602, 679],
+        4: [340, 378, 434, 490, 553, 616, 658],
+        6: [438, 466, 517, 567, 616, 666, 719, 772, 822, 873, 910, 948],
+    },
+    2: {
+        2: [120, 193, 308, 449, 602],
+        4: [378, 434, 490, 553, 616, 658],
+        6: [466, 517, 567, 616, 666, 719, 772, 822, 873],
+        8: [682.5, 711, 754, 797, 841, 885, 916.5, 948],
+    },
+}
+# TS 38.211 tables 6.4.1.1.3-3 and -4: the later pilots, by pilot length and additional position.
+_LATER_PILOTS: dict[int, list[list[int]]] = {1: [[], [11], [7, 11], [5, 8, 11]], 2: [[], [10]]}
+
+
+class NrUser(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    """One `[[user]]` table. Each pilot port is a layer, sent from an antenna of its own."""
+
+    rnti: int
+    dmrs_ports: list[int]
+    mcs: int
+    mcs_table: int = 1
+    data_scrambling_id: int | None = None
+
+    def modulation_and_rate(self) -> tuple[int, float]:
+        check_choice("mcs_table", self.mcs_table, _MCS_RATES)
+        table = [
+            (bits, rate / 1024)
+            for bits, rates in _MCS_RATES[self.mcs_table].items()
+            for rate in rates
+        ]
+        check_range(f"mcs in table {self.mcs_table}", self.mcs, 0, len(table) - 1)
+        return table[self.mcs]
+
+
+def _fft_size(subcarriers: int, spacing_hz: float, sample_rate_hz: float | None) -> int:
+    if sample_rate_hz is None:
+        return max(128, 2 ** math.ceil(math.log2(subcarriers / 0.85)))
+    step_hz = 128 * spacing_hz  # any other size has prefixes that are not whole samples
+    check_range("sample_rate_hz", sample_rate_hz, 1, MAX_FFT_SIZE * spacing_hz)
+    size = 128 * round(sample_rate_hz / step_hz)
+    if size < subcarriers or not math.isclose(size * spacing_hz, sample_rate_hz, rel_tol=1e-5):
+        raise ArgandError(
+            f"the sample rate must be a multiple of {step_hz:.10g} Hz, and at least "
+            f"{subcarriers * spacing_hz:.10g} Hz, got {sample_rate_hz:.10g} Hz"
+        )
+    return size
+
+
+class NrWaveform(Waveform):
+    """Slots follow each other. A slot's payload is every user's transport block, one after another.
+
+    The layout holds only the pilots' cover codes. Their sequence and the symbol phases change from
+    slot to slot, so they are in the schedule, which the synchroniser takes out.
+    """
+
+    default_gap_samples = 0
+    unsupported: ClassVar = {
+        "transform|dft": "transform precoding",
+        "uci|control|csi": "uplink control information",
+        "harq|redundancy|^rv$": "HARQ",
+        "hopping": "frequency hopping",
+        "ptrs": "PT-RS",
+        "tpmi|codebook|^precoding": "codebook precoding",
+        "extended": "the extended prefix",
+    }
+
+    def __init__(
+        self,
+        *,
+        carrier_frequency_hz: float,
+        subcarrier_spacing_hz: float,
+        resource_blocks: int,
+        cell_id: int,
+        user: list[NrUser],
+        dmrs_type: int = 1,
+        dmrs_additional_position: int = 1,
+        cdm_groups_without_data: int = 2,
+        dmrs_length: int = 1,
+        dmrs_first_symbol: int = 2,
+        dmrs_scrambling_id: int | None = None,
+        dmrs_nscid: int = 0,
+        first_resource_block: int = 0,
+        sample_rate_hz: float | None = None,
+        max_cfo_hz: float | None = None,
+    ) -> None:
+        dmrs_id = cell_id if dmrs_scrambling_id is None else dmrs_scrambling_id
+        check_range("carrier_frequency_hz", carrier_frequency_hz, 0, 1e12)
+        check_choice("subcarrier_spacing_hz", subcarrier_spacing_hz, (15000, 30000, 60000))
+        check_range("resource_blocks", resource_blocks, 1, 273)
+        check_range("first_resource_block", first_resource_block, 0, 2473)
+        check_range("cell_id", cell_id, 0, 1007)
+        check_range("dmrs_scrambling_id", dmrs_id, 0, 65535)
+        check_choice("dmrs_nscid", dmrs_nscid, (0, 1))
+        check_choice("dmrs_type", dmrs_type, (1, 2))
+        check_choice("dmrs_length", dmrs_length, (1, 2))
+        check_choice("dmrs_first_symbol", dmrs_first_symbol, (2, 3))
+        most_added = (
+            len(_LATER_PILOTS[dmrs_length]) - 1 - (dmrs_length == 1 and dmrs_first_symbol == 3)
+        )
+        check_range("dmrs_additional_position", dmrs_additional_position, 0, most_added)
+        check_range("cdm_groups_without_data", cdm_groups_without_data, 1, 1 + dmrs_type)
+        ports = [port for own in user for port in own.dmrs_ports]
+        check_range("the number of layers of all users", len(ports), 1, MAX_STREAMS)
+        if len(set(ports)) < len(ports):
+            raise ArgandError(f"dmrs_ports must differ between layers and users, got {ports}")
+
+        subcarriers = 12 * resource_blocks
+        size = _fft_size(subcarriers, subcarrier_spacing_hz, sample_rate_hz)
+        firsts = np.array(
+            [dmrs_first_symbol, *_LATER_PILOTS[dmrs_length][dmrs_additional_position]]
+        )
+        pilot_symbols = firsts[:, None] + np.arange(dmrs_length)
+        known, data, place = _pilot_pattern(
+            subcarriers, dmrs_type, pilot_symbols, ports, cdm_groups_without_data
+        )
+        margin = (size - subcarriers) // 2
+        layout = FrameLayout(
+            known=np.pad(known, [(0, 0), (0, 0), (margin, margin)]),
+            data=np.pad(data, [(0, 0), (margin, margin)]),
+            prefix_samples=np.full(_SYMBOLS, 9 * size // 128),
+        )
+        settings = [own.modulation_and_rate() for own in user]
+        constellations = [
+            Constellation(bits)
+            for own, (bits, _) in zip(user, settings, strict=True)
+            for _ in own.dmrs_ports
+        ]
+        super().__init__(layout, constellations, size * subcarrier_spacing_hz, max_cfo_hz)
+        self.carrier_frequency_hz = carrier_frequency_hz
+
+        first_stream = 0
+        for own, (bits, rate) in zip(user, settings, strict=True):
+            data_id = cell_id if own.data_scrambling_id is None else own.data_scrambling_id
+            layers = len(own.dmrs_ports)
+            check_range("a user's number of dmrs_ports", layers, 1, 4)
+            check_range("rnti", own.rnti, 0, 65535)
+            check_range("data_scrambling_id", data_id, 0, 1023)
+            counted = min(156 * resource_blocks, layout.data_elements)
+            payload_bits = transport_block_bits(counted * rate * bits * layers, rate)
+            coding = TransportBlock(payload_bits, rate, layout.data_elements, layers, bits)
+            places = self.bit_places()[:, first_stream : first_stream + layers, :bits].ravel()
+            self.coded.append(
+                CodedUser(coding, places, gold_bits(own.rnti << 15 | data_id, places.size))
+            )
+            first_stream += layers
+        self.payload_bytes = sum(own.coding.payload_bytes for own in self.coded)
+
+        # Section 5.3.1: the first prefix of each half millisecond is longer.
+        per_ms = round(subcarrier_spacing_hz / 15e3)
+        numbers = np.arange(10 * per_ms * _SYMBOLS).reshape(-1, _SYMBOLS)
+        self._prefixes = layout.prefix_samples + (numbers % (7 * per_ms) == 0) * (
+            size * per_ms // 128
+        )
+        bodies = np.cumsum(self._prefixes + size).reshape(numbers.shape) - size
+        # At 15 kHz the longer prefix falls inside the slot too, and belongs in the layout.
+        self.layout = layout = replace(
+            layout, prefix_samples=np.r_[layout.guard_samples, self._prefixes[0, 1:]]
+        )
+        # Section 5.4: each symbol's carrier starts afresh after its prefix.
+        cycles = (
+            carrier_frequency_hz * (bodies % round(self.sample_rate_hz / 1e3)) / self.sample_rate_hz
+        )
+        turns = np.repeat(
+            np.exp(-2j * np.pi * cycles)[..., None].astype(np.complex64), subcarriers, -1
+        )
+        # Section 6.4.1.1.1: the pilots' sequence.
+        carrying = known[:, dmrs_first_symbol].any(0)
+        place = place[carrying] + first_resource_block * (6 if dmrs_type == 1 else 4)
+        for number in numbers[:, pilot_symbols].ravel().tolist():
+            seed = (2**17 * (number + 1) * (2 * dmrs_id + 1) + 2 * dmrs_id + dmrs_nscid) % 2**31
+            pairs = gold_bits(seed, 2 * place.max() + 2).reshape(-1, 2)[place]
+            turns[number // _SYMBOLS, number % _SYMBOLS, carrying] *= Constellation(2).map(pairs)
+        self.schedule = Schedule(
+            bodies[:, 0] - layout.guard_samples, int(bodies[-1, -1]) + size, turns
+        )
+
+    def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
+        self._check_sizes(payloads)
+        symbols, start = [], 0
+        padded = [payload.ljust(self.payload_bytes, b"\0") for payload in payloads]
+        for coding, _, flips in self.coded:
+            constellation = self.constellations[sum(own.shape[-1] for own in symbols)]
+            bits = coding.encode([p[start : start + coding.payload_bytes] for p in padded]) ^ flips
+            symbols.append(
+                constellation.map(
+                    bits.reshape(len(bits), self.layout.data_elements, -1, constellation.bits)
+                )
+            )
+            start += coding.payload_bytes
+        return np.concatenate(symbols, -1)
+
+    def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
+        users = []
+        for own, posterior in zip(self.coded, posteriors, strict=True):
+            payloads, right = own.coding.check(posterior)
+            users.append(list(map(Payload, payloads, right.all(1).tolist())))
+        return [list(slot) for slot in zip(*users, strict=True)]
+
+    def modulate(self, symbols: np.ndarray, first_frame: int) -> list[np.ndarray]:
+        assert self.schedule
+        slots = []
+        for number, grid in enumerate(self.layout.fill(symbols), first_frame):
+            number %= len(self._prefixes)
+            grid[..., self.layout.band] *= self.schedule.turns[number]
+            slots.append(
+                replace(self.layout, prefix_samples=self._prefixes[number]).modulate(grid[None])[0]
+            )
+        return slots
+
+
+def _pilot_pattern(
+    subcarriers: int, dmrs_type: int, symbols: np.ndarray, ports: list[int], reserved_groups: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """TS 38.211 section 6.4.1.1.3, for pilot `symbols` [position, length].
+
+    Returns:
+        Cover codes [port, symbol, subcarrier], the data mask, and each subcarrier's place in
+        the pilot sequence.
+    """
+    k, groups, length = np.arange(subcarriers), 1 + dmrs_type, symbols.shape[1]
+    group, place = (k % 2, k // 2) if dmrs_type == 1 else (k // 2 % 3, k // 6 * 2 + k % 2)
+    known = np.zeros((len(ports), _SYMBOLS, subcarriers), np.complex64)
+    for grid, port in zip(known, ports, strict=True):
+        check_range("each of dmrs_ports", port, 0, 2 * groups * length - 1)
+        time_code, own_group = divmod(port // 2, groups)
+        if own_group >= reserved_groups:
+            raise ArgandError(
+                f"DMRS port {port} needs cdm_groups_without_data of at least {own_group + 1}"
+            )
+        cover = (-1) ** (time_code * np.arange(length)[:, None] + port * place)
+        grid[symbols] = reserved_groups**0.5 * cover * (group == own_group)
+    data = np.ones((_SYMBOLS, subcarriers), bool)
+    data[symbols] = group >= reserved_groups
+    return known, data, place
