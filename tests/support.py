@@ -11,7 +11,7 @@ import numpy as np
 
 from argand.receivers import load_receiver
 from argand.stream import Samples
-from argand.stream.receiving import Decoder, Equaliser, synchroniser_for
+from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand_sim.channels import ChannelModel
 from argand_sim.scoring import batches, random_payloads
@@ -86,7 +86,7 @@ def detect(waveform, runs, receiver="neural"):
 
 
 def receive(waveform, runs, receiver="neural"):
-    return [p for batch in Decoder(waveform).run(detect(waveform, runs, receiver)) for p in batch]
+    return [p for batch in Deframer(waveform).run(detect(waveform, runs, receiver)) for p in batch]
 
 
 def argand(*words, check=True, **options):

@@ -9,7 +9,8 @@ from torch import nn
 from argand.errors import ArgandError
 from argand.io.weights import SHIPPED, load_weights
 from argand.kernels import compiled
-from argand.phy.detection import LearnedEpDetector, LinearDetector
+from argand.phy.detection import LinearDetector
+from argand.phy.ep import LearnedEpDetector
 from argand.phy.estimation import KernelEstimator
 from argand.phy.least_squares import LeastSquaresEstimator
 from argand.phy.receiver import Receiver
@@ -24,7 +25,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "cpu") -> Receiver:
+def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "cpu", rounds: int | None = None) -> Receiver:
     """`neural`, `ESTIMATOR-DETECTOR`, or the neural receiver with a .safetensors file's weights."""
     layout, own_weights = waveform.layout, name.endswith(".safetensors")
     networks = load_weights(Path(name) if own_weights else SHIPPED)
@@ -48,11 +49,7 @@ def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "c
             f"the receiver must be neural, a .safetensors file, or an estimator ({', '.join(estimators)}) "
             f"and a detector ({', '.join(detectors)}) as in ls-lmmse, got {name!r}"
         )
-    detector = detectors[second]()
-    if torch.device(device).type == "cpu":
-        detector = compiled(detector)
-    # Where a code is needed, the detector's own decisions are too poor to learn from.
-    rounds = int(whole and not waveform.coded)
-    return Receiver(layout, waveform.constellations, estimators[first](), detector, rounds).to(
-        device
-    )
+    if rounds is None:
+        rounds = (6 if waveform.coded else 1) * whole
+    receiver = Receiver(waveform, estimators[first](), detectors[second](), rounds).to(device)
+    return compiled(receiver) if torch.device(device).type == "cpu" else receiver

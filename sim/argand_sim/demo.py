@@ -14,7 +14,7 @@ from argand.io.outputs import check_outputs
 from argand.io.zmq_source import ZmqSource
 from argand.receivers import load_receiver
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
-from argand.stream.receiving import Decoder, Equaliser, synchroniser_for
+from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform, load_waveform
 from argand_sim.scoring import ErrorCounter
@@ -75,7 +75,7 @@ def run_demo(message: str, plot: Path, snr_db: float) -> None:
             for name in _RECEIVERS:
                 equaliser = Equaliser(load_receiver(name, waveform))
                 graph.connect(synchroniser, equaliser, counters[name])
-                graph.connect(equaliser, Decoder(waveform), inboxes[name])
+                graph.connect(equaliser, Deframer(waveform), inboxes[name])
             graph.run()
         finally:
             simulator.kill()

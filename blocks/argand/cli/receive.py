@@ -107,22 +107,22 @@ def receive(
     import torch
 
     from argand.receivers import choose_device, load_receiver
-    from argand.stream.receiving import Decoder, Equaliser, synchroniser_for, warm_up
+    from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 
     torch.set_num_threads(threads)
     place = choose_device(device)
-    equaliser, decoder = Equaliser(load_receiver(receiver, link, place)), Decoder(link, place)
-    warm_up(equaliser, decoder, air.antennas)
+    equaliser, deframer = Equaliser(load_receiver(receiver, link, place)), Deframer(link)
+    equaliser.warm_up(air.antennas)
     sample_meter, packet_meter = SampleMeter(), PacketMeter()
     graph = Flowgraph(air.source)
     graph.connect(air.source, sample_meter)
-    graph.connect(air.source, synchroniser_for(link, place), equaliser, decoder, packet_meter)
-    for feed, sinks in ((equaliser, symbol_sinks), (decoder, packet_sinks)):
+    graph.connect(air.source, synchroniser_for(link, place), equaliser, deframer, packet_meter)
+    for feed, sinks in ((equaliser, symbol_sinks), (deframer, packet_sinks)):
         for sink in sinks:
             graph.connect(feed, sink)
             if isinstance(sink, ZmqSymbolSink | ZmqPacketSink):
                 print(
-                    f"Sending {'packets' if feed is decoder else 'symbols'} on {sink.url}",
+                    f"Sending {'packets' if feed is deframer else 'symbols'} on {sink.url}",
                     file=sys.stderr,
                 )
     run_with_status(graph, sample_meter, packet_meter, air.samples)

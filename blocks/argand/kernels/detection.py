@@ -25,25 +25,22 @@ def normal_equations(
     return gram, matched
 
 
-def store_llrs(
-    llr: Array,
-    stream: int,
-    constellations: Constellations,
-    amplitudes: list[Lanes],
-    precisions: list[Lanes],
-) -> None:
-    """The twin of `max_log_llr`, for one stream's I and Q."""
-    own = constellations[stream]
-    for axis, (folded, precision) in enumerate(zip(amplitudes, precisions, strict=True)):
-        half, slope = own.levels // 2, 2 * precision
+def pad_llrs(llr: Array, constellations: Constellations, zero: Lanes) -> None:
+    for stream, own in enumerate(constellations):
+        for bit in range(own.bits, max(other.bits for other in constellations)):
+            llr.store(zero, stream, bit)
+
+
+def _store_max_log(llr: Array, stream: int, own: Constellation, x: Complex, sinr: Lanes) -> None:
+    slope = sinr * (4 * own.unit**2)
+    for axis, folded in enumerate((x.re / own.unit, x.im / own.unit)):
+        half = own.levels // 2
         for bit in range(axis, own.bits, 2):
             distance = half * folded
             for n in range(1, half):
                 distance -= folded.at_least(-2 * n).at_most(2 * n)
             llr.store(slope * distance, stream, bit)
             folded, half = half - abs(folded), half // 2
-    for bit in range(own.bits, max(other.bits for other in constellations)):
-        llr.store(amplitudes[0].like(0), stream, bit)
 
 
 def lmmse(
@@ -85,5 +82,5 @@ def lmmse(
         estimate = estimate.scaled(information * variance)
         symbols.store(estimate, s)
         error_var.store(variance, s)
-        amplitudes = [estimate.re / own.unit, estimate.im / own.unit]
-        store_llrs(llr, s, constellations, amplitudes, [sinr * (2 * own.unit**2)] * 2)
+        _store_max_log(llr, s, own, estimate, sinr)
+    pad_llrs(llr, constellations, noise.like(0))

@@ -1,26 +1,23 @@
-"""The twin of `LearnedEpDetector`, whose names it follows. Stream s has amplitudes 2s and 2s + 1."""
+"""The twin of `LearnedEpDetector`, with its names. Stream s has amplitudes 2s and 2s + 1."""
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
-from argand.kernels.detection import Constellations, normal_equations, store_llrs
+from argand.kernels.detection import Constellations, normal_equations, pad_llrs
 from argand.kernels.lanes import Complex, Lanes, dot, total
 from argand.kernels.tracing import Array, repeat
-from argand.phy.detection import (
-    MIN_INFORMATION,
-    MIN_SHARPNESS,
-    MIN_SITE,
-    LearnedEpDetector,
-    SiteNetwork,
-)
+from argand.phy.detection import MIN_INFORMATION
+from argand.phy.ep import MIN_SHARPNESS, MIN_SITE, LearnedEpDetector, SiteNetwork
+from argand.waveform import Constellation
 
 
 def pack_weights(detector: LearnedEpDetector) -> np.ndarray:
-    """[round, weight] float32, in the order in which `_network` reads them."""
+    """[pass, weight] float32, in the order in which `_network` reads them."""
     rows = []
     for network in detector.networks.children():
         assert isinstance(network, SiteNetwork)
@@ -74,24 +71,40 @@ def _solve(
     return solution, diagonal
 
 
-def _moments(cavity: Lanes, precision: Lanes, levels: int) -> tuple[Lanes, Lanes]:
-    """Mean and variance of an odd integer below `levels` in size, seen at `cavity`."""
-    # Counting from the nearest level keeps both the exponent and the variance from cancelling.
-    nearest = (2 * (cavity / 2).floor() + 1).at_least(1 - levels).at_most(levels - 1)
-    slope, curve = precision * (cavity - nearest), precision * -0.5
-    steps = [level - nearest for level in range(1 - levels, levels, 2)]
-    weights = [(step * (slope + curve * step)).exp() for step in steps]
-    firsts = [weight * step for weight, step in zip(weights, steps, strict=True)]
-    scale = 1 / total(weights)
-    first = total(firsts) * scale
-    second = total(value * step for value, step in zip(firsts, steps, strict=True)) * scale
-    return nearest + first, (second - first * first).at_least(0)
+class _Levels:
+    """One amplitude's odd integers, with the prior LLRs of its bits."""
+
+    def __init__(self, constellation: Constellation, prior: list[Lanes]) -> None:
+        self.values, self.prior = range(1 - constellation.levels, constellation.levels, 2), prior
+        self.signs = constellation.axis_signs.tolist()
+        self.log_prior = [
+            sum(llr * (sign / 2) for llr, sign in zip(prior, signs, strict=False))
+            for signs in self.signs
+        ]
+
+    def weigh(self, centre: Lanes, precision: Lanes) -> list[Lanes]:
+        curve, distances = precision * -0.5, [centre - value for value in self.values]
+        logs = [curve * d * d + own for d, own in zip(distances, self.log_prior, strict=True)]
+        best = reduce(Lanes.at_least, logs)
+        return [(own - best).exp() for own in logs]
+
+    def moments(self, centre: Lanes, precision: Lanes) -> tuple[Lanes, Lanes]:
+        pairs = list(zip(self.weigh(centre, precision), self.values, strict=True))
+        scale = 1 / total(weight for weight, _ in pairs)
+        mean = total(weight * value for weight, value in pairs) * scale
+        return mean, total(w * ((mean - value) * (mean - value)) for w, value in pairs) * scale
+
+    def llr(self, centre: Lanes, precision: Lanes) -> Iterator[Lanes]:
+        pairs = list(zip(self.weigh(centre, precision), self.signs, strict=True))
+        for bit in range(len(self.signs[0])):
+            zero, one = (total(w for w, signs in pairs if signs[bit] == side) for side in (1, -1))
+            yield (zero / one).log() - (self.prior[bit] if self.prior else 0)
 
 
 def learned_ep(
     antennas: int,
     constellations: Constellations,
-    rounds: int,
+    passes: int,
     y: Array,
     h: Array,
     noise_var: Array,
@@ -99,36 +112,63 @@ def learned_ep(
     error_var: Array,
     llr: Array,
     weights: Array,
+    prior: Array | None = None,
 ) -> None:
-    streams, size = len(constellations), 2 * len(constellations)
-    unit = [own.unit for own in constellations for _ in "IQ"]
-    prior = [2 * own**2 for own in unit]
+    unit = [own.unit for own in constellations]
     gain = 2 / noise_var.real()
-    complex_gram, complex_matched = normal_equations(y, h, antennas, streams)
+    complex_gram, complex_matched = normal_equations(y, h, antennas, len(unit))
     gram: list[list[Lanes]] = []
     matched: list[Lanes] = []
-    for s, row in enumerate(complex_gram):
-        row = [value.scaled(gain * (unit[2 * s] * unit[2 * j])) for j, value in enumerate(row)]
+    levels: list[_Levels] = []
+    for s, (row, own) in enumerate(zip(complex_gram, constellations, strict=True)):
+        row = [value.scaled(gain * (unit[s] * unit[j])) for j, value in enumerate(row)]
         gram.append([part for z in row for part in (z.re, -z.im)])
         gram.append([part for z in row for part in (z.im, z.re)])
-        own = complex_matched[s].scaled(gain * unit[2 * s])
-        matched += [own.re, own.im]
+        both = complex_matched[s].scaled(gain * unit[s])
+        matched += [both.re, both.im]
+        for axis in (0, 1):
+            bits = range(axis, own.bits, 2)
+            levels.append(_Levels(own, [prior.real(s, bit) for bit in bits] if prior else []))
 
-    def one_round(index: Any, state: list[Lanes]) -> list[Lanes]:
+    flat = [2 * own**2 for own in unit for _ in "IQ"]
+    if len(unit) == 1:
+        precision = [gram[0][0].at_least(MIN_INFORMATION * flat[0])] * 2
+        cavity = [value / precision[0] for value in matched]
+    else:
+        cavity, precision = _propagate(gram, matched, levels, flat, weights, passes)
+    for s in range(len(unit)):
+        symbols.store(Complex(*cavity[2 * s :][:2]).scaled(unit[s]), s)
+        error_var.store(total(unit[s] ** 2 / value for value in precision[2 * s :][:2]), s)
+        for axis, i in enumerate((2 * s, 2 * s + 1)):
+            for depth, value in enumerate(levels[i].llr(cavity[i], precision[i])):
+                llr.store(value, s, 2 * depth + axis)
+    pad_llrs(llr, constellations, gain.like(0))
+
+
+def _propagate(
+    gram: list[list[Lanes]],
+    matched: list[Lanes],
+    levels: list[_Levels],
+    flat: list[float],
+    weights: Array,
+    passes: int,
+) -> tuple[list[Lanes], list[Lanes]]:
+    size, zero = len(matched), matched[0].like(0)
+    axes = [(i, i + 1) for i in range(0, size, 2)]
+
+    def one_pass(index: Any, state: list[Lanes]) -> list[Lanes]:
         site, site_pull, last_mean, last_cavity = (state[n * size :][:size] for n in range(4))
-        linear, posterior = _solve(
-            gram, site, [a + b for a, b in zip(matched, site_pull, strict=True)]
-        )
+        right = [a + b for a, b in zip(matched, site_pull, strict=True)]
+        linear, posterior = _solve(gram, site, right)
         precision, cavity, mean, sharpness = [], [], [], []
         for i in range(size):
             information = 1 / posterior[i]
-            precision.append((information - site[i]).at_least(MIN_INFORMATION * prior[i]))
+            precision.append((information - site[i]).at_least(MIN_INFORMATION * flat[i]))
             cavity.append((linear[i] * information - site_pull[i]) / precision[i])
-            own_mean, variance = _moments(cavity[i], precision[i], constellations[i // 2].levels)
+            own_mean, variance = levels[i].moments(cavity[i], precision[i])
             mean.append(own_mean)
             sharpness.append(variance * precision[i])
 
-        axes = [(2 * s, 2 * s + 1) for s in range(streams)]
         scale = [value.sqrt() for value in precision]
         offsets = [
             [
@@ -139,7 +179,7 @@ def learned_ep(
         ]
         doubt = [total(0.5 / (1 + sharpness[i]) for i in pair) for pair in axes]
         misfit = [2 / (2 + z.re * z.re + z.im * z.im) for z, *_ in offsets]
-        shared = [total(doubt) / streams, total(misfit) / streams]
+        shared = [total(doubt) / len(axes), total(misfit) / len(axes)]
 
         trusted = []
         for s, pair in enumerate(axes):
@@ -148,19 +188,18 @@ def learned_ep(
             shift, (trust, floor, damping) = _network(row, offsets[s], [doubt[s], blur, *shared])
             for i, own_shift in zip(pair, (shift.re, shift.im), strict=True):
                 spread = 2 * trust * sharpness[i] + floor + MIN_SHARPNESS
-                new_site = (precision[i] / spread - precision[i]).at_least(MIN_SITE * prior[i])
-                target = mean[i] + own_shift / (precision[i] + prior[i]).sqrt()
+                new_site = (precision[i] / spread - precision[i]).at_least(MIN_SITE * flat[i])
+                target = mean[i] + own_shift / (precision[i] + flat[i]).sqrt()
                 new_pull = target * (new_site + precision[i]) - cavity[i] * precision[i]
                 site[i] += (new_site - site[i]) * damping
                 site_pull[i] += (new_pull - site_pull[i]) * damping
                 trusted.append(precision[i] * (2 * trust + MIN_SHARPNESS))
         return [*site, *site_pull, *mean, *cavity, *trusted]
 
-    state = repeat(rounds - 1, one_round, [gain.like(value) for value in prior + [0.0] * 4 * size])
-    # The last round stands apart, so that the compiler drops its unused update.
-    state = one_round(rounds - 1, state)
-    for s, constellation in enumerate(constellations):
-        cavity, precision = (state[n * size + 2 * s :][:2] for n in (3, 4))
-        symbols.store(Complex(*cavity).scaled(constellation.unit), s)
-        error_var.store(total(constellation.unit**2 / value for value in precision), s)
-        store_llrs(llr, s, constellations, cavity, precision)
+    means, variances = zip(*(own.moments(zero, zero) for own in levels), strict=True)
+    site = [1 / (variances[i] + MIN_SHARPNESS / (gram[i][i] + flat[i])) for i in range(size)]
+    pull = [a * b for a, b in zip(site, means, strict=True)]
+    state = repeat(passes - 1, one_pass, [*site, *pull, *means, *[zero] * 2 * size])
+    # The last pass stands apart, so that the compiler drops its unused update.
+    state = one_pass(passes - 1, state)
+    return state[3 * size : 4 * size], state[4 * size :]

@@ -64,9 +64,6 @@ class Lanes:
     def at_most(self, bound: "Lanes | float") -> "Lanes":
         return self._choose("<", bound)
 
-    def floor(self) -> "Lanes":
-        return self._call("floor")
-
     def sqrt(self) -> "Lanes":
         return self._call("sqrt")
 
@@ -81,6 +78,18 @@ class Lanes:
         exponent = builder.shl(builder.fptosi(whole.value, INTS), INTS([23] * WIDTH))
         scaled = builder.add(builder.bitcast(series.value, INTS), exponent)
         return Lanes(builder, builder.bitcast(scaled, VECTOR))
+
+    def log(self) -> "Lanes":
+        """The natural logarithm to 3e-6, of a positive normal number."""
+        builder = self.builder
+        bits = builder.bitcast(self.value, INTS)
+        # Take out the power of two that leaves a number between 0.71 and 1.41.
+        whole = builder.ashr(builder.sub(bits, INTS([0x3F3504F3] * WIDTH)), INTS([23] * WIDTH))
+        bits = builder.sub(bits, builder.shl(whole, INTS([23] * WIDTH)))
+        rest = Lanes(builder, builder.bitcast(bits, VECTOR))
+        ratio = (rest - 1) / (rest + 1)
+        series = ratio * (2 + ratio * ratio * (2 / 3 + ratio * ratio * (2 / 5)))
+        return series + Lanes(builder, builder.sitofp(whole, VECTOR)) * math.log(2)
 
     def _apply(self, instruction: str, other: "Lanes | float") -> "Lanes":
         emit = getattr(self.builder, instruction)

@@ -90,9 +90,10 @@ def _update_layer(
                 for value, message, slot, target in zip(
                     inputs, _checks(inputs), slots, targets, strict=True
                 ):
-                    message.store(slot)
+                    posterior = value + message
+                    (posterior - value).store(slot)
                     for copy in (base, again):
-                        (value + message).store(builder.gep(copy, [target]))
+                        posterior.store(builder.gep(copy, [target]))
             builder.branch(done)
         builder.position_at_end(done)
 

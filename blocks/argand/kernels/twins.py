@@ -1,6 +1,6 @@
 """Modules that stand in for PyTorch stages and call their kernels."""
 
-from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,24 +11,31 @@ from argand.kernels.detection import lmmse
 from argand.kernels.ep import learned_ep, pack_weights
 from argand.kernels.lanes import WIDTH
 from argand.kernels.tracing import compile_kernel
-from argand.phy.detection import Detection, LearnedEpDetector, LinearDetector
+from argand.phy.detection import Detection, LinearDetector, Observation
+from argand.phy.ep import LearnedEpDetector
 from argand.phy.ldpc import LdpcDecoder
-from argand.waveform import Constellation
 from argand.waveform.coding.ldpc import CORE_ROWS
 
+_Stage = TypeVar("_Stage", bound=nn.Module)
 
-def compiled(stage: nn.Module) -> nn.Module:
-    """The stage's CPU twin, for inference with its present weights; itself if it has none.
 
-    A shape's first call compiles its kernel, which takes seconds and is then kept on disk.
+def compiled(stage: _Stage) -> _Stage:
+    """Put CPU twins in place of the stage and of its parts, where they have one.
+
+    Twins are for inference with the present weights. A shape's first call compiles its kernel,
+    which takes seconds and is then kept on disk.
     """
-    if isinstance(stage, LearnedEpDetector):
-        return _CompiledDetector(pack_weights(stage))
-    if isinstance(stage, LinearDetector) and not stage.zero_forcing:
-        return _CompiledDetector(None)
-    if isinstance(stage, LdpcDecoder):
-        return _CompiledDecoder(stage)
-    return stage
+    twin: Any = stage
+    if type(stage) is LearnedEpDetector:
+        twin = _CompiledDetector(pack_weights(stage))
+    elif type(stage) is LinearDetector and not stage.zero_forcing:
+        twin = _CompiledDetector(None)
+    elif type(stage) is LdpcDecoder:
+        twin = _CompiledDecoder(stage)
+    else:
+        for name, part in stage.named_children():
+            setattr(stage, name, compiled(part))
+    return twin
 
 
 class _CompiledDecoder(nn.Module):
@@ -58,40 +65,36 @@ class _CompiledDetector(nn.Module):
         super().__init__()
         self.ep_weights = ep_weights
 
-    def forward(
-        self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
-    ) -> Detection:
-        frames, antennas, streams, elements = h.shape
+    def forward(self, seen: Observation) -> Detection:
+        frames, antennas, streams, elements = seen.h.shape
+        constellations = tuple(seen.constellations)
+        llr_shape = (frames, streams, max(own.bits for own in constellations), elements)
         # The kernels check no bounds.
-        if y.shape != (frames, antennas, elements) or noise_var.shape != (frames, elements):
-            raise ValueError(f"y {y.shape} and noise_var {noise_var.shape} do not fit h {h.shape}")
-        if len(constellations) != streams:
-            raise ValueError(
-                f"{streams} streams need as many constellations, got {len(constellations)}"
-            )
-        if elements < WIDTH:
-            y, h, noise_var = (
-                nn.functional.pad(part, (0, WIDTH), value=1) for part in (y, h, noise_var)
-            )
-            return Detection(
-                *(part[..., :elements] for part in self(y, h, noise_var, constellations))
-            )
-        inputs = [
-            np.ascontiguousarray(part.numpy(force=True), dtype)
-            for part, dtype in ((y, np.complex64), (h, np.complex64), (noise_var, np.float32))
-        ]
+        if (
+            seen.y.shape != (frames, antennas, elements)
+            or seen.noise_var.shape != (frames, elements)
+            or len(constellations) != streams
+            or (seen.prior is not None and seen.prior.shape != llr_shape)
+        ):
+            raise ValueError(f"the rest of the observation does not fit h {tuple(seen.h.shape)}")
+        width = max(elements, WIDTH)
+
+        def array(part: Tensor, dtype: type) -> np.ndarray:
+            if width > elements:
+                part = nn.functional.pad(part, (0, width - elements), value=1)
+            return np.ascontiguousarray(part.numpy(force=True), dtype)
+
+        inputs = [array(seen.y, np.complex64), array(seen.h, np.complex64)]
+        inputs.append(array(seen.noise_var, np.float32))
         outputs = [
-            np.empty((frames, streams, elements), np.complex64),
-            np.empty((frames, streams, elements), np.float32),
-            np.empty(
-                (frames, streams, max(own.bits for own in constellations), elements), np.float32
-            ),
+            np.empty((frames, streams, width), np.complex64),
+            np.empty((frames, streams, width), np.float32),
+            np.empty((*llr_shape[:-1], width), np.float32),
         ]
-        if self.ep_weights is None or streams == 1:
-            compile_kernel(lmmse, antennas, tuple(constellations))((*inputs, *outputs))
+        if self.ep_weights is None:
+            compile_kernel(lmmse, antennas, constellations)((*inputs, *outputs))
         else:
-            kernel = compile_kernel(
-                learned_ep, antennas, tuple(constellations), len(self.ep_weights)
-            )
-            kernel((*inputs, *outputs, self.ep_weights))
-        return Detection(*map(torch.from_numpy, outputs))
+            prior = [] if seen.prior is None else [array(seen.prior, np.float32)]
+            kernel = compile_kernel(learned_ep, antennas, constellations, len(self.ep_weights))
+            kernel((*inputs, *outputs, self.ep_weights, *prior))
+        return Detection(*(torch.from_numpy(part[..., :elements]) for part in outputs))

@@ -11,9 +11,10 @@ from argand.waveform.coding import LdpcCode
 
 STEPS_PER_NAT = 8
 LIMIT = 127
-"""Of a posterior. It must stay well above MESSAGE_LIMIT, or saturation would erase what is known."""
-MESSAGE_LIMIT = 40
-CHANNEL_LIMIT = 80
+"""Of a posterior. A check remembers only what of its message fitted, so saturation erases nothing."""
+MESSAGE_LIMIT = 63
+CHANNEL_LIMIT = 60
+"""Below MESSAGE_LIMIT, so that one check can overturn a parity bit that has no other."""
 KNEES = (22, 6)  # log(1 + exp(-x)) is about (max(22 - x, 0) + max(6 - x, 0)) / 4, in steps
 MAX_ITERATIONS = 25
 
@@ -58,18 +59,14 @@ class LdpcDecoder(nn.Module):
                 to_others = _box_plus(first.minimum(to_weakest), first.maximum(to_weakest))
                 size = torch.where(size == first, to_weakest, to_others).clamp(max=MESSAGE_LIMIT)
                 negative = inputs < 0
-                message.copy_(
-                    torch.where(negative ^ (negative.sum(1, keepdim=True) % 2 == 1), -size, size)
-                )
-                posterior[:, bits] = (inputs + message).clamp(-LIMIT - 1, LIMIT)
+                flip = negative ^ (negative.sum(1, keepdim=True) % 2 == 1)
+                posterior[:, bits] = (inputs + size.where(~flip, -size)).clamp(-LIMIT - 1, LIMIT)
+                message.copy_(posterior[:, bits] - inputs)
             result[active] = posterior.to(torch.int8)
             failed = [((posterior[:, bits] < 0).sum(1) % 2).any(1) for bits in layers]
             going = torch.stack(failed).any(0).nonzero()[:, 0]
             if not len(going):
                 break
-            active, posterior, messages = (
-                active[going],
-                posterior[going],
-                [m[going] for m in messages],
-            )
+            active, posterior = active[going], posterior[going]
+            messages = [message[going] for message in messages]
         return result.view_as(llr)

@@ -21,28 +21,33 @@ def _least_squares(
 
     Where streams share a pilot, the channel is taken as equal on the nearest elements that tell
     them apart. That undoes a cover code in time or in frequency, and is y / x where there is none.
+    Ties between neighbours are broken both ways and averaged, so that a slope causes no bias.
     """
     symbol, position = np.nonzero(training[stream])
     vectors, flat = training[:, symbol, position].T, symbol * training.shape[2] + position
     estimates = []
     for pilot, vector in enumerate(vectors):
-        taken, sharing = [pilot], vector != 0
-        if sharing.sum() > 1:
+        choices = [[pilot]]
+        if np.count_nonzero(vector) > 1:
             distance = abs(symbol - symbol[pilot]) + abs(position - position[pilot])
-            for other in np.argsort(distance, kind="stable")[:_NEIGHBOURS]:
-                rows = vectors[[*taken, other]]
-                weakest = np.linalg.svd(rows, compute_uv=False)[-1]
-                if not vectors[other, ~sharing].any() and weakest > _NOVELTY * abs(vector).max():
-                    taken.append(int(other))
-                if len(taken) == sharing.sum():
-                    break
-            else:
-                raise ArgandError(
-                    f"least squares cannot separate stream {stream}'s pilots from the rest"
-                )
-        weights = np.linalg.pinv(vectors[taken])[stream]
-        estimates.append((int(symbol[pilot]), int(position[pilot]), flat[taken], weights))
+            orders = (np.lexsort([way * flat, distance]) for way in (1, -1))
+            choices = [_separating(vectors, order[:_NEIGHBOURS]) for order in orders]
+        weights = np.concatenate([np.linalg.pinv(vectors[taken])[stream] for taken in choices])
+        elements = flat[np.concatenate(choices)]
+        estimates.append((int(symbol[pilot]), int(position[pilot]), elements, weights / len(choices)))
     return estimates
+
+
+def _separating(vectors: np.ndarray, candidates: np.ndarray) -> list[int]:
+    """The first of the candidates, and as many more as tell apart the streams that share it."""
+    taken, first = [int(candidates[0])], vectors[candidates[0]]
+    for other in candidates[1:]:
+        weakest = np.linalg.svd(vectors[[*taken, other]], compute_uv=False)[-1]
+        if not vectors[other, first == 0].any() and weakest > _NOVELTY * abs(first).max():
+            taken.append(int(other))
+        if len(taken) == np.count_nonzero(first):
+            return taken
+    raise ArgandError("least squares cannot separate this layout's pilots; use a kernel estimator")
 
 
 def _interpolation(known_at: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +123,7 @@ class LeastSquaresEstimator(nn.Module):
         error_var = torch.stack([stream.get_buffer("error_var") for stream in self.streams])
         return ChannelEstimate(
             torch.stack([stream(y) for stream in self.streams], 2),
-            error_var.expand(len(y), -1, -1, -1),
+            error_var.repeat(len(y), 1, 1, 1),
             self.regression.noise(y, self.regression.match(y)).cfloat(),
             self.regression.noise_samples,
         )

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from argand.phy.detection import LearnedEpDetector
+from argand.phy.ep import LearnedEpDetector
 from argand.phy.estimation import SpectrumNetwork
 
 

@@ -5,13 +5,12 @@ once the best hypothesis's other streams are subtracted, so the nearest point is
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from argand.errors import ArgandError
-from argand.phy.detection import MIN_INFORMATION, Detection, real_normal_equations, units
+from argand.phy.detection import MIN_INFORMATION, Detection, Observation, real_normal_equations, units
 from argand.waveform import Constellation
 
 MAX_HYPOTHESES = 2**16
@@ -22,16 +21,12 @@ def _levels(constellation: Constellation, like: Tensor) -> Tensor:
     return torch.arange(1 - constellation.levels, constellation.levels, 2).to(like)
 
 
-def _bit_llrs(log_p: Tensor, exact: bool) -> Tensor:
-    """One axis's log-likelihoods [vector, level] -> LLRs [vector, bit], the sign bit first."""
-    half = log_p.shape[1] // 2
-    folded, llrs = torch.arange(1 - 2 * half, 2 * half, 2, device=log_p.device), []
-    while half:
-        sides = torch.stack([log_p[:, folded > 0], log_p[:, folded < 0]])
-        zero, one = sides.logsumexp(-1) if exact else sides.amax(-1)
-        llrs.append(zero - one)
-        folded, half = half - folded.abs(), half // 2
-    return torch.stack(llrs, 1)
+def _bit_llrs(log_p: Tensor, constellation: Constellation, exact: bool) -> Tensor:
+    """One axis's log-likelihoods [vector, level] -> LLRs [vector, bit]."""
+    # For each bit, the levels on which it is one, and then those on which it is zero.
+    order = torch.from_numpy(constellation.axis_signs.argsort(0).T).to(log_p.device)
+    sides = log_p[:, order].unflatten(-1, (2, -1))
+    return (sides.logsumexp(-1) if exact else sides.amax(-1)).diff()[..., 0]
 
 
 class _SearchDetector(nn.Module):
@@ -50,24 +45,19 @@ class _SearchDetector(nn.Module):
         """
         raise NotImplementedError
 
-    def forward(
-        self, y: Tensor, h: Tensor, noise_var: Tensor, constellations: Sequence[Constellation]
-    ) -> Detection:
-        gram, matched = (
-            part.flatten(0, 1) for part in real_normal_equations(y, h, noise_var, constellations)
-        )
+    def forward(self, seen: Observation) -> Detection:
+        y, _, noise_var, constellations, _ = seen
+        gram, matched = (part.flatten(0, 1) for part in real_normal_equations(seen))
         axes = [own for own in constellations for _ in "IQ"]
         most, slab = max(own.bits for own in axes) // 2, max(1, _SLAB_VALUES // self.effort(axes))
         bests, llrs = [], []
         for part in zip(gram.double().split(slab), matched.double().split(slab), strict=True):
             best, log_ps = self.search(*part, axes)
-            by_axis = [_bit_llrs(log_p, self.exact) for log_p in log_ps]
+            llr = best.new_zeros(*best.shape, most)
+            for axis, (log_p, own) in enumerate(zip(log_ps, axes, strict=True)):
+                llr[:, axis, : own.bits // 2] = _bit_llrs(log_p, own, self.exact)
             bests.append(best.float())
-            llrs.append(
-                torch.stack(
-                    [nn.functional.pad(own, (0, most - own.shape[1])) for own in by_axis], 1
-                ).float()
-            )
+            llrs.append(llr.float())
         best, unit = torch.cat(bests), units(constellations, y)
         precision = gram.diagonal(dim1=1, dim2=2).clamp(min=MIN_INFORMATION * 2 * unit.min() ** 2)
         amplitude = best + (matched - (gram @ best[..., None])[..., 0]) / precision
@@ -87,7 +77,8 @@ class MaximumLikelihoodDetector(_SearchDetector):
     def effort(self, axes: list[Constellation]) -> int:
         if (count := math.prod(own.levels for own in axes)) > MAX_HYPOTHESES:
             raise ArgandError(
-                f"exact ML would try {count:,} hypotheses, and its limit is {MAX_HYPOTHESES:,}; use kbest or ep"
+                f"exact ML would try {count:,} hypotheses, and its limit is {MAX_HYPOTHESES:,}; "
+                "use kbest or ep"
             )
         return count
 

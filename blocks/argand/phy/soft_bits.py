@@ -15,7 +15,7 @@ def max_log_llr(
 
     Args:
         amplitude: [frame, stream, axis, element]; I and Q in multiples of the stream's `unit`.
-        precision: the same shape; one over their error variances.
+        precision: broadcasts to that; one over their error variances.
     Returns:
         [frame, stream, bit, element], with zeros past a stream's own number of bits.
     """

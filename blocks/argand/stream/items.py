@@ -44,17 +44,19 @@ class Frames:
     number: list[int | None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Symbols:
-    """Detected frames: `values` and `error_var` [frame, element, stream], `llr` [..., bit]."""
+    """Received frames: the facts of `Frames`, and those of `argand.phy.receiver.Reception`."""
 
     values: np.ndarray
     error_var: np.ndarray
     llr: np.ndarray
+    words: list[np.ndarray]
     sample: list[int]
     cfo_hz: list[float]
     number: list[int | None]
     snr_db: list[float]
+    rounds: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,3 +70,4 @@ class Packet:
     frame: int | None
     snr_db: float
     cfo_hz: float
+    rounds: int = 0

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from argand.kernels import compiled
-from argand.phy.decoding import UserDecoder
 from argand.phy.receiver import Receiver
 from argand.stream.block import Block
 from argand.stream.buffering import Synchroniser
@@ -20,34 +18,43 @@ def synchroniser_for(waveform: Waveform, device: torch.device | str = "cpu") -> 
 
 
 class Equaliser(Block):
-    """Runs a `Receiver`: channel estimation, tracking and detection."""
+    """Runs a `Receiver`: channel estimation, detection and decoding."""
 
     def __init__(self, receiver: Receiver) -> None:
         self.receiver = receiver
 
     def process(self, item: Frames) -> Iterator[Symbols]:
         with torch.inference_mode():
-            values, error_var, llr, snr_db = (
-                part.cpu().numpy() for part in self.receiver(item.grid)
-            )
+            result = self.receiver(item.grid)
         yield Symbols(
-            values, error_var, llr, item.sample, item.cfo_hz, item.number, snr_db.tolist()
+            values=result.symbols.cpu().numpy(),
+            error_var=result.error_var.cpu().numpy(),
+            llr=result.llr.cpu().numpy(),
+            words=[own.cpu().numpy() for own in result.words],
+            sample=item.sample,
+            cfo_hz=item.cfo_hz,
+            number=item.number,
+            snr_db=result.snr_db.tolist(),
+            rounds=result.rounds.tolist(),
         )
 
+    def warm_up(self, antennas: int) -> None:
+        """Compile the kernels now, rather than while a live source waits."""
+        fitter = self.receiver.fitter
+        silence = fitter.known.new_zeros(1, antennas, *fitter.known.shape[1:])
+        with torch.inference_mode():
+            llr = self.receiver(silence).llr.movedim(1, -1)
+            if self.receiver.rounds and self.receiver.decoders:
+                self.receiver.detector(fitter.observe(fitter(silence), llr))
 
-class Decoder(Block):
-    """Soft bits to packets, failed ones included."""
 
-    def __init__(self, waveform: Waveform, device: torch.device | str = "cpu") -> None:
-        self.waveform, self.device = waveform, torch.device(device)
-        self._users = [UserDecoder(user).to(device) for user in waveform.coded]
-        if self.device.type == "cpu":
-            for user in self._users:
-                user.ldpc = compiled(user.ldpc)
+class Deframer(Block):
+    """Turns bits into packets, failed ones included."""
+
+    def __init__(self, waveform: Waveform) -> None:
+        self.waveform = waveform
 
     def process(self, item: Symbols) -> Iterator[list[Packet]]:
-        llr = torch.from_numpy(item.llr).to(self.device).movedim(1, -1)
-        posteriors = [user(llr).cpu().numpy() for user in self._users]
         yield [
             Packet(
                 payload=payload.data,
@@ -57,14 +64,8 @@ class Decoder(Block):
                 frame=item.number[frame] if payload.frame is None else payload.frame,
                 snr_db=item.snr_db[frame],
                 cfo_hz=item.cfo_hz[frame],
+                rounds=item.rounds[frame],
             )
-            for frame, payloads in enumerate(self.waveform.decode(item.llr, posteriors))
+            for frame, payloads in enumerate(self.waveform.decode(item.llr, item.words))
             for user, payload in enumerate(payloads)
         ]
-
-
-def warm_up(equaliser: Equaliser, decoder: Decoder, antennas: int) -> None:
-    """Compile the kernels now, rather than while a live source waits."""
-    known = equaliser.receiver.known
-    silence = Frames(known.new_zeros(1, antennas, *known.shape[1:]), [0], [0.0], [None])
-    next(decoder.process(next(equaliser.process(silence))))

@@ -41,6 +41,15 @@ class Constellation:
             amplitude = signs[:, -1 - depth] * (2**depth - amplitude)
         return (self.unit * amplitude @ [1, 1j]).astype(np.complex64)
 
+    @cached_property
+    def axis_signs(self) -> np.ndarray:
+        """[level, bit of one axis]: 1 - 2 * bit, for the amplitudes in rising order."""
+        folded, signs = np.arange(1 - self.levels, self.levels, 2), []
+        for depth in range(1, self.bits // 2 + 1):
+            signs.append(np.sign(folded))
+            folded = (self.levels >> depth) - abs(folded)
+        return np.stack(signs, 1)
+
     def map(self, bits: np.ndarray) -> np.ndarray:
         """Bits [..., bit] -> symbols [...]."""
         return self.points[bits @ (1 << np.arange(self.bits)[::-1]).astype(np.uint8)]

@@ -1,0 +1,129 @@
+"""Fitting y = H x + n to a frame: first on its pilots, and then on soft decisions too."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from argand.nn import power
+from argand.phy.detection import Observation
+from argand.phy.estimation import ChannelEstimate
+from argand.phy.impulses import find_impulses
+from argand.phy.noise import mix_antennas, noise_covariance, scatter_matrix, whitener
+from argand.phy.soft_bits import soft_symbols
+from argand.phy.tables import Tables
+from argand.phy.tracking import PhaseTracker
+from argand.waveform import Waveform
+
+
+class Fit(NamedTuple):
+    """
+    Attributes:
+        y: [frame, rx, symbol, bin], scaled to unit power.
+        level: [frame, rx]; each antenna's power in y.
+        phase: [frame, stream, symbol, 1]; the turn that the estimate's h still needs.
+        clean: y less its impulses.
+    """
+
+    y: Tensor
+    level: Tensor
+    estimate: ChannelEstimate
+    phase: Tensor
+    clean: Tensor
+
+
+class Fitter(Tables):
+    """Adds phase tracking, noise measurement and impulse cancellation to a channel estimator.
+
+    Args:
+        estimator: grids -> `ChannelEstimate`. Decisions improve the channel itself only if it
+            has a `refine` method, as `KernelEstimator` does.
+    """
+
+    known: Tensor
+    data_index: Tensor
+    tracking_bins: Tensor
+    tracking_rows: Tensor
+
+    def __init__(self, waveform: Waveform, estimator: nn.Module) -> None:
+        super().__init__()
+        layout, self.constellations = waveform.layout, waveform.constellations
+        self.estimator, self.fft_size = estimator, layout.fft_size
+        self.tracker = PhaseTracker(layout.symbols)
+        tracking = layout.tracking[:, layout.band]
+        self.keep(
+            known=layout.known[..., layout.band].astype(np.complex64),
+            data_index=np.flatnonzero(layout.data[:, layout.band]),
+            tracking_bins=np.flatnonzero(tracking.any(0)),
+            tracking_rows=np.flatnonzero(tracking.any(1)),
+        )
+
+    def forward(self, y: Tensor) -> Fit:
+        """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
+        level = power(y).mean((2, 3))
+        scale = level.mean(1, keepdim=True) + 1e-30
+        y, level = y * scale.rsqrt()[..., None, None], level / scale
+        estimate: ChannelEstimate = self.estimator(y)
+        bins, rows = self.tracking_bins, self.tracking_rows
+        if not len(bins):
+            return Fit(y, level, estimate, y.new_ones(len(y), *self.known.shape[:2], 1), y)
+        # Track the phase on the pilots among the data, whose misfit also joins the noise.
+        signal = estimate.h[..., bins] * self.known[..., bins]
+        phase, residual = self._track(y[..., bins], signal, estimate.noise_cov)
+        residual = (residual * _noise_var(estimate)[:, None][..., bins].rsqrt())[:, :, rows]
+        scatter = estimate.noise_cov * estimate.noise_samples + scatter_matrix(residual)
+        noise_cov = noise_covariance(scatter, estimate.noise_samples + len(rows) * len(bins), level)
+        return Fit(y, level, estimate._replace(noise_cov=noise_cov), phase, y)
+
+    def refit(self, fit: Fit, llr: Tensor, error_var: Tensor) -> Fit:
+        """Fit again, given all that is known of the bits and the detector's error variance.
+
+        Pilots can be much cleaner than data, as when an amplifier compresses, so the noise is now
+        measured on the data alone.
+        """
+        y, level, estimate, phase, _ = fit
+        mean, variance = soft_symbols(llr, self.constellations)
+        # Streams that look alike are in doubt together, and their errors cancel in y. Only the
+        # share of a stream's energy that sets it apart from the others leaves a trace.
+        whiten = whitener(estimate.noise_cov)
+        energy = power(self.data(mix_antennas(whiten, estimate.h))).sum(1)
+        variance = variance / (energy * error_var).clamp(min=1)
+        known = self.known.expand(len(y), -1, -1, -1)
+        x, x_var = self._fill(known, mean) * phase, self._fill(0 * known.real, variance)
+        turn, residual = self._track(y, estimate.h * x[:, None], estimate.noise_cov)
+        x, phase = x * turn, phase * turn
+        if refine := getattr(self.estimator, "refine", None):
+            estimate = refine(estimate, residual, x, x_var)
+            residual = y - (estimate.h * x[:, None]).sum(2)
+        impulses = find_impulses(residual, mix_antennas(whiten, residual), self.fft_size)
+        # A doubtful decision has absorbed noise, which its variance puts back.
+        scatter = scatter_matrix(self.data(residual - impulses))
+        scatter = scatter + scatter_matrix(estimate.h * x_var.sqrt()[:, None])
+        noise_cov = noise_covariance(scatter, len(self.data_index), level)
+        return Fit(y, level, estimate._replace(noise_cov=noise_cov), phase, y - impulses)
+
+    def observe(self, fit: Fit, prior: Tensor | None = None) -> Observation:
+        """The data elements, whitened for a detector."""
+        whiten = whitener(fit.estimate.noise_cov)
+        y = mix_antennas(whiten, self.data(fit.clean))
+        h = mix_antennas(whiten, self.data(fit.estimate.h * fit.phase[:, None]))
+        return Observation(y, h, self.data(_noise_var(fit.estimate)), self.constellations, prior)
+
+    def data(self, grid: Tensor) -> Tensor:
+        """[..., symbol, bin] -> [..., element]"""
+        return grid.flatten(-2).index_select(-1, self.data_index)
+
+    def _fill(self, grid: Tensor, data: Tensor) -> Tensor:
+        return grid.flatten(2).index_copy(2, self.data_index, data).view_as(grid)
+
+    def _track(self, y: Tensor, signal: Tensor, noise_cov: Tensor) -> tuple[Tensor, Tensor]:
+        """The turn [frame, stream, symbol, 1] that each h x needs, and what then remains of y."""
+        whiten = whitener(noise_cov)
+        white = (mix_antennas(whiten, part) for part in (y - signal.sum(2), signal))
+        phase = self.tracker(*white)[..., None]
+        return phase, y - (signal * phase[:, None]).sum(2)
+
+
+def _noise_var(estimate: ChannelEstimate) -> Tensor:
+    """[frame, symbol, bin], in units of `noise_cov`: errors in the channel act as more noise."""
+    return 1 + estimate.error_var.sum(1)
