@@ -13,11 +13,13 @@ from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
+from argand.waveform import NrUser, NrWaveform
 from argand_sim.channels import ChannelModel
 from argand_sim.scoring import batches, random_payloads
 from argand_sim.stream import Channel
 
-DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parents[1]
+DATA, RECIPES = ROOT / "tests" / "data", ROOT / "datasets"
 ARGAND = [sys.executable, "-m", "argand"]
 DEADLINE_S = 120
 ANY_PORT = "tcp://127.0.0.1:0"
@@ -54,7 +56,7 @@ def simulate(
     frames,
     model="awgn",
     *,
-    gap=256,
+    gap=None,
     redraw=False,
     antennas=None,
     snr_db=np.inf,
@@ -71,6 +73,18 @@ def simulate(
         **channel,
     )
     return joined(air.run(transmitter.run(batches(payload_of(waveform), frames))))
+
+
+def nr_waveform(**changes):
+    """Two layers under one cover code, on 10 resource blocks."""
+    settings = {"carrier_frequency_hz": 2.6e9, "subcarrier_spacing_hz": 30e3, "resource_blocks": 10}
+    return NrWaveform(**settings | {"cell_id": 9, "user": [NrUser(3, [0, 1], 13)]} | changes)
+
+
+def write_recipe(folder, waveform="burst-2x2", settings="", channel='model = "tdl-a"', snr_db=25):
+    text = f'waveform = "{waveform}"\nsnr_db = {snr_db}\n{settings}\n[[channel]]\n{channel}\n'
+    (folder / "recipe.toml").write_text(text)
+    return folder / "recipe.toml"
 
 
 def payload_of(waveform):
@@ -115,6 +129,12 @@ def sending(*words):
         line = process.stdout.readline()
         assert line, process.stderr.read()
         yield line.split()[-1]
+
+
+def assert_refused(result, cause):
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert cause in result.stderr
 
 
 def read_packets(path):

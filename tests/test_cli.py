@@ -12,7 +12,17 @@ import pytest
 import sigmf
 
 from argand.io.sigmf_source import SigmfSource
-from support import ANY_PORT, DATA, DEADLINE_S, argand, background, joined, read_packets, sending
+from support import (
+    ANY_PORT,
+    DATA,
+    DEADLINE_S,
+    argand,
+    assert_refused,
+    background,
+    joined,
+    read_packets,
+    sending,
+)
 
 W = ("--waveform", "burst-2x2")
 CAPTURES = Path(
@@ -79,7 +89,7 @@ def test_a_file_survives_transmit_and_receive(tmp_path):
     packets = read_packets(tmp_path / "p.jsonl")
     assert packets[0].keys() >= {"payload", "crc_ok", "sample", "user", "snr_db", "cfo_hz"}
     assert "".join(packet["payload"] for packet in packets) == content.hex()
-    assert "6 frames" in result.stderr and "CRC ok 6 (100.0%)" in result.stderr
+    assert "11 frames" in result.stderr and "CRC ok 11 (100.0%)" in result.stderr
 
 
 def symbols_from_file_and_socket(recording, waveform, folder):
@@ -101,22 +111,23 @@ def test_a_replay_gives_the_same_symbols_as_its_file(air, tmp_path):
     not CAPTURES.is_dir(), reason="set ARGAND_CAPTURES to the folder of RENEW captures"
 )
 @pytest.mark.parametrize(
-    ("name", "zero_forcing"),
+    ("name", "most_errors"),
     [
-        ("mimo_60_145_try_3", 0.055),
-        ("mimo_60_145_try_5", 0.051),
+        ("mimo_60_145_try_3", 0.6 * 0.055),
+        ("mimo_60_145_try_5", 0.6 * 0.051),
         ("rx_mimo_data_08_02", 0),
         ("simo_103_180_145", 0.0009),
     ],
 )
-def test_real_radio_captures(name, zero_forcing, tmp_path):
+def test_real_radio_captures(name, most_errors, tmp_path):
+    """The limits are least squares with zero forcing's error rates, or a share of them."""
     folder = CAPTURES / name
     from_file, from_socket = symbols_from_file_and_socket(
         folder / "air.sigmf-meta", folder / "waveform.toml", tmp_path
     )
     sent = np.load(folder / "sent.npy")
     points = np.unique(sent)
-    assert np.mean(points[abs(from_file[..., None] - points).argmin(-1)] != sent) <= zero_forcing
+    assert np.mean(points[abs(from_file[..., None] - points).argmin(-1)] != sent) <= most_errors
     assert (from_socket == from_file).all()
 
 
@@ -162,12 +173,6 @@ def test_ctrl_c_closes_every_output_whole(tmp_path, stop):
     assert recording.sample_count == 4000 * len(packets) > 0
 
 
-def assert_refused(result, cause):
-    assert result.returncode == 1
-    assert len(result.stderr.splitlines()) == 1, result.stderr
-    assert cause in result.stderr
-
-
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -176,7 +181,7 @@ def assert_refused(result, cause):
         ("receive AIR -w burst-4x4", "sample rate is 10000000 Hz, but the waveform's is 5000000"),
         ("receive AIR -w burst-2x2 --antennas 2", "the recording has 4"),
         ("receive tcp://127.0.0.1:1 -w burst-2x2 --antennas 1", "needs 2 to 16 antennas"),
-        ("receive AIR -w burst-2x2 --receiver best", "neural, ls-lmmse"),
+        ("receive AIR -w burst-2x2 --receiver best", "as in ls-lmmse"),
         ("receive AIR -w burst-2x2 --symbols AIR --force", "is an input"),
         ("receive AIR -w burst-2x2 --packets no/p.jsonl", "folder no does not exist"),
         ("record AIR -o kept.sigmf-meta", "--force"),

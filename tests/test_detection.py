@@ -5,19 +5,25 @@ import pytest
 import torch
 from scipy import integrate, stats
 from sionna.phy.mimo import LinearDetector as SionnaDetector
+from sionna.phy.mimo import MaximumLikelihoodDetector as SionnaSearch
 
+from argand.errors import ArgandError
 from argand.io.weights import load_weights
 from argand.kernels import compiled
-from argand.phy.detection import LearnedEpDetector, LinearDetector
+from argand.nn import bit_cross_entropy
+from argand.phy.detection import LinearDetector, Observation
+from argand.phy.ep import LearnedEpDetector
+from argand.phy.search_detection import KBestDetector, MaximumLikelihoodDetector
 from argand.phy.soft_bits import soft_symbols
 from argand.waveform import Constellation
 from argand_sim.channels import ChannelModel, receive_grid
+from argand_sim.training.losses import bit_signs
 
 DETECTORS = {"lmmse": LinearDetector, "neural": lambda: load_weights().detector}
 
 
 def problem(rng, antennas, bits, snr_db, count, model="rayleigh"):
-    """Arguments for a detector, and the symbols sent; `bits` has an entry for each stream."""
+    """An observation, and the symbols sent; `bits` has an entry for each stream."""
     own = [Constellation(b) for b in bits]
     x = torch.stack(
         [torch.from_numpy(c.points)[torch.randint(2**c.bits, (count,), generator=rng)] for c in own]
@@ -25,11 +31,22 @@ def problem(rng, antennas, bits, snr_db, count, model="rayleigh"):
     paths = ChannelModel(name=model).draw(count, antennas, len(bits), rng)
     h = paths.gains(torch.zeros(1)).sum(-1).permute(3, 1, 2, 0).contiguous()
     noise_var = torch.full((1, count), 10 ** (-snr_db / 10))
-    return (receive_grid(h, x, noise_var, rng), h, noise_var, own), x
+    return Observation(receive_grid(h, x, noise_var, rng), h, noise_var, own), x
 
 
-def error_rate(detector, arguments, x):
-    return np.mean(arguments[3][0].nearest(detector(*arguments).symbols.numpy()) != x.numpy())
+def error_rate(detector, seen, x):
+    return np.mean(seen.constellations[0].nearest(detector(seen).symbols.numpy()) != x.numpy())
+
+
+def with_prior(seen, x, rng, spread=2.0):
+    signs = bit_signs(x, seen.constellations)
+    noise = spread * torch.randn(signs.shape, generator=rng)
+    return seen._replace(prior=signs * (spread**2 / 2 + noise))
+
+
+def sionnas_llr(detector, seen):
+    covariance = seen.noise_var[0, :, None, None] * torch.eye(seen.y.shape[1], dtype=torch.cfloat)
+    return -detector(seen.y[0].T, seen.h[0].permute(2, 0, 1), covariance).permute(1, 2, 0)[None]
 
 
 def qam_error_rate(bits, snr):
@@ -53,75 +70,102 @@ def test_zero_forcing_over_rayleigh_fading_matches_theory(antennas, streams, bit
     expected = integrate.quad(
         lambda g: gain.pdf(g) * qam_error_rate(bits, g * snr), 0, 30, points=[0.1, 1]
     )[0]
-    arguments, x = problem(rng, antennas, [bits] * streams, snr_db, 40_000)
-    assert error_rate(LinearDetector(zero_forcing=True), arguments, x) == pytest.approx(
+    seen, x = problem(rng, antennas, [bits] * streams, snr_db, 40_000)
+    assert error_rate(LinearDetector(zero_forcing=True), seen, x) == pytest.approx(
         expected, rel=0.05
     )
 
 
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
 def test_lmmse_soft_bits_equal_sionnas_but_for_the_sign(bits, rng):
-    (y, h, noise_var, own), _ = problem(rng, 4, [bits] * 3, 3 * bits, 100)
-    covariance = noise_var[0, :, None, None] * torch.eye(4, dtype=torch.cfloat)
-    peer = SionnaDetector("lmmse", "bit", "maxlog", "qam", bits)(
-        y[0].T, h[0].permute(2, 0, 1), covariance
-    )
-    ours = compiled(LinearDetector())(y, h, noise_var, own).llr[0].permute(2, 0, 1)
-    torch.testing.assert_close(ours, -peer, rtol=2e-3, atol=2e-2)
+    seen, _ = problem(rng, 4, [bits] * 3, 3 * bits, 100)
+    peer = sionnas_llr(SionnaDetector("lmmse", "bit", "maxlog", "qam", bits), seen)
+    torch.testing.assert_close(compiled(LinearDetector())(seen).llr, peer, rtol=2e-3, atol=2e-2)
 
 
-@pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.parametrize(("streams", "bits"), [(1, 8), (2, 4), (3, 2)])
+def test_exact_ml_soft_bits_equal_sionnas(streams, bits, rng):
+    seen, _ = problem(rng, 3, [bits] * streams, 8, 100)
+    peer = sionnas_llr(SionnaSearch("bit", "app", streams, "qam", bits), seen)
+    torch.testing.assert_close(MaximumLikelihoodDetector()(seen).llr, peer, rtol=1e-3, atol=1e-2)
+    if streams == 1:
+        ours = LearnedEpDetector()(seen).llr
+        torch.testing.assert_close(ours.clamp(-25, 25), peer.clamp(-25, 25), rtol=1e-3, atol=1e-2)
+
+
+def test_k_best_decides_as_ml_does_and_ml_refuses_a_hopeless_size(rng):
+    seen, x = problem(rng, 3, [2, 4, 6], 16, 1000)
+    exact, pruned = (own(seen).symbols for own in (MaximumLikelihoodDetector(), KBestDetector()))
+    assert ((exact - pruned).abs() > 1e-3).float().mean() < 0.003
+    with pytest.raises(ArgandError, match="16,777,216 hypotheses"):
+        MaximumLikelihoodDetector()(problem(rng, 4, [6] * 4, 16, 1)[0])
+
+
 @pytest.mark.parametrize(
-    ("antennas", "bits"), [(1, [8]), (2, [4, 4]), (5, [2, 8, 6]), (16, [2] * 8)]
+    ("name", "antennas", "bits", "prior"),
+    [
+        (name, *size, False)
+        for name in DETECTORS
+        for size in [(1, [8]), (2, [4, 4]), (5, [2, 8, 6]), (16, [2] * 8)]
+    ]
+    + [("neural", 1, [8], True), ("neural", 5, [2, 8, 6], True)],
 )
-def test_kernels_match_their_twins(name, antennas, bits, rng):
-    detector = DETECTORS[name]()
-    kernel, reference = compiled(detector), DETECTORS[name]()
+def test_kernels_match_their_twins(name, antennas, bits, prior, rng):
+    kernel, reference = compiled(DETECTORS[name]()), DETECTORS[name]()
     for weight in reference.parameters():
         weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.double))
     for count in (1, 15, 16, 17, 250):  # around the vector width
-        (y, h, noise_var, own), _ = problem(rng, antennas, bits, 14, count)
+        seen, x = problem(rng, antennas, bits, 14, count)
+        y, h, noise_var, own, given = with_prior(seen, x, rng) if prior else seen
         h[..., count // 2] = 0  # a dead subcarrier
-        y, h, noise_var = (
-            torch.cat([y, 2 * y]),
-            torch.cat([h, h.conj()]),
-            torch.cat([noise_var, 3 * noise_var]),
-        )
-        expected = reference(y.cdouble(), h.cdouble(), noise_var.double(), own)
-        # Rounding errs by up to 1e-3 after four rounds; a wrong term errs by about 1.
-        torch.testing.assert_close(
-            kernel(y, h, noise_var, own), expected, rtol=1e-2, atol=1e-2, check_dtype=False
-        )
+        y, h = torch.cat([y, 2 * y]), torch.cat([h, h.conj()])
+        noise_var = torch.cat([noise_var, 3 * noise_var])
+        given = torch.cat([given, -given]).double() if prior else None
+        expected = reference(Observation(y.cdouble(), h.cdouble(), noise_var.double(), own, given))
+        actual = kernel(Observation(y, h, noise_var, own, given))
+        # Rounding errs by up to 1e-3 after four passes; a wrong term errs by about 1.
+        torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", DETECTORS)
 def test_kernels_stay_finite_on_singular_channels_without_noise(name, rng):
-    (y, h, noise_var, own), _ = problem(rng, 2, [4, 4], 60, 2000)
-    h[:, :, 1] = h[:, :, 0]
-    assert all(part.isfinite().all() for part in compiled(DETECTORS[name]())(y, h, noise_var, own))
+    seen, x = problem(rng, 2, [4, 4], 60, 2000)
+    seen.h[:, :, 1] = seen.h[:, :, 0]
+    for own in (seen, with_prior(seen, x, rng, 4)):
+        assert all(part.isfinite().all() for part in compiled(DETECTORS[name]())(own))
 
 
 def test_kernels_refuse_shapes_that_they_would_overrun(rng):
-    (y, h, noise_var, own), _ = problem(rng, 2, [4, 4], 10, 32)
-    with pytest.raises(ValueError, match="do not fit"):
-        compiled(LinearDetector())(y[..., :16], h, noise_var, own)
+    seen, _ = problem(rng, 2, [4, 4], 10, 32)
+    with pytest.raises(ValueError, match="does not fit"):
+        compiled(LinearDetector())(seen._replace(y=seen.y[..., :16]))
 
 
 @pytest.mark.parametrize("name", DETECTORS)
 def test_symbols_are_unbiased_and_their_variance_is_honest(name, rng):
-    arguments, x = problem(rng, 4, [4] * 4, 12, 20_000)
-    symbols, error_var, _ = compiled(DETECTORS[name]())(*arguments)
+    seen, x = problem(rng, 4, [4] * 4, 12, 20_000)
+    symbols, error_var, _ = compiled(DETECTORS[name]())(seen)
     assert (symbols * x.conj()).real.mean() == pytest.approx(1, abs=0.02)
     assert ((symbols - x).abs() ** 2 / error_var).mean() == pytest.approx(1, abs=0.15)
 
 
+def test_priors_help_and_are_not_repeated(rng):
+    seen, x = problem(rng, 4, [4] * 4, 6, 20_000)
+    detector, signs = compiled(load_weights().detector), bit_signs(x, seen.constellations)
+    helped = with_prior(seen, x, rng)
+    llr = detector(helped).llr
+    assert bit_cross_entropy(llr, signs) < 0.85 * bit_cross_entropy(detector(seen).llr, signs)
+    luck = torch.stack([(llr * signs).flatten(), (helped.prior * signs).flatten()])
+    assert torch.corrcoef(luck)[0, 1].abs() < 0.05
+
+
 def test_the_detectors_networks_and_their_complex_layers_matter(rng):
-    arguments, x = problem(rng, 4, [4] * 4, 16, 30_000)
+    seen, x = problem(rng, 4, [4] * 4, 16, 30_000)
     trained, without_mix = load_weights().detector, load_weights().detector
     for network in without_mix.networks:
         network.mix.weight.zero_()
     best, *others = (
-        error_rate(compiled(detector), arguments, x)
+        error_rate(compiled(detector), seen, x)
         for detector in (trained, without_mix, LearnedEpDetector(), LinearDetector())
     )
     assert best < 0.9 * min(others)

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from argand.errors import ArgandError
 from argand.io.weights import load_weights
 from argand.phy.estimation import KernelEstimator
 from argand.phy.least_squares import LeastSquaresEstimator
@@ -12,7 +10,6 @@ from argand.phy.ofdm import Demodulator
 from argand.receivers import load_receiver
 from argand.waveform import BurstWaveform, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
-from argand_sim.training import train
 from argand_sim.training.layouts import random_layout
 
 BURST = load_waveform("burst-2x2")
@@ -31,15 +28,16 @@ def error_db(estimator, y, h):
 @pytest.mark.parametrize("snr_db", [0, 15, 30])
 def test_the_network_and_its_imaginary_parts_matter(snr_db, rng):
     y, h = observe(BURST.layout, rng, 2, snr_db, name="tdl-b", doppler_hz=100)
-    trained, real_only = load_weights().spectrum, load_weights().spectrum
+    trained, real_only = load_weights().estimator, load_weights().estimator
     for weight in real_only.parameters():
         if weight.is_complex():
             weight.imag.zero_()
-    best, stripped, broad = (
-        error_db(KernelEstimator(BURST.layout, n), y, h) for n in (trained, real_only, None)
+    best, stripped, fitted, broad = (
+        error_db(KernelEstimator(BURST.layout, *own), y, h)
+        for own in ([trained], [real_only], [None], [None, 0])
     )
     assert best < stripped - 0.2
-    assert best < broad - 2
+    assert best < fitted < broad - 1
     assert broad < error_db(LeastSquaresEstimator(BURST.layout), y, h) - 2
 
 
@@ -47,7 +45,7 @@ def test_the_network_and_its_imaginary_parts_matter(snr_db, rng):
 def test_any_layout_gets_an_estimate_with_an_honest_variance(seed, rng):
     layout = random_layout(np.random.default_rng(1000 + seed))
     y, h = observe(layout, rng, 4, 20, name="tdl-c", delay_spread_s=20e-9, doppler_hz=20)
-    estimate = KernelEstimator(layout, load_weights().spectrum)(y)
+    estimate = KernelEstimator(layout, load_weights().estimator)(y)
     noise = estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
     error = (estimate.h - h).abs().square().mean()
     assert noise.mean() == pytest.approx(0.01, rel=0.15)
@@ -76,7 +74,7 @@ def test_a_wide_band_has_no_seams_between_its_tiles(rng):
         data_symbols=4,
     ).layout
     y, h = observe(layout, rng, 2, 30, frames=8, name="tdl-a", delay_spread_s=500e-9)
-    estimator = KernelEstimator(layout, load_weights().spectrum)
+    estimator = KernelEstimator(layout, load_weights().estimator)
     assert len(estimator.regression.basis.tile_bins) > 4
     assert (estimator(y).h - h).abs().square().mean((0, 1, 2, 3))[4:-4].max() < 1e-3
 
@@ -92,35 +90,16 @@ def test_coloured_noise_is_measured(rng):
     torch.testing.assert_close(measured, expected, rtol=0.05, atol=0)
 
 
-@pytest.mark.parametrize("name", ["neural", "ls-lmmse"])
+@pytest.mark.parametrize("name", ["neural", "ls-lmmse", "kernel-ep"])
 def test_no_stage_makes_a_tensor_on_the_wrong_device(name):
     """Fake tensors on the meta device refuse to mix with the CPU's, as a GPU's would."""
-    receiver, demodulator = load_receiver(name, BURST, "meta"), Demodulator(BURST.layout).to("meta")
+    uncoded = BurstWaveform(streams=2, modulation="qam16", code_rate=1, sample_rate_hz=1e7)
+    receiver, demodulator = (
+        load_receiver(name, uncoded, "meta"),
+        Demodulator(BURST.layout).to("meta"),
+    )
     with FakeTensorMode(allow_non_fake_inputs=True):
         frames = torch.empty(3, 4, demodulator.span_samples, dtype=torch.cfloat, device="meta")
         result = receiver(demodulator(frames, torch.empty(3, device="meta"))[0])
     assert result.llr.shape == (3, BURST.layout.data_elements, 2, 4)
     assert result.llr.device.type == "meta"
-
-
-def test_training_lowers_the_loss_and_its_weights_load(tmp_path, monkeypatch):
-    monkeypatch.setattr("argand_sim.training.tasks._LAYOUTS", 2)
-    losses = []
-    train(tmp_path / "w.safetensors", 60, 1, lambda _, step: losses.append(step[0]))
-    assert np.mean(losses[-20:]) < np.mean(losses[:20])
-    detector = load_receiver(str(tmp_path / "w.safetensors"), BURST, "meta").detector
-    assert detector.networks[0].mix.weight.is_complex()
-
-
-@pytest.mark.parametrize(
-    ("metadata", "cause"),
-    [
-        ({}, "not hold Argand"),
-        ({"argand_weights": "9"}, "format 9"),
-        ({"argand_weights": "1"}, "missing"),
-    ],
-)
-def test_foreign_weights_are_refused(tmp_path, metadata, cause):
-    save_file({"x": torch.ones(1)}, tmp_path / "w.safetensors", {"by": "somebody", **metadata})
-    with pytest.raises(ArgandError, match=cause):
-        load_weights(tmp_path / "w.safetensors")

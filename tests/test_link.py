@@ -152,10 +152,11 @@ def test_the_blind_receiver_is_within_a_fifth_of_a_decibel_of_theory_in_awgn(mod
     [("burst-1x1", "tdl-b", 18), ("burst-2x2", "tdl-a", 16), ("burst-4x4", "tdl-c", 14)],
 )
 def test_neural_beats_ls_lmmse_with_one_and_a_half_decibels_less(name, profile, snr_db):
-    waveform, model = (
-        load_waveform(name),
-        ChannelModel(name=profile, delay_spread_s=150e-9, doppler_hz=60),
-    )
+    waveform = load_waveform(name)
+    model = ChannelModel(name=profile, delay_spread_s=150e-9, doppler_hz=60)
+    # Uncoded, so that no decoder helps.
+    rate_hz = waveform.sample_rate_hz
+    waveform = GridWaveform(layout=waveform.layout, modulation="qam16", sample_rate_hz=rate_hz)
     neural, classical = (
         error_rate(
             waveform,

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sionna.phy.mapping import qam
 from sionna.phy.nr.utils import generate_prng_seq
 
 from argand.errors import ArgandError
+from argand.kernels import compiled
+from argand.phy.decoding import UserDecoder
 from argand.waveform import BurstWaveform, Constellation, load_waveform, preset_names
 from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
 from argand.waveform.constellation import MODULATIONS
@@ -31,35 +34,43 @@ def test_gold_sequence_equals_sionnas(seed):
     assert (gold_bits(seed, 777) == generate_prng_seq(777, seed)).all()
 
 
-@settings(max_examples=25)
+def decode(waveform, llr):
+    by_stream = torch.from_numpy(llr).float().movedim(1, -1)
+    words = [compiled(UserDecoder(user))(by_stream).words.numpy() for user in waveform.coded]
+    return [users[0] for users in waveform.decode(llr, words)]
+
+
+@settings(max_examples=40)
 @given(
     st.integers(1, 8),
     st.sampled_from(list(MODULATIONS)),
-    st.binary(max_size=100),
+    st.sampled_from([0.1, 0.3, 0.67, 0.92, 1]),
+    st.binary(max_size=20),
     st.integers(0, 2**17),
 )
-def test_bursts_decode_to_what_was_encoded(streams, modulation, payload, number):
+def test_bursts_decode_to_what_was_encoded(streams, modulation, rate, payload, number):
     waveform = BurstWaveform(
-        streams=streams, modulation=modulation, sample_rate_hz=1e6, data_symbols=9
+        streams=streams, modulation=modulation, code_rate=rate, sample_rate_hz=1e6, data_symbols=19
     )
-    (result,) = waveform.decode(certain_llr(waveform, waveform.encode([payload], number)))
+    (result,) = decode(waveform, 8 * certain_llr(waveform, waveform.encode([payload], number)))
     assert (result.data, result.crc_ok, result.frame) == (payload, True, number % 2**16)
 
 
 def test_header_survives_errors_that_the_payload_does_not():
     waveform, rng = load_waveform("burst-1x1"), np.random.default_rng(0)
     llr = certain_llr(waveform, waveform.encode([bytes(100)] * 20))
-    results = waveform.decode(llr * np.where(rng.random(llr.shape) < 0.2, -1, 1))
+    results = decode(waveform, llr * np.where(rng.random(llr.shape) < 0.2, -1, 1))
     assert [(r.frame, len(r.data), r.crc_ok) for r in results] == [
         (n, 100, False) for n in range(20)
     ]
-    assert not any(r.crc_ok for r in waveform.decode(rng.standard_normal(llr.shape)))
+    assert not any(r.crc_ok for r in decode(waveform, rng.standard_normal(llr.shape)))
 
 
 @pytest.mark.parametrize("name", preset_names())
 def test_even_constant_payloads_stay_within_a_dacs_range(name):
     waveform = load_waveform(name)
-    samples = waveform.transmit([bytes([fill]) * waveform.payload_bytes for fill in (0, 255) * 40])
+    payloads = [bytes([fill]) * waveform.payload_bytes for fill in (0, 255) * 40]
+    samples = np.stack(waveform.transmit(payloads))
     assert abs(samples).max() <= PEAK_LEVEL + 1e-6
     assert samples.std() == pytest.approx(RMS_LEVEL, rel=0.05)
 
@@ -90,6 +101,7 @@ def test_a_file_from_a_windows_editor_loads(tmp_path):
         (BURST.replace("streams = 2", ""), "streams is missing"),
         (BURST.replace("burst", "wifi"), "kind must be one of"),
         (BURST + "data_symbols = 1", "no room"),
+        (BURST + "code_rate = 0.97", "code_rate"),
         ("kind = ", "not TOML"),
         (BURST.replace("burst", "grid").replace("streams = 2", 'layout = "x.npz"'), "x.npz"),
     ],

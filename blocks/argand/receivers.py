@@ -13,9 +13,12 @@ from argand.phy.detection import LinearDetector
 from argand.phy.ep import LearnedEpDetector
 from argand.phy.estimation import KernelEstimator
 from argand.phy.least_squares import LeastSquaresEstimator
+from argand.phy.networks import Classes
 from argand.phy.receiver import Receiver
 from argand.phy.search_detection import KBestDetector, MaximumLikelihoodDetector
 from argand.waveform import Waveform
+
+CODED_ROUNDS = 8
 
 
 def choose_device(name: str) -> torch.device:
@@ -25,14 +28,26 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "cpu", rounds: int | None = None) -> Receiver:
-    """`neural`, `ESTIMATOR-DETECTOR`, or the neural receiver with a .safetensors file's weights."""
+def load_receiver(
+    name: str,
+    waveform: Waveform,
+    device: torch.device | str = "cpu",
+    *,
+    rounds: int | None = None,
+    own: Classes | None = None,
+) -> Receiver:
+    """`neural`, `ESTIMATOR-DETECTOR`, or the networks of a .safetensors file.
+
+    Args:
+        rounds: the most further rounds. By default a pair of names takes none.
+        own: the user's classes that the file names.
+    """
     layout, own_weights = waveform.layout, name.endswith(".safetensors")
-    networks = load_weights(Path(name) if own_weights else SHIPPED)
+    networks = load_weights(Path(name) if own_weights else SHIPPED, own)
     estimators: dict[str, Callable[[], nn.Module]] = {
         "ls": lambda: LeastSquaresEstimator(layout),
         "kernel": lambda: KernelEstimator(layout, None),
-        "neural": lambda: KernelEstimator(layout, networks.spectrum),
+        "neural": lambda: networks.estimator_for(layout),
     }
     detectors: dict[str, Callable[[], nn.Module]] = {
         "zf": lambda: LinearDetector(zero_forcing=True),
@@ -46,10 +61,13 @@ def load_receiver(name: str, waveform: Waveform, device: torch.device | str = "c
     first, _, second = ("neural-neural" if whole else name).partition("-")
     if first not in estimators or second not in detectors:
         raise ArgandError(
-            f"the receiver must be neural, a .safetensors file, or an estimator ({', '.join(estimators)}) "
-            f"and a detector ({', '.join(detectors)}) as in ls-lmmse, got {name!r}"
+            "the receiver must be neural, a .safetensors file, or an estimator "
+            f"({', '.join(estimators)}) and a detector ({', '.join(detectors)}) "
+            f"as in ls-lmmse, got {name!r}"
         )
     if rounds is None:
-        rounds = (6 if waveform.coded else 1) * whole
-    receiver = Receiver(waveform, estimators[first](), detectors[second](), rounds).to(device)
+        rounds = (CODED_ROUNDS if waveform.coded else 1) * whole
+    receiver = (
+        Receiver(waveform, estimators[first](), detectors[second](), rounds).to(device).eval()
+    )
     return compiled(receiver) if torch.device(device).type == "cpu" else receiver

@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 from argand.errors import ArgandError
-from argand.io.outputs import check_outputs
+from argand.io.outputs import check_outputs, check_picture
 from argand.io.zmq_source import ZmqSource
 from argand.receivers import load_receiver
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
@@ -35,8 +35,7 @@ class _Inbox(Block):
 
 
 def run_demo(message: str, plot: Path, snr_db: float) -> None:
-    if plot.suffix not in (".png", ".pdf", ".svg"):
-        raise ArgandError(f"the plot {plot} must end in .png, .pdf or .svg")
+    check_picture(plot)
     check_outputs([plot], [], force=True)
     torch.set_num_threads(1)
     waveform, text = load_waveform(_WAVEFORM), message.encode(errors="surrogateescape")

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -67,3 +68,12 @@ SendTags = Annotated[
 ]
 Paced = Annotated[bool, Option("--paced/--flat-out", help="For a URL: keep to the sample rate.")]
 Gap = Annotated[int | None, Option(help="Silence after each frame. [default: 256; none in NR]")]
+
+DeviceName = Annotated[Device, Option(help="auto takes the GPU if there is one.")]
+Rounds = Annotated[
+    int | None,
+    Option(min=0, max=50, help="The most further rounds. [default: 8; 1 uncoded; 0 for a pair]"),
+]
+Code = Annotated[
+    Path | None, Option(metavar="FILE.py", help="Run this, for networks that you have written.")
+]

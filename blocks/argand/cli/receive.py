@@ -31,12 +31,13 @@ def receive(
     receiver: Annotated[
         str,
         Option(
-            help="neural, a .safetensors file, or ESTIMATOR-DETECTOR from ls, kernel or neural and zf, lmmse, ep, kbest, ml or neural."
+            help="neural, a .safetensors file, or a pair such as ls-lmmse: "
+            "ls, kernel or neural, and then zf, lmmse, ep, kbest, ml or neural."
         ),
     ] = "neural",
-    device: Annotated[
-        options.Device, Option(help="auto takes the GPU if there is one.")
-    ] = options.Device.auto,
+    rounds: options.Rounds = None,
+    code: options.Code = None,
+    device: options.DeviceName = options.Device.auto,
     threads: Annotated[int, Option(min=1, max=256, help="PyTorch threads for each stage.")] = 1,
     socket: options.Socket = options.InSocket.sub,
     antennas: options.Antennas = None,
@@ -101,18 +102,20 @@ def receive(
     if payloads:
         packet_sinks.append(PayloadSink(None if payloads == "-" else Path(payloads)))
     written = [path for sink in symbol_sinks + packet_sinks for path in sink.files]
-    check_outputs(written, [*air.files, *link.files, Path(receiver)], force)
+    check_outputs(written, [*air.files, *link.files, Path(receiver), *filter(None, [code])], force)
 
     # Everything that can be wrong has been checked before these imports, which take seconds.
     import torch
 
+    from argand.io.weights import load_classes
     from argand.receivers import choose_device, load_receiver
     from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 
     torch.set_num_threads(threads)
     place = choose_device(device)
-    equaliser, deframer = Equaliser(load_receiver(receiver, link, place)), Deframer(link)
-    equaliser.warm_up(air.antennas)
+    model = load_receiver(receiver, link, place, rounds=rounds, own=load_classes(code))
+    model.warm_up(air.antennas)
+    equaliser, deframer = Equaliser(model), Deframer(link)
     sample_meter, packet_meter = SampleMeter(), PacketMeter()
     graph = Flowgraph(air.source)
     graph.connect(air.source, sample_meter)

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -12,6 +14,15 @@ from argand.stream.meters import PacketMeter, SampleMeter
 
 _REFRESH_S = 0.25
 _LOG_PERIOD_S = 5.0  # between lines, when standard error is not a terminal
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances a bar on standard error, where that is a terminal."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=total)
+        yield lambda amount: progress.advance(task, amount)
 
 
 def describe(samples: SampleMeter, packets: PacketMeter | None) -> str:

@@ -28,6 +28,11 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], force: bool) 
                 raise ArgandError(f"{path} exists; choose another name, or replace it with --force")
 
 
+def check_picture(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ArgandError(f"the plot {path} must end in .png, .pdf or .svg")
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """Write so that a crash leaves either the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")

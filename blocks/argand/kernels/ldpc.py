@@ -6,6 +6,7 @@ the other of two buffers, as later lanes still have to read the first.
 """
 
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import numba
@@ -19,7 +20,8 @@ from argand.phy.ldpc import KNEES, MESSAGE_LIMIT
 _DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 19)  # of the rows of both base graphs
 
 
-def _box_plus(weak: Bytes, strong: Bytes) -> Bytes:
+def _box_plus(a: Bytes, b: Bytes) -> Bytes:
+    weak, strong = a.min(b), a.max(b)
     near, far = (
         reduce(Bytes.plus, (x.like(knee).excess_over(x) for knee in KNEES))
         for x in (strong.excess_over(weak), strong.plus(weak))
@@ -30,13 +32,9 @@ def _box_plus(weak: Bytes, strong: Bytes) -> Bytes:
 def _checks(inputs: list[Bytes]) -> list[Bytes]:
     """What WIDTH checks send back to each of their inputs."""
     sizes = [abs(value) for value in inputs]
-    first = second = third = inputs[0].like(255)
-    for size in sizes:
-        first, size = first.min(size), first.max(size)
-        second, size = second.min(size), second.max(size)
-        third = third.min(size)
-    to_weakest = _box_plus(second, third)
-    to_others = _box_plus(first.min(to_weakest), first.max(to_weakest))
+    weakest = list(accumulate(sizes, Bytes.min))
+    first, to_weakest = weakest[-1], reduce(_box_plus, map(Bytes.max, sizes[1:], weakest))
+    to_others = _box_plus(first, to_weakest)
     parity = reduce(Bytes.__xor__, inputs)
     signed = [size.min(MESSAGE_LIMIT).negated_where(parity) for size in (to_weakest, to_others)]
     return [
@@ -83,17 +81,15 @@ def _update_layer(
                     state, [builder.add(messages_at, builder.mul(lane, number(count)))]
                 )
                 slots = [builder.gep(own, [number(e * WIDTH)]) for e in range(count)]
-                inputs = [
-                    Bytes.load(builder, builder.gep(base, [source])) - Bytes.load(builder, slot)
-                    for source, slot in zip(sources, slots, strict=True)
-                ]
-                for value, message, slot, target in zip(
-                    inputs, _checks(inputs), slots, targets, strict=True
-                ):
-                    posterior = value + message
-                    (posterior - value).store(slot)
+                places = [builder.gep(base, [source]) for source in sources]
+                pairs = list(zip(places, slots, strict=True))
+                inputs = [Bytes.load(builder, at) - Bytes.load(builder, slot) for at, slot in pairs]
+                for (at, slot), new, target in zip(pairs, _checks(inputs), targets, strict=True):
+                    before, old = Bytes.load(builder, at), Bytes.load(builder, slot)
+                    after = before + (new - old)
+                    (old + (after - before)).store(slot)
                     for copy in (base, again):
-                        posterior.store(builder.gep(copy, [target]))
+                        after.store(builder.gep(copy, [target]))
             builder.branch(done)
         builder.position_at_end(done)
 

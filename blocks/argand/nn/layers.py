@@ -1,57 +1,89 @@
-"""Complex layers without a bias, so that each is phase-equivariant: f(cz) = c f(z) for |c| = 1."""
+"""Complex linear maps.
 
-import math
+They have no bias unless asked, so that each is phase-equivariant: f(cz) = c f(z) for |c| = 1.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-def power(z: Tensor) -> Tensor:
-    """|z|^2, without the square root of `abs`."""
-    return z.real.square() + z.imag.square()
+from argand.nn.init import complex_normal_
+from argand.nn.stacking import Stacked, block_matrix, stack, unstack
 
 
-def _weight(outputs: int, *inputs: int) -> nn.Parameter:
-    """Circular Gaussian weights that keep the power of a white input."""
-    return nn.Parameter(
-        torch.randn(outputs, *inputs, dtype=torch.cfloat) / math.prod(inputs) ** 0.5
-    )
+class _ComplexMap(nn.Module):
+    def __init__(self, shape: tuple[int, ...], bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(complex_normal_(torch.empty(shape, dtype=torch.cfloat)))
+        self.bias = nn.Parameter(torch.zeros(shape[0], dtype=torch.cfloat)) if bias else None
+
+    def _real_bias(self) -> Tensor | None:
+        return None if self.bias is None else stack(self.bias, 0)
+
+    def _loaded(self, real: nn.Module, dim: int) -> Stacked:
+        values = {"weight": block_matrix(self.weight), "bias": self._real_bias()}
+        real.load_state_dict(
+            {k: v.detach() for k, v in values.items() if v is not None}, assign=True
+        )
+        return Stacked(real, dim)
 
 
-class ComplexLinear(nn.Module):
+class ComplexLinear(_ComplexMap):
     """[..., inputs] -> [..., outputs]"""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = _weight(outputs, inputs)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__((outputs, inputs), bias)
 
     def forward(self, z: Tensor) -> Tensor:
-        return functional.linear(z, self.weight)
+        return functional.linear(z, self.weight, self.bias)
+
+    def to_real(self) -> Stacked:
+        """The same map as a real layer, whose weights are twice as many and free to differ."""
+        outputs, inputs = self.weight.shape
+        return self._loaded(nn.Linear(2 * inputs, 2 * outputs, self.bias is not None), -1)
 
 
-class ComplexConv1d(nn.Module):
-    """[batch, inputs, length] -> [batch, outputs, length], with zeros beyond both ends."""
+class _ComplexConv(_ComplexMap):
+    """`padding` is "same" unless given. Other `options` are `stride` and `dilation`."""
 
-    def __init__(self, inputs: int, outputs: int, width: int) -> None:
-        super().__init__()
-        self.weight = _weight(outputs, inputs, width)
+    _axes: ClassVar[int]
+    _real: ClassVar[Callable[..., nn.Module]]
+    _convolve: ClassVar[Callable[..., Tensor]]
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int | tuple[int, ...],
+        bias: bool = False,
+        **options: Any,
+    ) -> None:
+        sizes = (size,) * self._axes if isinstance(size, int) else size
+        super().__init__((outputs, inputs, *sizes), bias)
+        self.options = {"padding": "same"} | options
 
     def forward(self, z: Tensor) -> Tensor:
-        # One real convolution with the block matrix [[a, -b], [b, a]]; PyTorch's own takes three.
-        a, b = self.weight.real, self.weight.imag
-        block = torch.cat([torch.cat([a, -b], 1), torch.cat([b, a], 1)])
-        out = functional.conv1d(torch.cat([z.real, z.imag], 1), block, padding="same")
-        return torch.complex(*out.chunk(2, 1))
+        # One real convolution with the block matrix; PyTorch's own complex one takes three.
+        weight, bias = block_matrix(self.weight), self._real_bias()
+        return unstack(type(self)._convolve(stack(z), weight, bias, **self.options))
+
+    def to_real(self) -> Stacked:
+        """The same map as a real layer, whose weights are twice as many and free to differ."""
+        outputs, inputs, *sizes = self.weight.shape
+        options = self.options | {"bias": self.bias is not None}
+        return self._loaded(type(self)._real(2 * inputs, 2 * outputs, sizes, **options), 1)
 
 
-class ModReLU(nn.Module):
-    """Shrink each magnitude by its channel's threshold and keep the phase: [batch, channel, ...]."""
+class ComplexConv1d(_ComplexConv):
+    """[batch, inputs, length] -> [batch, outputs, length]"""
 
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.threshold = nn.Parameter(torch.full((channels,), 0.1))
+    _axes, _real, _convolve = 1, nn.Conv1d, functional.conv1d
 
-    def forward(self, z: Tensor) -> Tensor:
-        threshold = self.threshold.abs().view(-1, *[1] * (z.ndim - 2))
-        return z * functional.relu(1 - threshold * (power(z) + 1e-12).rsqrt())
+
+class ComplexConv2d(_ComplexConv):
+    """[batch, inputs, height, width] -> [batch, outputs, height, width]"""
+
+    _axes, _real, _convolve = 2, nn.Conv2d, functional.conv2d

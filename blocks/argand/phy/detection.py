@@ -48,12 +48,14 @@ class Detection(NamedTuple):
     llr: Tensor
 
     @classmethod
-    def of(cls, symbols: Tensor, error_var: Tensor, seen: Observation) -> "Detection":
+    def of(
+        cls, symbols: Tensor, error_var: Tensor, constellations: Sequence[Constellation]
+    ) -> "Detection":
         """Add max-log soft bits to symbols whose errors are circular and Gaussian."""
-        unit = units(seen.constellations, symbols)
+        unit = units(constellations, symbols)
         amplitude = torch.stack([symbols.real / unit, symbols.imag / unit], 2)
         precision = (2 * unit**2 / error_var)[:, :, None]
-        return cls(symbols, error_var, max_log_llr(amplitude, precision, seen.constellations))
+        return cls(symbols, error_var, max_log_llr(amplitude, precision, constellations))
 
 
 def units(constellations: Sequence[Constellation], like: Tensor) -> Tensor:
@@ -97,4 +99,4 @@ class LinearDetector(nn.Module):
         information = 1 / covariance.diagonal(dim1=-2, dim2=-1).real
         sinr = (information - self.ridge).clamp(min=MIN_INFORMATION)
         symbols = (covariance @ matched[..., None])[..., 0] * (information / sinr)
-        return Detection.of(symbols.mT, 1 / sinr.mT, seen)
+        return Detection.of(symbols.mT, 1 / sinr.mT, seen.constellations)

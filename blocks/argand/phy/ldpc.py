@@ -1,8 +1,11 @@
 """Layered LDPC decoding in 8-bit fixed point, which its compiled twin matches bit for bit.
 
-A check sends each bit the box-plus of its other inputs. Only the three weakest inputs matter much,
-so only they are combined, with a piecewise-linear form of log(1 + exp(-x)).
+A check sends its weakest bit the box-plus of all other inputs, and every other bit the box-plus of
+all inputs (Jones and others' approximate min*). Cheaper rules decode nearly as well, but overstate
+what a failed word knows, which misleads a further round.
 """
+
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +19,23 @@ MESSAGE_LIMIT = 63
 CHANNEL_LIMIT = 60
 """Below MESSAGE_LIMIT, so that one check can overturn a parity bit that has no other."""
 KNEES = (22, 6)  # log(1 + exp(-x)) is about (max(22 - x, 0) + max(6 - x, 0)) / 4, in steps
-MAX_ITERATIONS = 25
+MAX_ITERATIONS = 20
 
 
-def _box_plus(weak: Tensor, strong: Tensor) -> Tensor:
-    """The reliability of the parity of two bits, for 0 <= weak <= strong."""
-    near, far = (
-        sum((knee - x).clamp(min=0) for knee in KNEES) for x in (strong - weak, strong + weak)
-    )
-    return (weak - ((near - far + 1) >> 2)).clamp(min=0)
+def _box_plus(a: Tensor, b: Tensor) -> Tensor:
+    """The reliability of the parity of two bits, from theirs."""
+    near, far = (sum((knee - x).clamp(min=0) for knee in KNEES) for x in ((a - b).abs(), a + b))
+    return (a.minimum(b) - ((near - far + 1) >> 2)).clamp(min=0)
+
+
+def _checks(inputs: Tensor) -> Tensor:
+    """What each check sends back to its inputs [word, edge, check]."""
+    sizes = inputs.abs()
+    weakest = sizes.cummin(1).values
+    rest = reduce(_box_plus, sizes[:, 1:].maximum(weakest[:, :-1]).split(1, 1))
+    weakest, negative = weakest[:, -1:], inputs < 0
+    sizes = torch.where(sizes == weakest, rest, _box_plus(weakest, rest)).clamp(max=MESSAGE_LIMIT)
+    return sizes.where(negative == (negative.sum(1, keepdim=True) % 2 == 1), -sizes)
 
 
 class LdpcDecoder(nn.Module):
@@ -52,16 +63,10 @@ class LdpcDecoder(nn.Module):
         messages = [posterior.new_zeros(len(llr), *bits.shape) for bits in layers]
         for _ in range(self.iterations):
             for bits, message in zip(layers, messages, strict=True):
-                inputs = (posterior[:, bits] - message).clamp(-LIMIT - 1, LIMIT)
-                size = inputs.abs()
-                first, second, third = size.topk(3, 1, largest=False).values.split(1, 1)
-                to_weakest = _box_plus(second, third)
-                to_others = _box_plus(first.minimum(to_weakest), first.maximum(to_weakest))
-                size = torch.where(size == first, to_weakest, to_others).clamp(max=MESSAGE_LIMIT)
-                negative = inputs < 0
-                flip = negative ^ (negative.sum(1, keepdim=True) % 2 == 1)
-                posterior[:, bits] = (inputs + size.where(~flip, -size)).clamp(-LIMIT - 1, LIMIT)
-                message.copy_(posterior[:, bits] - inputs)
+                before = posterior[:, bits]
+                change = _checks((before - message).clamp(-LIMIT - 1, LIMIT)) - message
+                posterior[:, bits] = (before + change).clamp(-LIMIT - 1, LIMIT)
+                message += posterior[:, bits] - before
             result[active] = posterior.to(torch.int8)
             failed = [((posterior[:, bits] < 0).sum(1) % 2).any(1) for bits in layers]
             going = torch.stack(failed).any(0).nonzero()[:, 0]

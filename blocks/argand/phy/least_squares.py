@@ -34,7 +34,9 @@ def _least_squares(
             choices = [_separating(vectors, order[:_NEIGHBOURS]) for order in orders]
         weights = np.concatenate([np.linalg.pinv(vectors[taken])[stream] for taken in choices])
         elements = flat[np.concatenate(choices)]
-        estimates.append((int(symbol[pilot]), int(position[pilot]), elements, weights / len(choices)))
+        estimates.append(
+            (int(symbol[pilot]), int(position[pilot]), elements, weights / len(choices))
+        )
     return estimates
 
 

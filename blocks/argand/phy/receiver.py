@@ -12,8 +12,7 @@ from argand.phy.fitting import Fit, Fitter
 from argand.waveform import Waveform
 
 _Parts = TypeVar("_Parts", bound=tuple[Any, ...])
-SCALE = 1.0
-PROGRESS = -1.0
+_PROGRESS = 0.003  # the least share of the decoder's doubt that a round must remove
 
 
 class Reception(NamedTuple):
@@ -84,24 +83,31 @@ class Receiver(nn.Module):
         words = [decoding.words for decoding in state.decodings]
         return Reception(symbols, error_var, llr, words, h, snr_db, rounds)
 
+    @torch.no_grad()
+    def warm_up(self, antennas: int) -> None:
+        """Run every stage, so that kernels compile now rather than while a live source waits."""
+        silence = self.fitter.known.new_zeros(1, antennas, *self.fitter.known.shape[1:])
+        llr = self(silence).llr.movedim(1, -1)
+        if self.rounds and self.decoders:
+            self.detector(self.fitter.observe(self.fitter(silence), llr))
+
     def _mend(self, state: _State, rounds: Tensor) -> None:
         """Update the failed frames in place, for as long as they make progress."""
         frames, own = torch.arange(len(rounds), device=rounds.device), state
-        certainty = torch.zeros(len(rounds), device=rounds.device)
+        bits = sum(len(decoder.places) for decoder in self.decoders)
+        doubt = torch.full((len(rounds),), float(bits), device=rounds.device)
         for _ in range(self.rounds):
             failed = ~torch.cat([decoding.right for decoding in own.decodings], 1).all(1)
             if not failed.any():
                 return
-            frames, own, certainty = _take((frames, own, certainty), failed)
+            frames, own, doubt = _take((frames, own, doubt), failed)
             prior = torch.zeros(own.detection.llr.shape, device=rounds.device)
             for decoder, decoding in zip(self.decoders, own.decodings, strict=True):
                 decoder.feed_back(decoding, prior)
-            prior *= SCALE
-            now = (prior / 2).tanh().square().mean((1, 2, 3))
-            hopeful = now > certainty + PROGRESS
-            if not hopeful.any():
+            left = bits - (prior / 2).tanh().square().sum((1, 2, 3))
+            if not (hopeful := left < (1 - _PROGRESS) * doubt).any():
                 return
-            frames, own, certainty, prior = _take((frames, own, now, prior), hopeful)
+            frames, own, doubt, prior = _take((frames, own, left, prior), hopeful)
             own = self._round(own, prior)
             _put(state, frames, own)
             rounds[frames] += 1

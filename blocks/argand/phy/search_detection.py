@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from argand.errors import ArgandError
-from argand.phy.detection import MIN_INFORMATION, Detection, Observation, real_normal_equations, units
+from argand.phy.detection import (
+    MIN_INFORMATION,
+    Detection,
+    Observation,
+    real_normal_equations,
+    units,
+)
 from argand.waveform import Constellation
 
 MAX_HYPOTHESES = 2**16

@@ -38,15 +38,6 @@ class Equaliser(Block):
             rounds=result.rounds.tolist(),
         )
 
-    def warm_up(self, antennas: int) -> None:
-        """Compile the kernels now, rather than while a live source waits."""
-        fitter = self.receiver.fitter
-        silence = fitter.known.new_zeros(1, antennas, *fitter.known.shape[1:])
-        with torch.inference_mode():
-            llr = self.receiver(silence).llr.movedim(1, -1)
-            if self.receiver.rounds and self.receiver.decoders:
-                self.receiver.detector(fitter.observe(fitter(silence), llr))
-
 
 class Deframer(Block):
     """Turns bits into packets, failed ones included."""

@@ -48,6 +48,7 @@ class Waveform(ABC):
         constellations: one for each stream.
         payload_bytes: the most that one frame carries.
         coded: what an LDPC decoder has to do for `decode`.
+        user_streams: how many of the streams each transmitter sends.
         schedule: None if frames may start at any time.
         files: those that the waveform was read from.
         unsupported: patterns of keys that ask for a feature which the kind lacks, and its name.
@@ -71,6 +72,7 @@ class Waveform(ABC):
         self.layout = layout
         self.constellations = tuple(constellations)
         self.coded: list[CodedUser] = []
+        self.user_streams = [layout.streams]
         self.sample_rate_hz = sample_rate_hz
         self.spacing_hz = sample_rate_hz / layout.fft_size
         if max_cfo_hz is None:
@@ -86,9 +88,9 @@ class Waveform(ABC):
     def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
         """Soft bits [frame, element, stream, bit], and each of `coded` decoded -> [frame][user]."""
 
-    def modulate(self, symbols: np.ndarray, first_frame: int) -> list[np.ndarray]:
-        """Data symbols -> each frame's samples [time, stream]."""
-        return list(self.layout.modulate(self.layout.fill(symbols)))
+    def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:
+        """Grids [frame, port, symbol, bin] on the layout -> each frame's samples [time, port]."""
+        return list(self.layout.modulate(grids))
 
     def bit_places(self) -> np.ndarray:
         """[element, stream, bit]: values for `CodedUser.places`."""
@@ -120,7 +122,8 @@ class Waveform(ABC):
 
     def transmit(self, payloads: Sequence[bytes], first_frame: int = 0) -> list[np.ndarray]:
         """One payload per frame -> each frame's samples [time, stream], never above PEAK_LEVEL."""
-        frames, gain = self.modulate(self.encode(payloads, first_frame), first_frame), self.gain
+        grids = self.layout.fill(self.encode(payloads, first_frame))
+        frames, gain = self.modulate(grids, first_frame), self.gain
         # Turning a rare peaky frame down is invisible to the receiver; clipping it would not be.
         return [frame * min(gain, PEAK_LEVEL / float(abs(frame).max())) for frame in frames]
 

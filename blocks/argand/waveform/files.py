@@ -5,6 +5,7 @@ import inspect
 import re
 import tomllib
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +43,28 @@ def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Wave
     if not path.is_file():
         presets = ", ".join(preset_names())
         raise ArgandError(f"waveform {name} is neither a file nor a preset ({presets})")
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise ArgandError(f"{path} is over 1 MiB, too large for a waveform file")
+    table = read_toml(path)
     try:
-        return _build(tomllib.loads(path.read_text("utf-8-sig")), path, sample_rate_hz)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ArgandError(f"{path} is not TOML in UTF-8: {error}") from None
+        return _build(table, path, sample_rate_hz)
     except ArgandError as error:
         raise ArgandError(f"{path}: {error}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ArgandError(f"{path} is over 1 MiB, too large for a file of settings")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ArgandError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def check_keys(table: dict[str, Any], known: Collection[str]) -> None:
+    for key in table:
+        if key not in known:
+            near = difflib.get_close_matches(key, known, 1)
+            hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
+            raise ArgandError(f"unknown key {key!r}; {hint}")
 
 
 def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> Waveform:
@@ -60,11 +75,8 @@ def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> W
     if sample_rate_hz and parameters["sample_rate_hz"].default is None:
         table.setdefault("sample_rate_hz", sample_rate_hz)
     _drop_unsupported(table, _KINDS[kind].unsupported)
+    check_keys(table, parameters)
     for key, value in table.items():
-        if key not in parameters:
-            near = difflib.get_close_matches(key, parameters, 1)
-            hint = f"did you mean {near[0]}?" if near else f"{kind} takes {', '.join(parameters)}"
-            raise ArgandError(f"unknown key {key!r}; {hint}")
         try:
             table[key] = msgspec.convert(
                 value, str if key == "layout" else parameters[key].annotation
@@ -84,13 +96,11 @@ def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> W
 
 
 def _drop_unsupported(table: dict[str, Any], features: dict[str, str]) -> None:
-    """Refuse a key that turns on a missing feature, here or in a user. One that turns it off may stay."""
+    """Refuse a key, here or in a user, that turns on a missing feature. It may turn one off."""
     for key, value in list(table.items()):
-        if feature := next(
-            (name for pattern, name in features.items() if re.search(pattern, key)), None
-        ):
+        if asked := [name for pattern, name in features.items() if re.search(pattern, key)]:
             if table.pop(key):
-                raise ArgandError(f"{feature} is not supported (the key {key})")
+                raise ArgandError(f"{asked[0]} is not supported (the key {key})")
         elif isinstance(value, list):
             for inner in value:
                 if isinstance(inner, dict):

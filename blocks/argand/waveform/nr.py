@@ -150,7 +150,7 @@ class NrWaveform(Waveform):
         super().__init__(layout, constellations, size * subcarrier_spacing_hz, max_cfo_hz)
         self.carrier_frequency_hz = carrier_frequency_hz
 
-        first_stream = 0
+        self.user_streams, first_stream = [len(own.dmrs_ports) for own in user], 0
         for own, (bits, rate) in zip(user, settings, strict=True):
             data_id = cell_id if own.data_scrambling_id is None else own.data_scrambling_id
             layers = len(own.dmrs_ports)
@@ -218,15 +218,14 @@ class NrWaveform(Waveform):
             users.append(list(map(Payload, payloads, right.all(1).tolist())))
         return [list(slot) for slot in zip(*users, strict=True)]
 
-    def modulate(self, symbols: np.ndarray, first_frame: int) -> list[np.ndarray]:
+    def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:
         assert self.schedule
         slots = []
-        for number, grid in enumerate(self.layout.fill(symbols), first_frame):
+        for number, grid in enumerate(grids.copy(), first_frame):
             number %= len(self._prefixes)
             grid[..., self.layout.band] *= self.schedule.turns[number]
-            slots.append(
-                replace(self.layout, prefix_samples=self._prefixes[number]).modulate(grid[None])[0]
-            )
+            layout = replace(self.layout, prefix_samples=self._prefixes[number])
+            slots.append(layout.modulate(grid[None])[0])
         return slots
 
 

@@ -1,5 +1,1 @@
-"""Training of the `neural` receiver's two networks, straight from the simulator."""
-
-from argand_sim.training.loop import train
-
-__all__ = ["train"]
+"""Training of a receiver's networks. docs/training.md is the guide."""

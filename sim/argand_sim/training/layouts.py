@@ -17,7 +17,12 @@ def random_layout(rng: np.random.Generator) -> FrameLayout:
         )
 
     if style == "slot":
-        fft_size, prefix, symbols, bins = 512, 36, 14, 12 * int(rng.choice([2, 4, 8, 12, 16, 24]))
+        fft_size, prefix, symbols, bins = (
+            512,
+            36,
+            14,
+            12 * int(rng.choice([1, 3, 6, 10, 15, 19, 24])),
+        )
     else:
         fft_size = int(rng.choice([64, 128]))
         prefix, symbols = fft_size // int(rng.choice([4, 8])), int(rng.integers(12, 32))

@@ -1,50 +1,140 @@
-"""The optimisation loop."""
+"""The optimisation loop, with validation and checkpoints."""
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
+import numpy as np
 import torch
+from torch import Tensor
 
-from argand.io.weights import save_weights
+from argand.errors import ArgandError
+from argand.io.weights import read_tensors, write_tensors
 from argand.phy.networks import Networks
-from argand_sim.training.tasks import DetectorTask, EstimatorTask
+from argand_sim.training.material import Material
 
-_CHECKPOINT_STEPS = 500
+_VERSION_KEY, _VERSION = "argand_checkpoint", "1"
 _WARM_UP_STEPS = 100
+_REPORTS, _MOST_STEPS_UNREPORTED = 10, 500
+_VALIDATION_BATCHES = 24
+_DETECTOR_SPEED = 2.5  # its learning rate over the estimator's
 
 
-def train(output: Path, steps: int, seed: int, report: Callable[[int, list[float]], None]) -> None:
-    """Train both networks side by side from scratch, saving them to `output` as they improve.
+class Plan(NamedTuple):
+    """All that a run's result depends on, beside its design. `parts` names what is trained."""
 
-    `report` gets each step's number and losses.
-    """
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        networks = Networks()
-    rng = torch.Generator().manual_seed(seed)
-    tasks: list[EstimatorTask | DetectorTask]
-    tasks = [EstimatorTask(networks.spectrum, seed), DetectorTask(networks.detector)]
-    optimiser = torch.optim.Adam(
-        [{"params": task.network.parameters(), "lr": task.learning_rate} for task in tasks]
-    )
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser,
-        lambda step: min((step + 1) / _WARM_UP_STEPS, 0.5 + 0.5 * math.cos(math.pi * step / steps)),
-    )
-    for step in range(1, steps + 1):
-        optimiser.zero_grad()
-        losses = [task.loss(rng) for task in tasks]
-        for task, loss in zip(tasks, losses, strict=True):
-            loss.backward()
-            if not torch.nn.utils.clip_grad_norm_(task.network.parameters(), 0.5).isfinite():
-                task.network.zero_grad()
-        optimiser.step()
-        schedule.step()
-        report(step, [loss.item() for loss in losses])
-        if step % _CHECKPOINT_STEPS == 0 or step == steps:
-            recipe = {
-                "command": f"argand train --steps {steps} --seed {seed}",
-                "steps_done": str(step),
-            }
-            save_weights(networks, output, recipe)
+    data: list[str]
+    parts: list[str]
+    steps: int
+    seed: int
+    learning_rate: float
+    start: str | None
+
+
+class Report(NamedTuple):
+    """Mean losses of each part: in training since the last report, and in validation."""
+
+    step: int
+    training: dict[str, float]
+    validation: dict[str, float]
+
+
+class Trainer:
+    """Adam under a cosine schedule. Each step's randomness follows from the seed and its number."""
+
+    def __init__(self, networks: Networks, material: Material, plan: Plan) -> None:
+        self.networks, self.material, self.plan = networks, material, plan
+        self.history: list[Report] = []
+        self.parts = {name: networks.get_submodule(name) for name in plan.parts}
+        networks.requires_grad_(False).eval()
+        for name, part in self.parts.items():
+            if not list(part.requires_grad_(True).parameters()):
+                raise ArgandError(f"the {name} has no parameters to train")
+        self.optimiser = torch.optim.Adam([{"params": p.parameters()} for p in self.parts.values()])
+
+    def run(self) -> Iterator[Report]:
+        """Go on from the last report, and pause at each new one."""
+        plan, recent = self.plan, []
+        every = min(_MOST_STEPS_UNREPORTED, max(1, plan.steps // _REPORTS))
+        if not self.history:
+            self.history.append(Report(0, {}, self._validate()))
+            yield self.history[-1]
+        for step in range(self.history[-1].step + 1, plan.steps + 1):
+            recent.append(self._step(step))
+            if step % every == 0 or step == plan.steps:
+                means = dict(zip(self.parts, np.mean(recent, 0).tolist(), strict=True))
+                self.history.append(Report(step, means, self._validate()))
+                recent.clear()
+                yield self.history[-1]
+
+    def save(self, path: Path) -> None:
+        tensors = {f"weights.{name}": own for name, own in self.networks.state_dict().items()}
+        for number, state in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"adam.{number}.{name}": own for name, own in state.items()}
+        about = {"run": self._identity(), "history": json.dumps(self.history)}
+        write_tensors(path, tensors, {_VERSION_KEY: _VERSION, **about})
+
+    def resume(self, path: Path) -> None:
+        tensors, about = read_tensors(path)
+        if about.get(_VERSION_KEY) != _VERSION:
+            raise ArgandError(f"{path} is not a checkpoint that this Argand reads")
+        if about["run"] != self._identity():
+            raise ArgandError(f"{path} is from a run with other settings: {about['run']}")
+        weights, adam = {}, self.optimiser.state_dict()
+        for key, value in tensors.items():
+            kind, name = key.split(".", 1)
+            if kind == "weights":
+                weights[name] = value
+            else:
+                number, name = name.split(".")
+                adam["state"].setdefault(int(number), {})[name] = value
+        self.networks.load_state_dict(weights)
+        self.optimiser.load_state_dict(adam)
+        self.history = [Report(*report) for report in json.loads(about["history"])]
+
+    def _identity(self) -> str:
+        return json.dumps(msgspec.structs.asdict(self.networks.design) | self.plan._asdict())
+
+    def _loss(self, part: str, number: int, held_out: bool) -> Tensor:
+        entropy = [self.plan.seed, number, held_out, part == "detector"]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        self.parts[part].train(not held_out)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed + 1)  # for a user's network that has dropout
+            loss = getattr(self.material, f"{part}_loss")(
+                torch.Generator().manual_seed(seed), held_out
+            )
+        self.parts[part].eval()
+        return loss
+
+    def _step(self, step: int) -> list[float]:
+        share = min(
+            step / _WARM_UP_STEPS, 0.5 + 0.5 * math.cos(math.pi * (step - 1) / self.plan.steps)
+        )
+        losses = []
+        self.optimiser.zero_grad()
+        for (name, part), group in zip(
+            self.parts.items(), self.optimiser.param_groups, strict=True
+        ):
+            group["lr"] = (
+                share * self.plan.learning_rate * (_DETECTOR_SPEED if name == "detector" else 1)
+            )
+            loss = self._loss(name, step, held_out=False)
+            if loss.requires_grad:  # one stream gives a detector nothing to learn
+                loss.backward()
+            if not torch.nn.utils.clip_grad_norm_(part.parameters(), 0.5).isfinite():
+                part.zero_grad()
+            losses.append(loss.item())
+        self.optimiser.step()
+        return losses
+
+    @torch.no_grad()
+    def _validate(self) -> dict[str, float]:
+        batches = range(_VALIDATION_BATCHES)
+        return {
+            name: float(np.mean([self._loss(name, n, held_out=True).item() for n in batches]))
+            for name in self.parts
+        }

@@ -1,4 +1,4 @@
-"""The simulator's commands, which `argand` finds through entry points."""
+"""`argand simulate` and `argand demo`"""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -111,41 +111,9 @@ def simulate(
 def demo(
     message: Annotated[str, Option(help="The text to send.")] = "Hello from the complex plane.",
     plot: Annotated[Path, Option(help="The picture to save.")] = Path("argand-demo.png"),
-    snr_db: Annotated[float, Option(help="Per stream and antenna.")] = 22.0,
+    snr_db: Annotated[float, Option(help="Per stream and antenna.")] = 14.0,
 ) -> None:
     """Send a message over a fading 2x2 channel and ZeroMQ, to the neural and classical receivers."""
     from argand_sim.demo import run_demo
 
     run_demo(message, plot, snr_db)
-
-
-def train(
-    output: Annotated[Path, Option("--output", "-o", help="The .safetensors file to write.")],
-    steps: Annotated[int, Option(min=1)] = 12000,
-    seed: Annotated[int, Option(min=0, max=2**32)] = 0,
-    force: options.Force = False,
-) -> None:
-    """Train the neural receiver from the simulator. The defaults remake the shipped weights."""
-    import numpy as np
-    import torch
-
-    from argand.io.outputs import check_outputs
-    from argand_sim import training
-
-    if output.suffix != ".safetensors":
-        raise ArgandError(f"the output {output} must end in .safetensors")
-    check_outputs([output], [], force)
-    torch.set_num_threads(1)  # the matrices are too small to share
-    recent: list[list[float]] = []
-
-    def report(step: int, losses: list[float]) -> None:
-        recent.append(losses)
-        if step % 250 == 0 or step == steps:
-            estimator, detector = np.mean(recent, 0)
-            print(
-                f"step {step} of {steps}: estimator loss {estimator:.3f}, detector loss {detector:.4f}",
-                flush=True,
-            )
-            recent.clear()
-
-    training.train(output, steps, seed, report)

@@ -1,0 +1,1 @@
+"""The simulator's commands, which `argand` finds through entry points."""

@@ -1,0 +1,156 @@
+"""`argand train`"""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from argand.cli import options
+from argand.errors import ArgandError, check_range
+
+if TYPE_CHECKING:
+    from argand_sim.training.loop import Trainer
+    from argand_sim.training.recordings import Score
+
+WIDE_STEPS, _DATA_STEPS, _TUNING_STEPS = 16000, 2000, 300
+
+
+def train(
+    output: Annotated[Path, Option("--output", "-o", help="The .safetensors file to write.")],
+    data: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[DATA]...",
+            help="A data set's folder, a recipe, or recordings with --waveform. "
+            "With none, the wide mix that the shipped weights learnt from.",
+        ),
+    ] = None,
+    waveform: Annotated[
+        str | None, Option("--waveform", "-w", help="Fine-tune on recordings of this waveform.")
+    ] = None,
+    estimator: Annotated[
+        str | None, Option(help="kernel, mlp, cnn, real-mlp, real-cnn, or a class from --code.")
+    ] = None,
+    detector: Annotated[str | None, Option(help="ep, or a class from --code.")] = None,
+    width: Annotated[int | None, Option(help="Of the estimator's hidden layers.")] = None,
+    code: options.Code = None,
+    start: Annotated[
+        str | None,
+        Option(
+            metavar="WEIGHTS",
+            help="Go on from a file, or from neural. [default: neural for recordings]",
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help=f"[default: {_DATA_STEPS}; {_TUNING_STEPS} with --start; {WIDE_STEPS} with no data]",
+        ),
+    ] = None,
+    learning_rate: Annotated[
+        float | None, Option(help="[default: 0.004; 0.001 with --start]")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**32)] = 0,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish the same command, after a stop.")
+    ] = False,
+    device: options.DeviceName = options.Device.auto,
+    force: options.Force = False,
+) -> None:
+    """Train or fine-tune a receiver's networks. With only -o, it remakes the shipped weights.
+
+    Name one of --estimator and --detector to train that alone, beside the shipped other.
+    """
+    import torch
+
+    from argand.io.outputs import check_outputs
+    from argand.io.weights import SHIPPED, load_classes, load_weights, save_weights
+    from argand.phy.networks import Design, Networks
+    from argand.receivers import choose_device
+    from argand_sim.training.loop import Plan, Trainer
+    from argand_sim.training.sources import open_material
+
+    if output.suffix != ".safetensors":
+        raise ArgandError(f"the output {output} must end in .safetensors")
+    named = [part for part, name in (("estimator", estimator), ("detector", detector)) if name]
+    start = start or ("neural" if waveform else None)
+    if start and (named or width):
+        raise ArgandError(
+            "fine-tuning keeps the networks of --start; leave out --estimator, --detector and --width"
+        )
+    plan = Plan(
+        data=data or [],
+        parts=named or ["estimator", "detector"],
+        steps=steps or (_TUNING_STEPS if start else _DATA_STEPS if data else WIDE_STEPS),
+        seed=seed,
+        learning_rate=(1e-3 if start else 4e-3) if learning_rate is None else learning_rate,
+        start=start,
+    )
+    check_range("--learning-rate", plan.learning_rate, 1e-9, 1)
+    first = SHIPPED if start in (None, "neural") else Path(str(start))
+    checkpoint, picture = output.with_suffix(".checkpoint"), output.with_suffix(".png")
+    if resume and not checkpoint.exists():
+        raise ArgandError(f"there is no {checkpoint} to resume from")
+    if checkpoint.exists() and not (resume or force):
+        raise ArgandError(
+            f"{checkpoint} is an unfinished run; add --resume, or start again with --force"
+        )
+    check_outputs([output], [first], force)
+    check_outputs([picture, checkpoint], [], force or resume)
+
+    torch.set_num_threads(1)  # the matrices are too small to share
+    place, own = choose_device(device), load_classes(code)
+    torch.manual_seed(seed)
+    if start:
+        networks = load_weights(first, own)
+    else:
+        networks = Networks(Design(estimator or "kernel", detector or "ep", width), own)
+        if plan.parts == ["detector"] and width:
+            raise ArgandError("--width is the estimator's; give --estimator too")
+        for part in {"estimator", "detector"} - set(plan.parts):
+            setattr(networks, part, getattr(load_weights(), part))
+    material, recordings, about = open_material(plan.data, waveform, networks.to(place), place)
+    before = recordings and recordings.score(networks)
+    trainer = Trainer(networks, material, plan)
+    if resume:
+        trainer.resume(checkpoint)
+    _run(trainer, checkpoint, picture)
+    save_weights(networks, output, plan._asdict() | about)
+    checkpoint.unlink(missing_ok=True)
+    if recordings and before:
+        _compare(before, recordings.score(networks))
+    print(f"Wrote {output}, and its losses to {picture}")
+
+
+def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
+    from argand_sim.training.curves import plot_losses
+
+    began, steps = time.monotonic(), trainer.plan.steps
+    done = trainer.history[-1].step if trainer.history else 0
+    try:
+        for step, training, validation in trainer.run():
+            trainer.save(checkpoint)
+            plot_losses(trainer.history, picture)
+            cells = [f"step {step} of {steps}"]
+            for part, loss in validation.items():
+                own = f"{training[part]:.4f}, " if training else ""
+                cells.append(f"{part} {own}validation {loss:.4f}")
+            if done < step < steps:
+                left_s = (time.monotonic() - began) * (steps - step) / (step - done)
+                cells.append(f"{left_s // 60:.0f}:{left_s % 60 // 1:02.0f} left")
+            print(" | ".join(cells), flush=True)
+    except KeyboardInterrupt:
+        if checkpoint.exists():
+            print("Stopped. To go on, run the same command with --resume.")
+        raise
+
+
+def _compare(before: "Score", after: "Score") -> None:
+    print(f"\nOn {before.frames} held-out frames, at the first try:")
+    print(f"{'':8}{'bit cross-entropy':>19}{'symbol errors':>15}{'frames decoded':>16}")
+    for name, (entropy, errors, decoded, _) in (("before", before), ("after", after)):
+        print(f"{name:8}{entropy:>19.5f}{errors:>15.3%}{decoded:>16}")
+    if after.bit_cross_entropy >= before.bit_cross_entropy:
+        print("Fine-tuning did not help here; keep the weights that you started from.")

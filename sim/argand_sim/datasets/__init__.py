@@ -1,0 +1,1 @@
+"""Recipes for frames with known channels, and data sets made from them."""

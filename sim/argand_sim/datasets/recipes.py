@@ -1,0 +1,122 @@
+"""Recipe files, and drawing frames from them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from argand.errors import ArgandError, check_choice, check_range
+from argand.nn import power
+from argand.waveform import load_waveform, preset_names
+from argand.waveform.files import check_keys, read_toml
+from argand.waveform.layout import MAX_ANTENNAS
+from argand_sim.channels import receive_grid
+from argand_sim.datasets.responses import ChannelFamily, Span, draw_from, ends, synchronised
+from argand_sim.examples import Examples
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys of a recipe file."""
+
+    waveform: str
+    channel: list[ChannelFamily]
+    snr_db: Span
+    antennas: int | None = None
+    normalise: bool = False
+    frames: int = 1000
+    frames_per_shard: int = 250
+    seed: int = 0
+    version: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice("version", self.version, [1])
+        check_range("the number of channel tables", len(self.channel), 1, 100)
+        check_range("frames", self.frames, 1, 10**9)
+        check_range("frames_per_shard", self.frames_per_shard, 1, 10**5)
+        check_range("the number of shards", self.frames / self.frames_per_shard, 0, 10**5)
+        check_range("seed", self.seed, 0, 2**32)
+        for end in self.snr_db if isinstance(self.snr_db, tuple) else [self.snr_db]:
+            check_range("snr_db", end, -50, 100)
+
+
+class Sent(NamedTuple):
+    """Frames before the noise. `x` and `h` are as in `Examples`, and `models` names each channel."""
+
+    payloads: list[bytes]
+    x: Tensor
+    h: Tensor
+    snr_db: Tensor
+    models: list[str]
+
+    def received(self, rng: Generator) -> Examples:
+        noise_power = (10 ** (-self.snr_db / 10)).float()
+        y = receive_grid(self.h, self.x, noise_power[:, None, None, None], rng)
+        return Examples(y, self.x, self.h, noise_power)
+
+
+def generator(*numbers: int) -> Generator:
+    """One of many independent streams of randomness."""
+    return Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+class Recipe:
+    """A waveform, and the channels and SNRs to send it through. Paths are relative to the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.table = table = read_toml(path)
+        try:
+            check_keys(table, Settings.__struct_fields__)
+            for own in channels if isinstance(channels := table.get("channel"), list) else []:
+                check_keys(own if isinstance(own, dict) else {}, ChannelFamily.__struct_fields__)
+            self.settings = settings = msgspec.convert(table, Settings)
+            name = settings.waveform
+            self.waveform = load_waveform(name if name in preset_names() else path.parent / name)
+            streams = self.waveform.layout.streams
+            self.antennas = streams if settings.antennas is None else settings.antennas
+            check_range("antennas", self.antennas, streams, MAX_ANTENNAS)
+            self.files = [path, *self.waveform.files]
+            for family in settings.channel:
+                if family.file is not None:
+                    self.files.append(path.parent / family.file)
+                    family.file = str(self.files[-1])
+                family.draw(self.waveform, 1, self.antennas, Generator())  # fail now, if at all
+        except (ArgandError, msgspec.ValidationError) as error:
+            raise ArgandError(f"{path}: {error}") from None
+
+    @property
+    def snr_range_db(self) -> tuple[float, float]:
+        return ends(self.settings.snr_db)
+
+    @property
+    def batch_frames(self) -> int:
+        """How many to draw at once, for memory's sake."""
+        layout = self.waveform.layout
+        return min(32, max(1, 2**21 // (self.antennas * layout.streams * layout.data.size)))
+
+    def draw(self, count: int, rng: Generator, first_frame: int = 0) -> Sent:
+        waveform, layout, families = self.waveform, self.waveform.layout, self.settings.channel
+        choice = torch.randint(len(families), (count,), generator=rng)
+        shape = (self.antennas, layout.streams, layout.symbols, layout.subcarriers.size)
+        h = torch.empty(count, *shape, dtype=torch.cfloat)
+        for number, frames in zip(
+            *(own.tolist() for own in choice.unique(return_counts=True)), strict=True
+        ):
+            h[choice == number] = families[number].draw(waveform, frames, self.antennas, rng)
+        if self.settings.normalise:
+            for own in h.split(waveform.user_streams, 2):
+                own *= (power(own).mean((1, 2, 3, 4), keepdim=True) + 1e-30).rsqrt()
+        data = torch.randint(256, (count, waveform.payload_bytes), generator=rng, dtype=torch.uint8)
+        payloads = [row.tobytes() for row in data.numpy()]
+        x = layout.fill(waveform.encode(payloads, first_frame))[..., layout.band]
+        snr_db, models = (
+            draw_from(self.settings.snr_db, count, rng),
+            [families[n].model for n in choice],
+        )
+        return Sent(payloads, torch.from_numpy(x), synchronised(h, layout), snr_db, models)
+
+    def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+        """For training straight from the simulator."""
+        return self.draw(count, rng).received(rng)

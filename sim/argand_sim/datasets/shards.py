@@ -1,0 +1,203 @@
+"""Data sets on disk: a folder of SigMF shards. docs/datasets.md specifies them."""
+
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from argand.errors import ArgandError
+from argand.io.outputs import replace_file
+from argand.io.sigmf_files import DATA, META
+from argand.stream.transmitting import Transmitter
+from argand.waveform import Waveform, load_waveform
+from argand.waveform.files import read_toml
+from argand_sim.datasets.recipes import Recipe, Sent, generator
+from argand_sim.examples import Examples
+
+WAVEFORM_FILE, _LAYOUT_FILE = "waveform.toml", "layout.npz"
+_EXTENSION = {"name": "argand", "version": "1.0.0", "optional": True}
+_SHARDS = "shard-" + "[0-9]" * 5
+_PARTS = ("-x", "-h", "")  # y comes last, so that a shard whose y is described is whole
+_HELD_OUT = 0.1
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Those in the folder that a data set consists of."""
+    patterns = [f"{_SHARDS}{part}{end}" for part in _PARTS for end in (META, DATA)]
+    return [path for name in (*patterns, WAVEFORM_FILE, _LAYOUT_FILE) for path in folder.glob(name)]
+
+
+def write_waveform(waveform: Waveform, folder: Path) -> None:
+    settings, *layouts = waveform.files
+    if not layouts:
+        shutil.copyfile(settings, folder / WAVEFORM_FILE)
+        return
+    shutil.copyfile(layouts[0], folder / _LAYOUT_FILE)
+    table = read_toml(settings) | {"layout": _LAYOUT_FILE}
+    (folder / WAVEFORM_FILE).write_text(
+        "".join(f"{k} = {json.dumps(v)}\n" for k, v in table.items())
+    )
+
+
+def _turns(waveform: Waveform, numbers: np.ndarray) -> Tensor:
+    """[frame, 1, symbol, bin]: what the air holds, over what the layout does."""
+    if waveform.schedule is None:
+        return torch.ones(())
+    return torch.from_numpy(waveform.schedule.turns[numbers % len(waveform.schedule.turns), None])
+
+
+def _samples(waveform: Waveform, sent: Sent, first_frame: int, rng: Generator) -> list[Tensor]:
+    """Each frame and the gap after it: [time, antenna]."""
+    layout, gap = waveform.layout, Transmitter(waveform).gap_samples
+    grids = np.zeros((*sent.h.shape[:2], *layout.data.shape), np.complex64)
+    grids[..., layout.band] = (sent.h * sent.x[:, None]).sum(2).numpy()
+    frames = [
+        torch.from_numpy(np.pad(own, [(0, gap), (0, 0)]))
+        for own in waveform.modulate(grids, first_frame)
+    ]
+    return [
+        own + 10 ** (-snr_db / 20) * torch.randn(own.shape, dtype=torch.cfloat, generator=rng)
+        for own, snr_db in zip(frames, sent.snr_db.tolist(), strict=True)
+    ]
+
+
+def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
+    """Its content follows from the recipe and its number alone."""
+    settings, waveform, layout = recipe.settings, recipe.waveform, recipe.waveform.layout
+    first = number * settings.frames_per_shard
+    last, rng = (
+        min(settings.frames, first + settings.frames_per_shard),
+        generator(settings.seed, number),
+    )
+    names = [folder / f"shard-{number:05}{part}" for part in _PARTS]
+    annotations, end, gap = [], 0, Transmitter(waveform).gap_samples
+    with ExitStack() as stack:
+        x_file, h_file, y_file = (
+            stack.enter_context(own.with_suffix(DATA).open("wb")) for own in names
+        )
+        for start in range(first, last, recipe.batch_frames):
+            numbers = np.arange(start, min(last, start + recipe.batch_frames))
+            sent = recipe.draw(len(numbers), rng, start)
+            x_file.write((sent.x * _turns(waveform, numbers)).movedim(1, -1).numpy().tobytes())
+            h_file.write(sent.h.movedim((1, 2), (-2, -1)).numpy().tobytes())
+            for n, samples in enumerate(_samples(waveform, sent, start, rng)):
+                y_file.write(samples.numpy().tobytes())
+                end += len(samples)
+                annotations.append(
+                    {
+                        "core:sample_start": end - gap - layout.frame_samples,
+                        "core:sample_count": layout.frame_samples,
+                        "argand:frame": start + n,
+                        "argand:noise_power": 10 ** (-sent.snr_db[n].item() / 10),
+                        "argand:channel": sent.models[n],
+                    }
+                )
+    channels = layout.streams, recipe.antennas * layout.streams, recipe.antennas
+    for name, content, count in zip(names, "xhy", channels, strict=True):
+        about = {
+            "core:datatype": "cf32_le",
+            "core:version": "1.2.0",
+            "core:num_channels": count,
+            "core:recorder": "Argand",
+            "core:extensions": [_EXTENSION],
+            "argand:content": content,
+        }
+        capture: dict[str, Any] = {"core:sample_start": 0}
+        if content == "y":
+            about |= {"core:sample_rate": waveform.sample_rate_hz, "argand:recipe": recipe.table}
+            if waveform.carrier_frequency_hz is not None:
+                capture["core:frequency"] = waveform.carrier_frequency_hz
+        metadata = {
+            "global": about,
+            "captures": [capture],
+            "annotations": annotations * (content == "y"),
+        }
+        replace_file(name.with_suffix(META), f"{json.dumps(metadata, indent=1)}\n".encode())
+
+
+class _Frame(NamedTuple):
+    shard: Path
+    place: int
+    start: int
+    number: int
+    noise_power: float
+
+
+class DataSet:
+    """Reads frames from disk as they are asked for. The last tenth is held out for validation."""
+
+    def __init__(self, folder: Path) -> None:
+        shards = sorted(folder.glob(_SHARDS + META))
+        if not shards:
+            raise ArgandError(f"{folder} holds no data set; make one with argand dataset")
+        self.waveform, self.files = load_waveform(folder / WAVEFORM_FILE), own_files(folder)
+        self._frames: list[_Frame] = []
+        antennas = set()
+        for path in shards:
+            try:
+                metadata = json.loads(path.read_text("utf-8-sig"))
+                versions = {
+                    own["name"]: own["version"] for own in metadata["global"]["core:extensions"]
+                }
+                if versions["argand"] != _EXTENSION["version"]:
+                    raise ValueError(f"it has version {versions['argand']} of the argand extension")
+                antennas.add(int(metadata["global"]["core:num_channels"]))
+                self.table = metadata["global"].get("argand:recipe")
+                marks = [own for own in metadata["annotations"] if "argand:frame" in own]
+                self._frames += [
+                    _Frame(
+                        path,
+                        n,
+                        int(own["core:sample_start"]),
+                        int(own["argand:frame"]),
+                        float(own["argand:noise_power"]),
+                    )
+                    for n, own in enumerate(marks)
+                ]
+            except (KeyError, TypeError, ValueError) as error:
+                raise ArgandError(
+                    f"{path} is not a shard that this Argand reads: {error}"
+                ) from None
+            self.antennas = max(antennas)
+            if len(antennas) > 1 or not marks:
+                raise ArgandError(f"{path} is empty, or has other antennas than the first shard")
+            self.read([len(self) - 1])  # a file that was cut short shows now
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def read(self, indices: list[int]) -> Examples:
+        """x and y come as a synchroniser gives them: NR's pilot sequence and symbol phases are out."""
+        layout, frames = self.waveform.layout, [self._frames[n] for n in indices]
+        grid = (layout.symbols, layout.subcarriers.size)
+
+        def load(part: str, *shape: int) -> Tensor:
+            size, rows = int(np.prod(shape)), []
+            for frame in frames:
+                path = frame.shard.with_name(frame.shard.stem + part + DATA)
+                first = frame.place * size if part else frame.start * self.antennas
+                rows.append(np.fromfile(path, "<c8", size, offset=8 * max(0, first)))
+                if rows[-1].size < size:
+                    raise ArgandError(f"{path} is shorter than its metadata says")
+            return torch.from_numpy(np.stack(rows)).view(-1, *shape)
+
+        samples = load("", layout.frame_samples, self.antennas).mT
+        bodies = samples[..., layout.body_starts[:, None] + np.arange(layout.fft_size)]
+        y = torch.fft.fft(bodies, norm="ortho")[..., layout.subcarriers]
+        x = load("-x", *grid, layout.streams).movedim(-1, 1)
+        h = load("-h", *grid, self.antennas, layout.streams).movedim((-2, -1), (1, 2))
+        back = _turns(self.waveform, np.array([frame.number for frame in frames])).conj()
+        noise_power = torch.tensor([frame.noise_power for frame in frames])
+        return Examples((y * back).contiguous(), (x * back).contiguous(), h, noise_power)
+
+    def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+        if len(self) < 2:
+            raise ArgandError("a data set needs two frames to train on one and validate on another")
+        split = min(len(self) - 1, round((1 - _HELD_OUT) * len(self)))
+        span = (split, len(self)) if held_out else (0, split)
+        return self.read(torch.randint(*span, (count,), generator=rng).tolist())

@@ -1,0 +1,58 @@
+"""A sweep's results as a table, JSON and a plot."""
+
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from argand.io.outputs import replace_file
+from argand_sim.evaluation import METRICS, Point, needed_snr_db
+
+Curves = dict[str, list[Point]]
+
+
+def table(curves: Curves) -> str:
+    lines = []
+    for name, points in curves.items():
+        needed = needed_snr_db(points)
+        lines.append(name if needed is None else f"{name}: 10% block errors at {needed:.2f} dB")
+        lines.append(
+            f"{'SNR dB':>7}{''.join(f'{own.upper():>27}' for own in METRICS)}{'CPU ms':>8}"
+        )
+        for snr_db, rates, cpu_ms in points:
+            cells = (f"{own.value:.1e} [{own.low:.1e} {own.high:.1e}]" for own in rates.values())
+            lines.append(f"{snr_db:>7g}{''.join(f'{own:>27}' for own in cells)}{cpu_ms:>8.1f}")
+        lines.append("")
+    return "\n".join([*lines, "Brackets hold 95% confidence intervals."])
+
+
+def write_json(curves: Curves, about: dict[str, object], path: Path) -> None:
+    receivers = {
+        name: {
+            "snr_db_at_10_percent_bler": needed_snr_db(points),
+            "points": [
+                {"snr_db": snr_db, "cpu_ms_per_frame": cpu_ms}
+                | {metric: rate._asdict() for metric, rate in rates.items()}
+                for snr_db, rates, cpu_ms in points
+            ],
+        }
+        for name, points in curves.items()
+    }
+    content = json.dumps({"version": 1, **about, "receivers": receivers}, indent=1)
+    replace_file(path, f"{content}\n".encode())
+
+
+def plot(curves: Curves, path: Path) -> None:
+    figure = Figure(figsize=(10, 7.5), layout="constrained")
+    for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, METRICS, strict=True):
+        lines = []
+        for points in curves.values():
+            seen = [(own.snr_db, *own.rates[metric]) for own in points if own.rates[metric].value]
+            snr_db, value, low, high = zip(*seen, strict=True) if seen else [()] * 4
+            lines += axes.semilogy(snr_db, value, ".-")
+            axes.fill_between(snr_db, low, high, color=lines[-1].get_color(), alpha=0.15, lw=0)
+        axes.set(xlabel="SNR per stream and antenna (dB)", ylabel=metric.upper())
+        axes.grid(alpha=0.3)
+    for label in figure.legend(lines, curves, loc="outside upper center", ncols=4).get_texts():
+        label.set_parse_math(False)  # a file's name is not a formula
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,60 @@
+"""What the networks are asked to learn."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor, nn
+
+from argand.nn import bit_cross_entropy, gaussian_nll, power
+from argand.phy.detection import Detection, Observation
+from argand.phy.estimation import ChannelEstimate
+from argand.phy.fitting import Fit
+from argand.phy.noise import mix_antennas, whitener
+from argand.waveform import Constellation
+
+_NEGLIGIBLE = 0.01  # of the noise: smaller errors cost a detector nothing, so earn no effort
+
+
+def _robust_nll(error: Tensor, variance: Tensor) -> Tensor:
+    """A Gaussian likelihood over the last two axes, in which one wild channel cannot swamp a batch."""
+    misfit = (error / variance).mean((-2, -1))
+    return (variance.log().mean((-2, -1)) + 4 * (misfit / 3).log1p()).mean()
+
+
+def channel_loss(estimate: ChannelEstimate, h: Tensor, noise_power: Tensor) -> Tensor:
+    """The likelihood of the true channel, which scores the estimate and its variance together."""
+    noise = estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1) / noise_power
+    error = power(estimate.h - h).mean(1) / noise_power[:, None, None, None]
+    variance = estimate.error_var * noise[:, None, None, None]
+    return _robust_nll(error + _NEGLIGIBLE, variance + _NEGLIGIBLE)
+
+
+def prediction_loss(fit: Fit, x: Tensor, data_index: Tensor) -> Tensor:
+    """Where the channel is unknown: the likelihood of the data elements, given what was sent."""
+    estimate = fit.estimate
+    residual = fit.y - (estimate.h * (x * fit.phase)[:, None]).sum(2)
+    error = power(mix_antennas(whitener(estimate.noise_cov.detach()), residual)).mean(1)
+    variance = 1 + (estimate.error_var * power(x)).sum(1)
+    return _robust_nll(*(part.flatten(1)[:, None, data_index] for part in (error, variance)))
+
+
+def bit_signs(x: Tensor, constellations: Sequence[Constellation]) -> Tensor:
+    """Symbols [frame, stream, element] -> 1 - 2 * bit, shaped as a detector's LLRs."""
+    return Detection.of(x, torch.ones_like(x.real), constellations).llr.sign()
+
+
+def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Generator) -> Tensor:
+    """Cross-entropy in bits, with a little likelihood to keep the soft symbols unbiased.
+
+    Half of the time, the detector is given priors such as a struggling decoder would give.
+    """
+    signs = bit_signs(x, seen.constellations)
+    if torch.rand((), generator=rng) < 0.5:
+        shape = (len(x), 1, 1, x.shape[-1])
+        spread = 4 * torch.rand(shape, generator=rng) ** 1.5
+        spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
+        noise = spread * torch.randn(signs.shape, generator=rng)
+        prior = signs * (spread**2 / 2 + noise).clamp(-16, 16).to(x.device)
+        seen = seen._replace(prior=prior)
+    symbols, error_var, llr = detector(seen)
+    return bit_cross_entropy(llr, signs) + 0.02 * gaussian_nll(symbols, error_var + 1e-3, x)

@@ -1,0 +1,36 @@
+"""From the names on a command line to training material."""
+
+from pathlib import Path
+
+import torch
+
+from argand.errors import ArgandError
+from argand.phy.networks import Networks
+from argand_sim.datasets.recipes import Recipe
+from argand_sim.datasets.shards import DataSet
+from argand_sim.training.material import FrameMaterial, Material
+from argand_sim.training.recordings import LabelledRecordings
+from argand_sim.training.wide import WideMaterial
+
+
+def open_material(
+    names: list[str], waveform: str | None, networks: Networks, device: torch.device
+) -> tuple[Material, LabelledRecordings | None, dict[str, object]]:
+    """The material, the recordings behind it if any, and what a weights file should say of it."""
+    if waveform:
+        if not names:
+            raise ArgandError("--waveform goes with recordings to fine-tune on, and none is named")
+        air = LabelledRecordings(names, waveform, networks)
+        return FrameMaterial(networks, device, air.waveform, air.pick), air, {"waveform": waveform}
+    if not names:
+        return WideMaterial(networks, device), None, {}
+    path = Path(names[0])
+    if not path.exists():
+        raise ArgandError(f"{path} does not exist")
+    if len(names) > 1 or not (path.is_dir() or path.suffix == ".toml"):
+        raise ArgandError(
+            "give one data set's folder, one .toml recipe, or recordings and --waveform"
+        )
+    source = DataSet(path) if path.is_dir() else Recipe(path)
+    material = FrameMaterial(networks, device, source.waveform, source.pick)
+    return material, None, {"data_recipe": source.table}

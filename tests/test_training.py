@@ -1,0 +1,166 @@
+"""`argand train`, and weights files."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from argand.errors import ArgandError
+from argand.io.file_sinks import SigmfSink
+from argand.io.weights import SHIPPED, load_weights, read_tensors
+from argand.nn import nmse
+from argand.phy.denoising import Cnn, Mlp
+from argand.receivers import load_receiver
+from argand.stream import Samples
+from argand_sim.channels import ChannelModel
+from argand_sim.cli.recipes import dataset
+from argand_sim.cli.train import WIDE_STEPS, train
+from argand_sim.datasets.recipes import Recipe
+from argand_sim.training.loop import Trainer
+from support import RECIPES, ROOT, argand, assert_refused, read_packets, simulate, write_recipe
+
+UPLINK = (RECIPES / "urban-uplink.waveform.toml").as_posix()
+
+
+@pytest.fixture(autouse=True)
+def brief_validation(monkeypatch):
+    monkeypatch.setattr("argand_sim.training.loop._VALIDATION_BATCHES", 2)
+    monkeypatch.setattr("argand_sim.training.loop._REPORTS", 3)
+
+
+def validation_losses(text, part):
+    return [float(own) for own in re.findall(rf"{part} [^|]*validation (\S+)", text)]
+
+
+def test_the_shipped_weights_say_that_the_default_command_made_them():
+    recipe = json.loads(read_tensors(SHIPPED)[1]["recipe"])
+    defaults = {"data": [], "steps": WIDE_STEPS, "seed": 0, "learning_rate": 4e-3, "start": None}
+    assert recipe == defaults | {"parts": ["estimator", "detector"]}
+
+
+def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, monkeypatch):
+    whole, pieces, step = tmp_path / "a.safetensors", tmp_path / "b.safetensors", Trainer._step
+    train(whole, steps=12)
+
+    def interrupted(self, number):
+        if number == 7:
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "_step", interrupted)
+        train(pieces, steps=12)
+    assert not pieces.exists()
+    with pytest.raises(ArgandError, match="--resume"):
+        train(pieces, steps=12)
+    with pytest.raises(ArgandError, match="other settings"):
+        train(pieces, steps=13, resume=True)
+    train(pieces, steps=12, resume=True)
+    torch.testing.assert_close(read_tensors(pieces)[0], read_tensors(whole)[0], rtol=0, atol=0)
+    assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".png"}
+
+
+def test_both_networks_learn_from_a_data_set(tmp_path, capsys):
+    dataset(write_recipe(tmp_path, UPLINK, "frames = 40", snr_db=[5, 15]))
+    train(tmp_path / "w.safetensors", [str(tmp_path / "recipe")], steps=45, learning_rate=0.01)
+    printed = capsys.readouterr().out
+    for part in ("estimator", "detector"):
+        first, *_, last = validation_losses(printed, part)
+        assert last < first
+    recipe = json.loads(read_tensors(tmp_path / "w.safetensors")[1]["recipe"])
+    assert recipe["data_recipe"]["frames"] == 40
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn", "real-mlp", "real-cnn"])
+def test_plain_estimators_learn_to_beat_least_squares(name, tmp_path, rng):
+    path, output = write_recipe(tmp_path, UPLINK, snr_db=0), tmp_path / "w.safetensors"
+    train(output, [str(path)], estimator=name, width=32, steps=50, learning_rate=0.02)
+    recipe = Recipe(path)
+    y, _, h, _ = recipe.pick(16, rng, True)
+    trained, plain = (
+        nmse(load_receiver(own, recipe.waveform, rounds=0)(y).h, h)
+        for own in (str(output), "ls-lmmse")
+    )
+    assert trained < 0.9 * plain
+    torch.testing.assert_close(
+        *(load_weights(own).detector.state_dict() for own in (output, SHIPPED))
+    )
+
+
+@pytest.mark.parametrize("kind", [Mlp, Cnn])
+@pytest.mark.parametrize("real", [False, True])
+def test_only_the_complex_estimators_are_phase_equivariant(kind, real, rng):
+    network = kind(16, real)
+    for weight in network.parameters():
+        weight.data.normal_(0, 0.1, generator=rng)
+    h, noise_var = torch.randn(2, 14, 31, dtype=torch.cfloat, generator=rng), torch.ones(2, 1, 1)
+    assert torch.allclose(network(1j * h, noise_var), 1j * network(h, noise_var), atol=1e-5) != real
+
+
+def test_a_users_own_networks_train_and_then_receive(tmp_path):
+    code, weights, air = (
+        ROOT / "examples" / "own_networks.py",
+        tmp_path / "w.safetensors",
+        tmp_path / "air.sigmf-meta",
+    )
+    train(
+        weights,
+        [str(RECIPES / "indoor-2x2.toml")],
+        estimator="Smoother",
+        detector="Polisher",
+        code=code,
+        steps=6,
+    )
+    argand("simulate", "-w", "burst-2x2", "-o", air, "--frames", 4)
+    words = (
+        "receive",
+        air,
+        "-w",
+        "burst-2x2",
+        "--receiver",
+        weights,
+        "--packets",
+        tmp_path / "p.jsonl",
+    )
+    assert_refused(argand(*words, check=False), "give its file with --code")
+    argand(*words, "--code", code)
+    assert [own["crc_ok"] for own in read_packets(tmp_path / "p.jsonl")] == [True] * 4
+
+
+def test_fine_tuning_on_a_recording_helps_on_held_out_frames(tmp_path, capsys):
+    """It starts from networks that have hardly been trained, so that there is much to gain."""
+    start, air = tmp_path / "start.safetensors", tmp_path / "air.sigmf-meta"
+    train(start, steps=1)
+    waveform = Recipe(write_recipe(tmp_path, UPLINK)).waveform
+    samples = simulate(waveform, 60, ChannelModel(doppler_hz=100), antennas=3, snr_db=9, cfo_hz=3e3)
+    list(SigmfSink(air, 3).run([Samples(samples, sample_rate_hz=waveform.sample_rate_hz)]))
+    tuning = {"waveform": UPLINK, "start": str(start), "steps": 45, "learning_rate": 0.01}
+    train(tmp_path / "tuned.safetensors", [str(air)], **tuning)
+    printed = capsys.readouterr().out
+    before, after = (
+        float(re.search(rf"\n{row} +(\S+)", printed)[1]) for row in ("before", "after")
+    )
+    assert "On 15 held-out frames" in printed
+    assert after < before
+
+    list(SigmfSink(air, 3).run([Samples(samples[:9000], sample_rate_hz=waveform.sample_rate_hz)]))
+    with pytest.raises(ArgandError, match="frames passed their CRC"):
+        train(tmp_path / "none.safetensors", [str(air)], **tuning)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({}, "not hold Argand"),
+        ({"argand_weights": "9"}, "format 9"),
+        ({"argand_weights": "1"}, "missing"),
+        ({"argand_weights": "1", "design": '{"estimator": "os.system"}'}, "--code"),
+        ({"argand_weights": "1", "design": '{"width": 1000000}'}, "width"),
+    ],
+)
+def test_foreign_weights_are_refused(tmp_path, metadata, cause):
+    save_file({"x": torch.ones(1)}, tmp_path / "w.safetensors", {"by": "somebody", **metadata})
+    with pytest.raises(ArgandError, match=cause):
+        load_weights(tmp_path / "w.safetensors")
