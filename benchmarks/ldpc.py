@@ -57,7 +57,8 @@ def main() -> None:
         ours = compiled(LdpcDecoder(code))(steps).flatten(1)[:, : bits.shape[1]] < 0
         needs = [threshold_db(ebno_db, (decided == bits).all(1)) for decided in (ours, theirs)]
         print(
-            f"graph {graph}, z {z}, rate {rate}: Argand {needs[0]:.2f} dB, Sionna {needs[1]:.2f} dB",
+            f"graph {graph}, z {z}, rate {rate}: "
+            f"Argand {needs[0]:.2f} dB, Sionna {needs[1]:.2f} dB",
             flush=True,
         )
 
@@ -74,7 +75,8 @@ def main() -> None:
     ]
     rates = [bits.numel() / own / 1e6 for own in seconds]
     print(
-        f"graph 1, z 384, rate 0.54, 6 iterations: Argand {rates[0]:.0f} Mbit/s, Sionna's min-sum {rates[1]:.2f}: {rates[0] / rates[1]:.0f} times"
+        f"graph 1, z 384, rate 0.54, 6 iterations: Argand {rates[0]:.0f} Mbit/s, "
+        f"Sionna's min-sum {rates[1]:.2f}: {rates[0] / rates[1]:.0f} times"
     )
 
 

@@ -94,7 +94,7 @@ def test_exact_ml_soft_bits_equal_sionnas(streams, bits, rng):
 
 
 def test_k_best_decides_as_ml_does_and_ml_refuses_a_hopeless_size(rng):
-    seen, x = problem(rng, 3, [2, 4, 6], 16, 1000)
+    seen, _ = problem(rng, 3, [2, 4, 6], 16, 1000)
     exact, pruned = (own(seen).symbols for own in (MaximumLikelihoodDetector(), KBestDetector()))
     assert ((exact - pruned).abs() > 1e-3).float().mean() < 0.003
     with pytest.raises(ArgandError, match="16,777,216 hypotheses"):

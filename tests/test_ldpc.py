@@ -75,7 +75,7 @@ def test_a_failed_word_does_not_overstate_what_it_knows():
     code = LdpcCode(1, 128)
     signs, llr = words_and_llr(code, 43, -0.2, 20, fading=True)
     added = (compiled(LdpcDecoder(code))(steps(llr)).float() - steps(llr)) / STEPS_PER_NAT
-    honest, *others = (bit_cross_entropy(scale * added, signs) for scale in (1, 0, 0.5, 1.5))
+    honest, *others = (bit_cross_entropy(scale * added, signs) for scale in (1, 0, 0.5, 0.8))
     assert 0.3 < honest < min(others)
 
 

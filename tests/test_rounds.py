@@ -75,13 +75,16 @@ def test_soft_bits_are_calibrated(antennas, snr_db, rng):
         assert (llr * signs < 0)[chosen].float().mean().item() == pytest.approx(claimed, rel=0.3)
 
 
-@pytest.mark.parametrize("snr_db", [30, 40, 50])
-@pytest.mark.parametrize(("mcs", "doppler_hz"), [(13, 700), (22, 300)])
-def test_block_errors_do_not_return_at_high_snr_with_doppler(mcs, doppler_hz, snr_db):
+@pytest.mark.parametrize(("mcs", "doppler_hz", "lowest_db"), [(13, 700, 10), (22, 400, 20)])
+def test_block_errors_do_not_return_at_high_snr_with_doppler(mcs, doppler_hz, lowest_db):
     waveform = nr_waveform(user=[NrUser(3, [0, 1], mcs)])
     model = ChannelModel(name="tdl-c", delay_spread_s=150e-9, doppler_hz=doppler_hz)
-    packets = receive(waveform, simulate(waveform, 60, model, snr_db=snr_db, cfo_hz=7e3, seed=2))
-    assert [p.crc_ok for p in packets] == [True] * 60
+    errors = []
+    for snr_db in (lowest_db, 30, 40, 50):
+        samples = simulate(waveform, 60, model, snr_db=snr_db, cfo_hz=7e3, seed=2)
+        errors.append(60 - sum(packet.crc_ok for packet in receive(waveform, samples)))
+    assert errors[0] > 0
+    assert errors[1:] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["ls-zf", "ls-lmmse", "kernel-ep", "kernel-kbest", "neural-ml"])

@@ -48,7 +48,7 @@ class Paths:
         return torch.einsum("brstp,bpf->brstf", self.gains(times_s), turns)
 
     def on_grid(self, layout: FrameLayout, sample_rate_hz: float) -> Tensor:
-        """The channel at the middle of each symbol: [batch, rx, stream, symbol, bin of the band]."""
+        """The channel amid each symbol: [batch, rx, stream, symbol, bin of the band]."""
         times_s = (layout.body_starts + layout.fft_size / 2) / sample_rate_hz
         frequencies_hz = layout.subcarriers * (sample_rate_hz / layout.fft_size)
         return self.response(torch.from_numpy(times_s), torch.from_numpy(frequencies_hz))
@@ -129,7 +129,7 @@ class ChannelModel:
 
     def _correlation_root(self, size: int) -> Tensor:
         distance = (torch.arange(size)[:, None] - torch.arange(size)).abs()
-        return torch.linalg.cholesky(self.correlation ** distance.double()).cfloat()
+        return torch.linalg.cholesky(self.correlation ** distance.double()).to(torch.cfloat)
 
 
 def _random_profile(batch: int, rng: Generator) -> tuple[Tensor, Tensor]:

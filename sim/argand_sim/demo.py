@@ -40,7 +40,7 @@ def run_demo(message: str, plot: Path, snr_db: float) -> None:
     torch.set_num_threads(1)
     waveform, text = load_waveform(_WAVEFORM), message.encode(errors="surrogateescape")
     print(
-        f"Sending {_FRAMES} frames of {_WAVEFORM} over a moving TDL-C channel at {snr_db:g} dB SNR.",
+        f"Sending {_FRAMES} frames of {_WAVEFORM} over moving TDL-C paths at {snr_db:g} dB SNR.",
         flush=True,
     )
     command = [

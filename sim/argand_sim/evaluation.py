@@ -107,7 +107,7 @@ def _rate(per_frame: np.ndarray, metric: str) -> Rate:
 
 
 def needed_snr_db(points: list[Point], metric: str = "bler", target: float = 0.1) -> float | None:
-    """Where the curve falls through `target` for the last time; None if the sweep does not show it."""
+    """Where the curve falls through `target` for the last time; None if the sweep misses that."""
     values = [point.rates[metric].value for point in points]
     above = [n for n, value in enumerate(values) if value > target]
     if not above or above[-1] + 1 == len(points):

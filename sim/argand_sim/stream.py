@@ -96,7 +96,7 @@ class Channel(Block):
         return paths
 
     def _propagate(self, piece: np.ndarray) -> None:
-        """Overlap-add, with each segment faded linearly from the channel at its start to that at its end."""
+        """Overlap-add. Each segment fades from the channel at its start to that at its end."""
         if self._redraw and self._consumed:
             self.paths = self._draw()
         segments = len(piece) // self._segment + 1

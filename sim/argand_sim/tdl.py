@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Profile(NamedTuple):
-    """Rayleigh taps as (delay over the RMS delay spread, power in dB), and a direct path's power."""
+    """Rayleigh taps as (delay over the RMS delay spread, power in dB), and a direct path's."""
 
     taps: list[tuple[float, float]]
     direct_db: float | None = None

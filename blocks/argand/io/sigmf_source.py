@@ -49,7 +49,7 @@ class _Metadata(msgspec.Struct):
 
 
 class _Segment(NamedTuple):
-    """One capture: `lost` samples are missing before it in all, and `header_bytes` to be skipped."""
+    """One capture: `lost` samples are missing before it in all, and `header_bytes` are skipped."""
 
     start: int
     lost: int
@@ -163,7 +163,8 @@ class SigmfSource(Source):
             if recording.samples > self.samples:
                 extra = recording.samples - self.samples
                 self.warnings.append(
-                    f"{recording.data.name} is longer than the others; its last {extra} samples are left out"
+                    f"{recording.data.name} is longer than the others; "
+                    f"its last {extra} samples are left out"
                 )
 
     def __iter__(self) -> Iterator[Samples]:

@@ -1,4 +1,4 @@
-"""GNU Radio's ZeroMQ stream messages: an optional tag header, then items of one sample per antenna."""
+"""GNU Radio's ZeroMQ stream messages: an optional tag header, then items [time, antenna]."""
 
 import math
 import struct
@@ -97,7 +97,7 @@ class StreamDecoder:
             for t in inside
             if isinstance(t.key, str) and t.key in ("rx_time", "rx_rate", "rx_freq")
         ]
-        events = {0: {}} | {
+        events: dict[int, dict[Any, Any]] = {0: {}} | {
             at - offset: {t.key: t.value for t in same}
             for at, same in groupby(radio, lambda t: t.offset)
         }
@@ -117,7 +117,8 @@ class StreamDecoder:
             counts.append(rates.count(rates[0]))
         if counts and counts[0] != self.antennas:
             raise ArgandError(
-                f"the sender has {counts[0]} antennas, not {self.antennas}; use --antennas {counts[0]}"
+                f"the sender has {counts[0]} antennas, not {self.antennas}; "
+                f"use --antennas {counts[0]}"
             )
 
     def _follow_offsets(self, offsets: range) -> bool:
@@ -147,7 +148,7 @@ class StreamDecoder:
             case (int(seconds), float(fraction)) if _is_number(fraction):
                 if self._clock and last_rate_hz:
                     position, last_seconds, last_fraction = self._clock
-                    # Whole seconds are subtracted apart: a double cannot hold an epoch time to one sample.
+                    # Whole seconds go apart: a double cannot hold an epoch time to one sample.
                     elapsed = ((seconds - last_seconds) + (fraction - last_fraction)) * last_rate_hz
                     missing = position + round(elapsed) - self._position
                     self._position, reset = self._position + max(0, missing), missing < -1

@@ -40,7 +40,7 @@ class _Sink(Block):
             self._socket.bind(url.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
             self._context.destroy(linger=0)
-            raise ArgandError(f"cannot bind {url}: {zmq.strerror(error.errno)}") from None
+            raise ArgandError(f"cannot bind {url}: {zmq.strerror(error.errno or 0)}") from None
         self.url = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def interrupt(self) -> None:

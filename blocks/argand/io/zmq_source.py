@@ -63,7 +63,7 @@ class ZmqSource(Source):
                 socket.connect(self.url)
             except zmq.ZMQError as error:
                 raise ArgandError(
-                    f"cannot connect to {self.url}: {zmq.strerror(error.errno)}; "
+                    f"cannot connect to {self.url}: {zmq.strerror(error.errno or 0)}; "
                     "a URL looks like tcp://127.0.0.1:5555"
                 ) from None
             yield from _joined(self._runs(socket))

@@ -50,7 +50,7 @@ def _network(
 def _solve(
     gram: list[list[Lanes]], site: list[Lanes], right: list[Lanes]
 ) -> tuple[list[Lanes], list[Lanes]]:
-    """A^-1 right and the diagonal of A^-1, for A = gram + diag(site) given by its lower triangle."""
+    """A^-1 right and the diagonal of A^-1, for A = gram + diag(site). gram is a lower triangle."""
     size, lower, right = len(site), [list(row) for row in gram], list(right)
     steps: list[list[Lanes]] = [[] for _ in site]
     pivots: list[Lanes] = []

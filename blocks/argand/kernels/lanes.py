@@ -1,4 +1,4 @@
-"""Arithmetic that writes machine code: ordinary Python on `Lanes` leaves vector instructions behind.
+"""Arithmetic that writes machine code: plain Python on `Lanes` leaves vector instructions behind.
 
 A kernel is a Python function that solves one small problem. It is run once, at compile time, on
 values that each stand for sixteen floats, one per independent problem. Its loops and lists vanish,

@@ -120,7 +120,7 @@ def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> 
 def decode(
     llr: np.ndarray, edges: np.ndarray, row_ends: np.ndarray, iterations: int, out: np.ndarray
 ) -> None:
-    """llr, out: [word, column, z] int8. edges: [edge, (column, shift)], cut into rows at row_ends."""
+    """llr, out: [word, column, z] int8. edges: [edge, (column, shift)], cut at row_ends."""
     words, columns, z = llr.shape
     padded = (z + WIDTH - 1) // WIDTH * WIDTH
     buffer, messages_at = 2 * padded, 4 * padded * columns

@@ -27,11 +27,11 @@ def compiled(stage: _Stage) -> _Stage:
     """
     twin: Any = stage
     if type(stage) is LearnedEpDetector:
-        twin = _CompiledDetector(pack_weights(stage))
+        twin = _CompiledDetector(pack_weights(twin))
     elif type(stage) is LinearDetector and not stage.zero_forcing:
         twin = _CompiledDetector(None)
     elif type(stage) is LdpcDecoder:
-        twin = _CompiledDecoder(stage)
+        twin = _CompiledDecoder(twin)
     else:
         for name, part in stage.named_children():
             setattr(stage, name, compiled(part))

@@ -1,6 +1,6 @@
 """Initial values for complex weights [outputs, inputs, ...].
 
-`torch.nn.init` disagrees with itself on these: its uniform scheme has twice the power of its normal.
+`torch.nn.init` disagrees with itself here: its uniform scheme has twice the power of its normal.
 """
 
 import torch

@@ -3,7 +3,7 @@
     h(t, f) = sum over orders v of  polynomial_v(t) g_v(f)
 
 Each g_v is a Gaussian process whose kernel is the Fourier transform of a delay spectrum. Order 0 is
-the mean channel and higher orders are ever faster changes, so the spectra together are the channel's
+the mean channel and higher orders are ever faster changes, so the spectra together are its
 delay-Doppler spectrum. A few prolate shapes span all such kernels, which makes a fit the same size
 however many elements it uses. Wide bands are cut into overlapping tiles, so that the cost per
 element stays constant.
@@ -46,7 +46,7 @@ def delay_reach_samples(layout: FrameLayout) -> float:
 def polynomials(layout: FrameLayout, weight: np.ndarray) -> np.ndarray:
     """[symbol, order]: of rising degree and unit power, and orthogonal under `weight` [symbol]."""
     powers = np.vander(layout.symbol_times, min(TIME_ORDERS, layout.symbols), increasing=True)
-    r = np.linalg.qr(powers * np.sqrt(weight / weight.max() + 1e-12)[:, None], mode="r")
+    r = np.linalg.qr(powers * np.sqrt(weight / weight.max() + 1e-12)[:, None]).R
     basis = powers @ np.linalg.inv(r) * np.sign(r.diagonal())
     basis /= np.sqrt(np.mean(basis**2, 0))
     return np.pad(basis, [(0, 0), (0, TIME_ORDERS - basis.shape[1])])
@@ -110,12 +110,14 @@ class DelayBasis(Tables):
 
     def analyse(self, values: Tensor) -> Tensor:
         """Correlate [frame, rx, stream, order, bin] with each shape; arranged as coefficients."""
-        projected = values[..., self.tile_bins].cdouble() @ self.shapes.cdouble()
+        projected = values[..., self.tile_bins].to(torch.cdouble) @ self.shapes.to(torch.cdouble)
         return projected.permute(0, 4, 2, 3, 5, 1)
 
     def response(self, coefficients: Tensor, in_time: Tensor) -> Tensor:
-        """With polynomials [stream, symbol, order] -> the channel [frame, rx, stream, symbol, bin]."""
-        tiled = coefficients.cfloat().permute(0, 5, 2, 3, 1, 4) @ self.shapes.T.cfloat()
+        """With polynomials [stream, symbol, order] -> h [frame, rx, stream, symbol, bin]."""
+        tiled = coefficients.to(torch.cfloat).permute(0, 5, 2, 3, 1, 4) @ self.shapes.T.to(
+            torch.cfloat
+        )
         by_order = torch.view_as_real(tiled.flatten(-2)[..., self.stitch]).flatten(-2)
         return torch.view_as_complex((in_time.float() @ by_order).unflatten(-1, (-1, 2)))
 

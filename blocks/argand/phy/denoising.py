@@ -6,6 +6,7 @@ Such a network, ours or a user's, is called with
 and returns a better h. The layout is not given, so it must take any number of symbols and bins.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -36,12 +37,12 @@ class _PlainNetwork(nn.Module):
         symbols = h.shape[1]
         times = (torch.arange(symbols, device=h.device) + 0.5) / symbols
         orders = torch.arange(TIME_ORDERS, device=h.device)
-        cosines = (torch.pi * times[:, None] * orders).cos().cfloat()
+        cosines = (torch.pi * times[:, None] * orders).cos().to(torch.cfloat)
         z = cosines.T @ h / symbols
         return h + cosines @ self.correction(torch.cat([z, z * noise_var.clamp(max=1).sqrt()], 1))
 
 
-def _chain(layers: list[nn.Module], width: int, real: bool) -> nn.Module:
+def _chain(layers: Sequence[nn.Module], width: int, real: bool) -> nn.Module:
     """Join the layers by activations, and start from no correction at all."""
     chain = nn.Sequential(layers[0])
     for layer in layers[1:]:

@@ -132,7 +132,9 @@ class KernelEstimator(Tables):
         coefficients, error_var = regression.fit(matched, spectra)
         coefficients = _mix(torch.linalg.inv_ex(whiten).inverse, coefficients)
         h = regression.basis.response(coefficients, regression.in_time[..., : regression.orders])
-        return ChannelEstimate(h, error_var, noise_cov.cfloat(), regression.noise_samples, spectra)
+        return ChannelEstimate(
+            h, error_var, noise_cov.to(torch.cfloat), regression.noise_samples, spectra
+        )
 
     def refine(
         self, estimate: ChannelEstimate, residual: Tensor, x: Tensor, x_var: Tensor
@@ -148,7 +150,7 @@ class KernelEstimator(Tables):
         assert estimate.spectra is not None
         basis, to_orders, symbols = (
             self.regression.basis,
-            self.in_time.T.cfloat(),
+            self.in_time.T.to(torch.cfloat),
             len(self.in_time),
         )
         old = to_orders @ estimate.h / symbols
@@ -161,7 +163,7 @@ class KernelEstimator(Tables):
         energy = (power(x) + x_var).sum(2)
         step = residual[:, :, None] * x.conj()[:, None] - estimate.h * x_var[:, None]
         right = basis.analyse(to_orders @ step + old * energy[:, None, :, None])
-        gram = basis.gram(energy).transpose(1, 2)[:, :, :, None].cdouble()
+        gram = basis.gram(energy).transpose(1, 2)[:, :, :, None].to(torch.cdouble)
         coefficients, covariance = posterior(basis.prior(spectra), gram, right)
         h = basis.response(coefficients, self.in_time)
         return estimate._replace(h=h, error_var=self.in_time.square() @ basis.variance(covariance))

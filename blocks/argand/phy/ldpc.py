@@ -14,7 +14,7 @@ from argand.waveform.coding import LdpcCode
 
 STEPS_PER_NAT = 8
 LIMIT = 127
-"""Of a posterior. A check remembers only what of its message fitted, so saturation erases nothing."""
+"""Of a posterior. A check remembers only what it managed to add, so saturation erases nothing."""
 MESSAGE_LIMIT = 63
 CHANNEL_LIMIT = 60
 """Below MESSAGE_LIMIT, so that one check can overturn a parity bit that has no other."""

@@ -17,7 +17,7 @@ _NOVELTY = 0.5  # how far a neighbour's pilots must point away from those alread
 def _least_squares(
     training: np.ndarray, stream: int
 ) -> list[tuple[int, int, np.ndarray, np.ndarray]]:
-    """For each pilot of a stream: its symbol and bin, and the elements and weights that estimate it.
+    """For each of a stream's pilots: symbol, bin, and the elements and weights that estimate it.
 
     Where streams share a pilot, the channel is taken as equal on the nearest elements that tell
     them apart. That undoes a cover code in time or in frequency, and is y / x where there is none.
@@ -61,7 +61,7 @@ def _interpolation(known_at: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
 
 
 class _StreamEstimator(Tables):
-    """One stream's estimate, as a sparse linear map to each pilot time and a dense one from there."""
+    """One stream's estimate: a sparse linear map to each pilot time and a dense one from there."""
 
     index: Tensor
     weight: Tensor
@@ -73,7 +73,7 @@ class _StreamEstimator(Tables):
         training = layout.training[..., layout.band].astype(complex)
         bins = training.shape[2]
         # Training symbols with no data between them count as one time, and are averaged.
-        has_data = layout.data.any(1)
+        has_data = np.asarray(layout.data.any(1))
         epoch = np.cumsum(has_data | np.r_[False, has_data[:-1]])
         found: dict[int, dict[int, list[tuple[np.ndarray, np.ndarray]]]] = {}
         for symbol, position, *estimate in _least_squares(training, stream):
@@ -82,8 +82,8 @@ class _StreamEstimator(Tables):
             )
 
         terms = max(sum(len(w) for _, w in one) for time in found.values() for one in time.values())
-        index = np.zeros((len(found), bins, 2, terms), int)
-        weight = np.zeros(index.shape, np.complex64)
+        index: np.ndarray = np.zeros((len(found), bins, 2, terms), int)
+        weight: np.ndarray = np.zeros(index.shape, np.complex64)
         for row, by_bin in enumerate(found.values()):
             positions = np.array(sorted(by_bin))
             own_index, own_weight = np.zeros_like(index[0, :, 0]), np.zeros_like(weight[0, :, 0])
@@ -126,6 +126,6 @@ class LeastSquaresEstimator(nn.Module):
         return ChannelEstimate(
             torch.stack([stream(y) for stream in self.streams], 2),
             error_var.repeat(len(y), 1, 1, 1),
-            self.regression.noise(y, self.regression.match(y)).cfloat(),
+            self.regression.noise(y, self.regression.match(y)).to(torch.cfloat),
             self.regression.noise_samples,
         )

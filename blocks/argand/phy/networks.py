@@ -26,7 +26,7 @@ _DETECTORS: Classes = {"ep": LearnedEpDetector}
 
 
 class Design(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Which networks: each is one of ours, or the name of a user's class. `width` is the first's."""
+    """Each network is one of ours, or the name of a user's class. `width` is the estimator's."""
 
     estimator: str = "kernel"
     detector: str = "ep"

@@ -50,7 +50,7 @@ def spill_table(lags: np.ndarray, guard_samples: int) -> np.ndarray:
 
 
 def best_lag(profile: Tensor, floor: Tensor, spill: Tensor) -> Tensor:
-    """The index of the timing that spills least of what stands above `floor` in profile [..., lag]."""
+    """The index of the lag that spills least of what is above `floor` in profile [..., lag]."""
     floor = torch.minimum(floor, 0.7 * profile.amax(-1))
     return ((profile - floor[..., None]).relu() @ spill).argmin(-1)
 
@@ -123,7 +123,7 @@ class Demodulator(Tables):
         return grid, cfo + left
 
     def prefix_correlation(self, frames: Tensor) -> Tensor:
-        """[frame]: the coefficient between repeated samples, whose angle is the offset's fraction."""
+        """[frame]: the coefficient between repeated samples, whose angle gives the offset."""
         first, again = (
             frames.index_select(-1, self.repeated + n).flatten(1) for n in (0, self.fft_size)
         )

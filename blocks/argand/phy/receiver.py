@@ -12,7 +12,7 @@ from argand.phy.fitting import Fit, Fitter
 from argand.waveform import Waveform
 
 _Parts = TypeVar("_Parts", bound=tuple[Any, ...])
-_PROGRESS = 0.003  # the least share of the decoder's doubt that a round must remove
+_STUCK = 0.005  # a round that changes the decoder's doubt by less than this share is the last
 
 
 class Reception(NamedTuple):
@@ -92,10 +92,10 @@ class Receiver(nn.Module):
             self.detector(self.fitter.observe(self.fitter(silence), llr))
 
     def _mend(self, state: _State, rounds: Tensor) -> None:
-        """Update the failed frames in place, for as long as they make progress."""
+        """Update the failed frames in place, until they decode or are stuck."""
         frames, own = torch.arange(len(rounds), device=rounds.device), state
         bits = sum(len(decoder.places) for decoder in self.decoders)
-        doubt = torch.full((len(rounds),), float(bits), device=rounds.device)
+        doubt = torch.full((len(rounds),), torch.inf, device=rounds.device)
         for _ in range(self.rounds):
             failed = ~torch.cat([decoding.right for decoding in own.decodings], 1).all(1)
             if not failed.any():
@@ -105,7 +105,8 @@ class Receiver(nn.Module):
             for decoder, decoding in zip(self.decoders, own.decodings, strict=True):
                 decoder.feed_back(decoding, prior)
             left = bits - (prior / 2).tanh().square().sum((1, 2, 3))
-            if not (hopeful := left < (1 - _PROGRESS) * doubt).any():
+            # A rise is movement too: it follows when a round has cured false confidence.
+            if not (hopeful := (left - doubt).abs() > _STUCK * left).any():
                 return
             frames, own, doubt, prior = _take((frames, own, left, prior), hopeful)
             own = self._round(own, prior)
@@ -126,7 +127,8 @@ def _take(parts: _Parts, frames: Tensor) -> _Parts:
         _take(p, frames) if isinstance(p, tuple) else p[frames] if isinstance(p, Tensor) else p
         for p in parts
     ]
-    return getattr(parts, "_make", tuple)(taken)
+    make: Any = getattr(parts, "_make", tuple)
+    return make(taken)
 
 
 def _put(parts: _Parts, frames: Tensor, new: _Parts) -> None:

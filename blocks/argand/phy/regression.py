@@ -99,12 +99,14 @@ class PilotRegression(Tables):
 
     def match(self, y: Tensor) -> Tensor:
         """Correlate grids [frame, rx, symbol, bin] with every unknown's pilots; as coefficients."""
-        despread = torch.einsum("frnb,svnb->frsvb", y[:, :, self.rows].cdouble(), self.despread)
+        despread = torch.einsum(
+            "frnb,svnb->frsvb", y[:, :, self.rows].to(torch.cdouble), self.despread
+        )
         return self.basis.analyse(despread)
 
     def noise(self, y: Tensor, matched: Tensor) -> Tensor:
         """The noise covariance [frame, rx, rx], from what no plausible channel explains."""
-        received = scatter_matrix(y[:, :, self.rows].cdouble() * self.root_uses)
+        received = scatter_matrix(y[:, :, self.rows].to(torch.cdouble) * self.root_uses)
         weight = _NOMINAL_SNR / (1 + _NOMINAL_SNR * self.mode_gain)
         removed = (weight * (2 - weight * self.mode_gain)).sqrt()[..., None]
         explained = scatter_matrix(
@@ -127,7 +129,9 @@ class PilotRegression(Tables):
         snr = ((excess * counts).sum((2, 3)) / (self.mode_gain.sum((1, 2)) + 1e-9)).clamp(min=0.03)
         weight = 1 / (1 / snr[..., None, None] + self.mode_gain)
         coefficients = self._ungroup(self.modes @ (weight[..., None] * projected))
-        taps = coefficients.cfloat().movedim(-1, 3) @ self.basis.echoes.conj().cfloat()
+        taps = coefficients.to(torch.cfloat).movedim(-1, 3) @ self.basis.echoes.conj().to(
+            torch.cfloat
+        )
         taps = taps * self.order_energy[:, :, None, : self.orders, None].sqrt().float()
         return nn.functional.pad(taps, (0, 0, 0, TIME_ORDERS - self.orders)), snr
 
@@ -175,7 +179,7 @@ class PilotRegression(Tables):
         return self._ungroup(by_member.diagonal(dim1=3, dim2=5).movedim(-1, 3).flatten(3, 4))
 
     def _group(self, values: Tensor) -> Tensor:
-        """[frame, tile, stream, order, shape, column] -> [frame, tile, group, member * shape, column]"""
+        """[frame, tile, stream, order, shape, n] -> [frame, tile, group, member * shape, n]"""
         return values.flatten(2, 3)[:, :, self.grouped].flatten(3, 4)
 
     def _ungroup(self, values: Tensor) -> Tensor:

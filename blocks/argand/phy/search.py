@@ -30,7 +30,7 @@ _SLAB_VALUES = 2**19
 
 
 class Hit(NamedTuple):
-    """A frame's first sample, its carrier offset, and its evidence as a multiple of the threshold."""
+    """A frame's first sample, its carrier offset, and its evidence over the threshold."""
 
     start: int
     cfo_subcarriers: float
@@ -50,7 +50,7 @@ def _reference_symbols(layout: FrameLayout) -> np.ndarray:
 
 
 def _threshold(templates: np.ndarray, symbol: np.ndarray, width: int, bins: int) -> float:
-    """The share of energy that chance explains within `width` delays, with probability _FALSE_ALARM.
+    """The share of energy that chance explains within `width` delays, at the rate _FALSE_ALARM.
 
     That share is a ratio of quadratic forms; its first two moments are matched by a scaled beta
     distribution. Antennas, and symbols that are copies, are counted once, as interference need not

@@ -113,7 +113,7 @@ class SlotSearch(Tables):
         size, guard, period = self.layout.fft_size, self.layout.guard_samples, self.period
         if samples.shape[1] <= size:
             return None
-        products = (samples[:, size:] * samples[:, :-size].conj()).sum(0).cdouble()
+        products = (samples[:, size:] * samples[:, :-size].conj()).sum(0).to(torch.cdouble)
         folded = (
             torch.nn.functional.pad(products, (0, -len(products) % period)).view(-1, period).sum(0)
         )
@@ -156,10 +156,12 @@ class SlotSearch(Tables):
         for own in starts:
             pilots = spectra(own[:, None] + opens[self.rows])
             products = (pilots.roll(-self.step, -1) * pilots.conj()).sum(0)
-            products = products[:, row, (subcarrier + self.shifts[:, None]) % size].cdouble()
+            products = products[:, row, (subcarrier + self.shifts[:, None]) % size].to(
+                torch.cdouble
+            )
             products = (
                 products / power(products).sum((0, 2), keepdim=True).sqrt().clamp(min=1e-300)
-            ).cfloat()
+            ).to(torch.cfloat)
             scores.append(power((products @ self.references)[slot, :, numbers].sum(1)))
         score = torch.stack(scores)  # [origin, number of the first slot, shift]
         if not score.max() > math.log(score.numel() / _FALSE_ALARM):
@@ -181,7 +183,7 @@ class SlotSearch(Tables):
         first, second = (
             grid.flatten(2).index_select(2, self.pair_index + n) for n in (0, self.step)
         )
-        products = (second * first.conj()).sum(1).cdouble()
+        products = (second * first.conj()).sum(1).to(torch.cdouble)
         evidence = (2 * power(products.sum(1)) / (power(products).sum(1) + 1e-300)).sqrt()
         echoes = grid[:, :, self.rows].permute(2, 0, 1, 3).flatten(1, 2) @ self.probes
         profile = (

@@ -26,7 +26,9 @@ class PhaseTracker(nn.Module):
         cosines = torch.cos(math.pi / symbols * (order[:, None] + 0.5) * order)
         steps = torch.cat([torch.zeros(1), torch.logspace(-7, 0, 15)])
         walks = steps[:, None] * (symbols / math.pi) ** 2 / (order**2 + 1)
-        self.register_buffer("cosines", (cosines / cosines.norm(dim=0)).cfloat(), persistent=False)
+        self.register_buffer(
+            "cosines", (cosines / cosines.norm(dim=0)).to(torch.cfloat), persistent=False
+        )
         self.register_buffer("walks", walks, persistent=False)
 
     def forward(self, residual: Tensor, signal: Tensor) -> Tensor:

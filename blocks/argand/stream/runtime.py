@@ -80,7 +80,8 @@ class Flowgraph:
             block.interrupt()
 
     def _work(self, block: Block) -> None:
-        inbox, item, deadline = self._inboxes[block], None, None
+        inbox, item = self._inboxes[block], None
+        deadline: float | None = None
         try:
             while item is not _END:
                 try:

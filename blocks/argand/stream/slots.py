@@ -230,7 +230,7 @@ class SlotSynchroniser(Synchroniser):
             self._lock = None
 
     def _new_lock(self, timing: Timing, begin: int, end: int) -> _Lock | None:
-        """A lock that has already learnt from the window, so that the first slots fare like the rest."""
+        """A lock that has learnt from the window, so that the first slots fare like the rest."""
         lock = _Lock(*timing)
         self._go_to(lock, begin)
         if starts := self._starts(

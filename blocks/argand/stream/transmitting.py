@@ -11,7 +11,7 @@ from argand.waveform import Waveform
 
 
 class Transmitter(Block):
-    """Lists of payloads -> `Samples`: one numbered frame for each, then `gap_samples` of silence."""
+    """Lists of payloads -> `Samples`: a numbered frame for each, then `gap_samples` of silence."""
 
     def __init__(self, waveform: Waveform, gap_samples: int | None = None) -> None:
         self.waveform = waveform

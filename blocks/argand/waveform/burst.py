@@ -125,6 +125,7 @@ class BurstWaveform(Waveform):
             * self._chip_signs
         )
         headers = (_WORDS @ chips.reshape(len(llr), _CHIPS, -1)).argmax(1).astype(np.uint8)
+        bits: np.ndarray
         if self.coded:
             bodies = b"".join(self.coded[0].coding.check(posteriors[0])[0])
             bits = np.unpackbits(np.frombuffer(bodies, np.uint8)).reshape(len(llr), -1)

@@ -122,7 +122,7 @@ class FrameLayout:
     def repeats(self) -> np.ndarray:
         """[symbol] bool: the symbol continues the one before it, as in 802.11's preamble."""
         same = (self.known[:, 1:] == self.known[:, :-1]).all((0, 2))
-        fixed = self.pilots.any(1) & ~self.data.any(1)
+        fixed = np.asarray(self.pilots.any(1) & ~self.data.any(1))
         return np.r_[False, same & fixed[1:] & fixed[:-1] & (self.prefix_samples[1:] == 0)]
 
     def fill(self, symbols: np.ndarray) -> np.ndarray:

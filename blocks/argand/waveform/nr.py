@@ -198,7 +198,8 @@ class NrWaveform(Waveform):
 
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
         self._check_sizes(payloads)
-        symbols, start = [], 0
+        symbols: list[np.ndarray] = []
+        start = 0
         padded = [payload.ljust(self.payload_bytes, b"\0") for payload in payloads]
         for coding, _, flips in self.coded:
             constellation = self.constellations[sum(own.shape[-1] for own in symbols)]
@@ -215,7 +216,9 @@ class NrWaveform(Waveform):
         users = []
         for own, posterior in zip(self.coded, posteriors, strict=True):
             payloads, right = own.coding.check(posterior)
-            users.append(list(map(Payload, payloads, right.all(1).tolist())))
+            users.append(
+                [Payload(p, bool(ok.all())) for p, ok in zip(payloads, right, strict=True)]
+            )
         return [list(slot) for slot in zip(*users, strict=True)]
 
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:

@@ -113,7 +113,7 @@ def demo(
     plot: Annotated[Path, Option(help="The picture to save.")] = Path("argand-demo.png"),
     snr_db: Annotated[float, Option(help="Per stream and antenna.")] = 14.0,
 ) -> None:
-    """Send a message over a fading 2x2 channel and ZeroMQ, to the neural and classical receivers."""
+    """Send a message over a fading 2x2 channel and ZeroMQ, to two receivers, and compare them."""
     from argand_sim.demo import run_demo
 
     run_demo(message, plot, snr_db)

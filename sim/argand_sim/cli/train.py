@@ -46,7 +46,8 @@ def train(
         int | None,
         Option(
             min=1,
-            help=f"[default: {_DATA_STEPS}; {_TUNING_STEPS} with --start; {WIDE_STEPS} with no data]",
+            help=f"[default: {_DATA_STEPS}; {_TUNING_STEPS} with --start; "
+            f"{WIDE_STEPS} with no data]",
         ),
     ] = None,
     learning_rate: Annotated[
@@ -78,7 +79,8 @@ def train(
     start = start or ("neural" if waveform else None)
     if start and (named or width):
         raise ArgandError(
-            "fine-tuning keeps the networks of --start; leave out --estimator, --detector and --width"
+            "fine-tuning keeps the networks of --start; "
+            "leave out --estimator, --detector and --width"
         )
     plan = Plan(
         data=data or [],

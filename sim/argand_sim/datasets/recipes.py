@@ -43,7 +43,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Sent(NamedTuple):
-    """Frames before the noise. `x` and `h` are as in `Examples`, and `models` names each channel."""
+    """Frames before the noise. `x` and `h` are as in `Examples`. `models` names each channel."""
 
     payloads: list[bytes]
     x: Tensor

@@ -78,7 +78,7 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
     def _sionna(
         self, waveform: Waveform, count: int, antennas: int, streams: int, rng: Generator
     ) -> Tensor:
-        """An uplink between rows of omnidirectional elements, cross-polarised where they pair up."""
+        """An uplink between rows of omnidirectional elements, cross-polarised in pairs."""
         try:
             from sionna.phy import config
             from sionna.phy.channel import gen_single_sector_topology, tr38901
@@ -180,7 +180,7 @@ def _from_array(
                 f"{wanted_hz[-1]:.0f}, counted from the carrier"
             )
         h = CubicSpline(known_hz, h[..., order], -1)(wanted_hz)
-    return torch.from_numpy(h).cfloat().expand(-1, -1, -1, layout.symbols, -1)
+    return torch.from_numpy(h).to(torch.cfloat).expand(-1, -1, -1, layout.symbols, -1)
 
 
 def synchronised(h: Tensor, layout: FrameLayout) -> Tensor:

@@ -172,7 +172,7 @@ class DataSet:
         return len(self._frames)
 
     def read(self, indices: list[int]) -> Examples:
-        """x and y come as a synchroniser gives them: NR's pilot sequence and symbol phases are out."""
+        """As a synchroniser would, it takes NR's pilot sequence and symbol phases off x and y."""
         layout, frames = self.waveform.layout, [self._frames[n] for n in indices]
         grid = (layout.symbols, layout.subcarriers.size)
 

@@ -41,14 +41,14 @@ def random_layout(rng: np.random.Generator) -> FrameLayout:
 
 
 def _slot_pilots(known: np.ndarray, rng: np.random.Generator) -> None:
-    """One to four symbols of combs or of spaced pairs, shared by cover codes, as in cellular links."""
+    """One to four symbols of combs or of spaced pairs, shared by cover codes, as in 5G NR."""
     times = [[2], [2, 11], [2, 11], [2, 11], [2, 7, 11], [2, 5, 8, 11]][rng.integers(6)]
     paired, per_comb = rng.random() < 0.25, 2 if len(known) > 2 else rng.integers(1, 3)
     bins = np.arange(known.shape[-1])
     for stream, grid in enumerate(known):
         comb, code = divmod(stream, per_comb)
         own = bins[bins // 2 % 3 == comb] if paired else bins[comb::2]
-        grid[np.ix_(times, own)] = 2**0.5 * (-1) ** (code * np.arange(own.size))
+        grid[np.array(times)[:, None], own] = 2**0.5 * (-1) ** (code * np.arange(own.size))
 
 
 def _leading_pilots(known: np.ndarray, rng: np.random.Generator) -> None:

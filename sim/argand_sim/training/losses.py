@@ -16,7 +16,7 @@ _NEGLIGIBLE = 0.01  # of the noise: smaller errors cost a detector nothing, so e
 
 
 def _robust_nll(error: Tensor, variance: Tensor) -> Tensor:
-    """A Gaussian likelihood over the last two axes, in which one wild channel cannot swamp a batch."""
+    """A Gaussian likelihood over the last two axes, which one wild channel cannot swamp."""
     misfit = (error / variance).mean((-2, -1))
     return (variance.log().mean((-2, -1)) + 4 * (misfit / 3).log1p()).mean()
 
@@ -46,15 +46,15 @@ def bit_signs(x: Tensor, constellations: Sequence[Constellation]) -> Tensor:
 def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Generator) -> Tensor:
     """Cross-entropy in bits, with a little likelihood to keep the soft symbols unbiased.
 
-    Half of the time, the detector is given priors such as a struggling decoder would give.
+    Half of the time, the detector is given priors such as a struggling decoder would give. Its
+    soft bits are then scored added to those, or it would be rewarded for repeating them.
     """
     signs = bit_signs(x, seen.constellations)
     if torch.rand((), generator=rng) < 0.5:
-        shape = (len(x), 1, 1, x.shape[-1])
-        spread = 4 * torch.rand(shape, generator=rng) ** 1.5
-        spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
-        noise = spread * torch.randn(signs.shape, generator=rng)
-        prior = signs * (spread**2 / 2 + noise).clamp(-16, 16).to(x.device)
-        seen = seen._replace(prior=prior)
-    symbols, error_var, llr = detector(seen)
-    return bit_cross_entropy(llr, signs) + 0.02 * gaussian_nll(symbols, error_var + 1e-3, x)
+        symbols, error_var, llr = detector(seen)
+        return bit_cross_entropy(llr, signs) + 0.02 * gaussian_nll(symbols, error_var + 1e-3, x)
+    spread = 3 * torch.rand((len(x), 1, 1, x.shape[-1]), generator=rng) ** 1.5
+    spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
+    noise = spread * torch.randn(signs.shape, generator=rng)
+    prior = signs * (spread**2 / 2 + noise).clamp(-16, 16).to(x.device)
+    return bit_cross_entropy(detector(seen._replace(prior=prior)).llr + prior, signs)

@@ -52,7 +52,7 @@ class WideMaterial(Material):
         )
         snr_db = -8 + 58 * torch.rand(_FRAMES, 1, 1, 1, 1, generator=rng) ** 1.6
         h = h * 10 ** (snr_db / 20)
-        pilots = torch.from_numpy(layout.known[None, :, :, layout.band]).cfloat()
+        pilots = torch.from_numpy(layout.known[None, :, :, layout.band]).to(torch.cfloat)
         estimate = estimator(receive_grid(h, pilots, 1.0, rng).to(self.device))
         return channel_loss(estimate, h.to(self.device), torch.ones(_FRAMES, device=self.device))
 

@@ -14,7 +14,7 @@ _SET_OF_SIZE = {
 }
 LIFTING_SIZES = sorted(_SET_OF_SIZE)
 CORE_ROWS = 4
-"""These checks tie the information to the first four parity columns. Each later one adds a column."""
+"""These checks tie the information to four parity columns. Each later one adds a column."""
 PUNCTURED_COLUMNS = 2
 
 

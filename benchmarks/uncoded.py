@@ -1,24 +1,17 @@
-"""The SNR that each receiver needs for a symbol error rate, from raw samples on TDL channels.
+"""The SNR that uncoded frames need for a symbol error rate, from raw samples on TDL channels.
 
-The networks were trained on other channels. All receivers get the same frames, and the rows between
-`ls-lmmse` and `neural` each take one part away.
+The networks were trained on other channels. All receivers get the same frames.
 """
 
 import argparse
-import copy
 
 import numpy as np
 import torch
 
-from argand.io.weights import load_weights
-from argand.kernels import compiled
-from argand.phy.detection import LearnedEpDetector, LinearDetector
-from argand.phy.estimation import KernelEstimator
-from argand.phy.receiver import Receiver
 from argand.receivers import load_receiver
 from argand.stream.receiving import Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
-from argand.waveform import Waveform, load_waveform
+from argand.waveform import GridWaveform, load_waveform
 from argand_sim.channels import ChannelModel
 from argand_sim.scoring import ErrorCounter, batches, random_payloads
 from argand_sim.stream import Channel
@@ -30,31 +23,6 @@ CASES = [
     ("burst-2x2", 4, "tdl-d", 30, 200, range(12, 34, 3)),
     ("burst-4x4", 4, "tdl-c", 100, 50, range(9, 34, 4)),
 ]
-
-
-def receivers(waveform: Waveform) -> dict[str, Receiver]:
-    networks = load_weights()
-    # The complex layers with their imaginary parts removed, and everything else as trained.
-    real_only = copy.deepcopy(networks)
-    for weight in real_only.parameters():
-        if weight.is_complex():
-            weight.imag.zero_()
-
-    def variant(spectrum=networks.spectrum, detector=networks.detector, rounds=1):
-        estimator = KernelEstimator(waveform.layout, spectrum)
-        return Receiver(
-            waveform.layout, waveform.constellations, estimator, compiled(detector), rounds
-        )
-
-    return {
-        "ls-lmmse": load_receiver("ls-lmmse", waveform),
-        "neural": load_receiver("neural", waveform),
-        "no decision round": variant(rounds=0),
-        "no round, broad kernel": variant(spectrum=None, rounds=0),
-        "no round, real weights": variant(real_only.spectrum, real_only.detector, rounds=0),
-        "no round, plain EP": variant(detector=LearnedEpDetector(), rounds=0),
-        "no round, LMMSE": variant(detector=LinearDetector(), rounds=0),
-    }
 
 
 def error_rates(waveform, contenders, model, antennas, snr_db, frames):
@@ -81,9 +49,16 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     for name, antennas, profile, spread_ns, doppler_hz, snrs_db in CASES:
-        waveform = load_waveform(name)
+        preset = load_waveform(name)
+        waveform = GridWaveform(
+            layout=preset.layout, modulation="qam16", sample_rate_hz=preset.sample_rate_hz
+        )
         model = ChannelModel(name=profile, delay_spread_s=spread_ns * 1e-9, doppler_hz=doppler_hz)
-        named = receivers(waveform)
+        named = {
+            "ls-lmmse": load_receiver("ls-lmmse", waveform),
+            "neural, one pass": load_receiver("neural", waveform, rounds=0),
+            "neural": load_receiver("neural", waveform),
+        }
         rates = [
             error_rates(waveform, named.values(), model, antennas, snr, args.frames)
             for snr in snrs_db
