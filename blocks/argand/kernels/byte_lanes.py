@@ -1,4 +1,4 @@
-"""Sixty-four 8-bit integers in lockstep, traced as `argand.kernels.lanes` traces floats."""
+"""A register of 8-bit integers in lockstep, traced as `argand.kernels.lanes` traces floats."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-WIDTH = 64
+from argand.kernels.target import VECTOR_BYTES
+
+WIDTH = VECTOR_BYTES
 VECTOR = ir.VectorType(ir.IntType(8), WIDTH)
 
 
@@ -67,9 +69,9 @@ class Bytes:
         return Bytes(self.builder, self.builder.select(equal, then.value, otherwise.value))
 
     def sign_bits(self) -> Any:
-        """A 64-bit integer with a bit for each negative lane."""
+        """A 64-bit integer whose low bits mark the negative lanes."""
         negative = self.builder.icmp_signed("<", self.value, VECTOR(None))
-        return self.builder.bitcast(negative, ir.IntType(WIDTH))
+        return self.builder.zext(self.builder.bitcast(negative, ir.IntType(WIDTH)), ir.IntType(64))
 
     def _call(self, name: str, other: "Bytes | int") -> "Bytes":
         signature, full_name = ir.FunctionType(VECTOR, [VECTOR] * 2), f"llvm.{name}.v{WIDTH}i8"

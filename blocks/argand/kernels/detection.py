@@ -32,15 +32,15 @@ def pad_llrs(llr: Array, constellations: Constellations, zero: Lanes) -> None:
 
 
 def _store_max_log(llr: Array, stream: int, own: Constellation, x: Complex, sinr: Lanes) -> None:
-    slope = sinr * (4 * own.unit**2)
-    for axis, folded in enumerate((x.re / own.unit, x.im / own.unit)):
+    slope = sinr * (4 * own.unit)
+    for axis, folded in enumerate((x.re, x.im)):
         half = own.levels // 2
         for bit in range(axis, own.bits, 2):
-            distance = half * folded
-            for n in range(1, half):
-                distance -= folded.at_least(-2 * n).at_most(2 * n)
+            distance = folded
+            for edge in (2 * n * own.unit for n in range(1, half)):
+                distance += folded - folded.at_least(-edge).at_most(edge)
             llr.store(slope * distance, stream, bit)
-            folded, half = half - abs(folded), half // 2
+            folded, half = half * own.unit - abs(folded), half // 2
 
 
 def lmmse(
@@ -69,18 +69,19 @@ def lmmse(
             steps[i] = [a.plus_product(factor, b) for a, b in zip(steps[i], steps[k], strict=True)]
             steps[i].append(factor)
 
+    # From here on, each step is taken for all streams before the next, so that they overlap.
     right = [value.scaled(pivot) for value, pivot in zip(right, pivots, strict=True)]
-    for s, own in enumerate(constellations):
-        estimate, posterior = right[s], pivots[s]
-        for i in range(s + 1, streams):
-            step = steps[i][s]
-            estimate = estimate.plus_product(step.conj(), right[i])
-            posterior += (step.re * step.re + step.im * step.im) * pivots[i]
-        information = 1 / (posterior * noise)
-        sinr = (information - 1).at_least(MIN_INFORMATION)
-        variance = 1 / sinr
-        estimate = estimate.scaled(information * variance)
+    estimates, posteriors = list(right), list(pivots)
+    for i, row in enumerate(steps):
+        for s, step in enumerate(row):
+            estimates[s] = estimates[s].plus_product(step.conj(), right[i])
+            posteriors[s] += (step.re * step.re + step.im * step.im) * pivots[i]
+    errors = [value * noise for value in posteriors]
+    gains = [(1 - error).at_least(MIN_INFORMATION * error) for error in errors]
+    inverses = [(1 / gain, gain / error) for gain, error in zip(gains, errors, strict=True)]
+    for s, (own, (unbias, sinr)) in enumerate(zip(constellations, inverses, strict=True)):
+        estimate = estimates[s].scaled(unbias)
         symbols.store(estimate, s)
-        error_var.store(variance, s)
+        error_var.store(errors[s] * unbias, s)
         _store_max_log(llr, s, own, estimate, sinr)
     pad_llrs(llr, constellations, noise.like(0))

@@ -1,9 +1,8 @@
 """Arithmetic that writes machine code: plain Python on `Lanes` leaves vector instructions behind.
 
 A kernel is a Python function that solves one small problem. It is run once, at compile time, on
-values that each stand for sixteen floats, one per independent problem. Its loops and lists vanish,
-and what remains is straight-line code. LLVM splits each vector to fit the machine: one AVX-512
-register, two for AVX2, four for NEON.
+values that each stand for a register of floats, one per independent problem. Its loops and lists
+vanish, and what remains is straight-line code.
 """
 
 import math
@@ -13,7 +12,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-WIDTH = 16
+from argand.kernels.target import VECTOR_BYTES
+
+WIDTH = VECTOR_BYTES // 4
 INT = ir.IntType(32)
 VECTOR, INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(INT, WIDTH)
 _FUSE = ("contract", "nsz")

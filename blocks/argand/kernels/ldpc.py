@@ -143,7 +143,7 @@ def decode(
                 failed = np.uint64(0)
                 for e in range(first, end):
                     failed ^= _signs(state, find(edges[e, 0], edges[e, 1]) + lane)
-                if failed << np.uint64(max(0, lane + WIDTH - z)):
+                if failed << np.uint64(max(0, lane + 64 - z)):
                     return False
             first = end
         return True
