@@ -28,7 +28,9 @@ def rates(kernel, peer, streams, antennas, vectors):
     covariance = NOISE_VAR * torch.eye(antennas, dtype=torch.cfloat).repeat(vectors, 1, 1)
     theirs = y[0].T.contiguous(), h[0].permute(2, 0, 1).contiguous(), covariance
     calls = (lambda: kernel(seen), 50), (lambda: peer(*theirs), 1)
-    seconds = [[min(timeit.repeat(call, number=1, repeat=n)) for call, n in calls] for _ in range(5)]
+    seconds = [
+        [min(timeit.repeat(call, number=1, repeat=n)) for call, n in calls] for _ in range(5)
+    ]
     return vectors / np.min(seconds, 0) / 1e6
 
 

@@ -104,7 +104,7 @@ def test_sionnas_channels_are_seeded_move_and_fit_the_receiver(model, tmp_path):
     assert (first.h == again.h).all()
     assert 0.5 < power(first.h).mean() < 2
     assert 0.01 < power(first.h[..., -1, :] - first.h[..., 0, :]).mean() < 0.4
-    error = power(load_receiver("neural-lmmse", recipe.waveform)(first.y).h - first.h)
+    error = power(load_receiver("neural", recipe.waveform).fitter.estimator(first.y).h - first.h)
     assert error.mean((1, 2, 3, 4)).median() < 3e-3
 
 

@@ -99,7 +99,8 @@ def test_no_stage_makes_a_tensor_on_the_wrong_device(name):
         Demodulator(BURST.layout).to("meta"),
     )
     with FakeTensorMode(allow_non_fake_inputs=True):
-        frames = torch.empty(3, 4, demodulator.span_samples, dtype=torch.cfloat, device="meta")
-        result = receiver(demodulator(frames, torch.empty(3, device="meta"))[0])
+        samples = torch.empty(9000, 4, dtype=torch.cfloat, device="meta")
+        starts = torch.empty(3, dtype=torch.long, device="meta")
+        result = receiver(demodulator(samples, starts, torch.empty(3, device="meta"))[0])
     assert result.llr.shape == (3, BURST.layout.data_elements, 2, 4)
     assert result.llr.device.type == "meta"

@@ -80,7 +80,7 @@ def test_plain_estimators_learn_to_beat_least_squares(name, tmp_path, rng):
     recipe = Recipe(path)
     y, _, h, _ = recipe.pick(16, rng, True)
     trained, plain = (
-        nmse(load_receiver(own, recipe.waveform, rounds=0)(y).h, h)
+        nmse(load_receiver(own, recipe.waveform).fitter.estimator(y).h, h)
         for own in (str(output), "ls-lmmse")
     )
     assert trained < 0.9 * plain

@@ -8,7 +8,7 @@ from torch import nn
 
 from argand.errors import ArgandError
 from argand.io.weights import SHIPPED, load_weights
-from argand.kernels import compiled
+from argand.kernels import placed
 from argand.phy.detection import LinearDetector
 from argand.phy.ep import LearnedEpDetector
 from argand.phy.estimation import KernelEstimator
@@ -35,12 +35,15 @@ def load_receiver(
     *,
     rounds: int | None = None,
     own: Classes | None = None,
+    packets_only: bool = False,
 ) -> Receiver:
     """`neural`, `ESTIMATOR-DETECTOR`, or the networks of a .safetensors file.
 
     Args:
         rounds: the most further rounds. By default a pair of names takes none.
         own: the user's classes that the file names.
+        packets_only: nobody will look at the symbols, so a coded frame is first tried with the
+            LMMSE detector, and gets the slower one only if that fails.
     """
     layout, own_weights = waveform.layout, name.endswith(".safetensors")
     networks = load_weights(Path(name) if own_weights else SHIPPED, own)
@@ -67,7 +70,6 @@ def load_receiver(
         )
     if rounds is None:
         rounds = (CODED_ROUNDS if waveform.coded else 1) * whole
-    receiver = (
-        Receiver(waveform, estimators[first](), detectors[second](), rounds).to(device).eval()
-    )
-    return compiled(receiver) if torch.device(device).type == "cpu" else receiver
+    quick = LinearDetector() if packets_only and rounds and waveform.coded else None
+    receiver = Receiver(waveform, estimators[first](), detectors[second](), rounds, quick)
+    return placed(receiver.eval(), device)

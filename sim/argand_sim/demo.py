@@ -57,6 +57,7 @@ def run_demo(message: str, plot: Path, snr_db: float) -> None:
         f"--frames={_FRAMES}",
         f"--message={message}",
         "--output=tcp://127.0.0.1:0",
+        "--flat-out",
     ]
 
     with subprocess.Popen(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import stats
+from torch import Tensor
 
 from argand.nn import power
 from argand.phy.receiver import Receiver, Reception
@@ -32,6 +33,7 @@ class Point(NamedTuple):
     cpu_ms_per_frame: float
 
 
+@torch.no_grad()
 def sweep(
     recipe: Recipe,
     receivers: Mapping[str, Receiver],
@@ -55,9 +57,9 @@ def sweep(
                 start = time.process_time()
                 result = receiver(on_device)
                 seconds[row, column] += time.process_time() - start
-                measured[row, column, :, first : first + count] = _errors(
-                    recipe.waveform, sent, result
-                )
+                h = receiver.fitter.estimator(on_device).h.cpu()
+                errors = _errors(recipe.waveform, sent, h, result)
+                measured[row, column, :, first : first + count] = errors
         progress(count)
     return {
         name: [
@@ -72,9 +74,9 @@ def sweep(
     }
 
 
-def _errors(waveform: Waveform, sent: Sent, result: Reception) -> np.ndarray:
+def _errors(waveform: Waveform, sent: Sent, h: Tensor, result: Reception) -> np.ndarray:
     """[metric, frame]. Bits and blocks are those of the payload, after any decoding."""
-    nmse = power(result.h.cpu() - sent.h).mean((1, 2, 3, 4)) / power(sent.h).mean((1, 2, 3, 4))
+    nmse = power(h - sent.h).mean((1, 2, 3, 4)) / power(sent.h).mean((1, 2, 3, 4))
     x = sent.x.numpy()[:, :, waveform.layout.data[:, waveform.layout.band]].swapaxes(1, 2)
     ser = (waveform.nearest(result.symbols.cpu().numpy()) != x).mean((1, 2))
     decoded = waveform.decode(result.llr.cpu().numpy(), [own.cpu().numpy() for own in result.words])

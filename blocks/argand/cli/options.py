@@ -77,3 +77,17 @@ Rounds = Annotated[
 Code = Annotated[
     Path | None, Option(metavar="FILE.py", help="Run this, for networks that you have written.")
 ]
+ReceiverName = Annotated[
+    str,
+    Option(
+        help="neural, a .safetensors file, or a pair such as ls-lmmse: "
+        "ls, kernel or neural, and then zf, lmmse, ep, kbest, ml or neural."
+    ),
+]
+Threads = Annotated[
+    int | None,
+    Option(min=1, max=256, help="That decode frames side by side. [default: one for each core]"),
+]
+LatencyMs = Annotated[
+    float, Option(min=0, max=10_000, help="When live: how long to wait for a fuller batch.")
+]

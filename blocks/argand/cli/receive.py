@@ -7,6 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from argand.cli import options
+from argand.stream.load import MAX_DELAY_S, LoadShedder
+from argand.stream.runtime import LATENCY_S
 
 
 def receive(
@@ -28,17 +30,15 @@ def receive(
             metavar="FILE", help="A file, or -, for the bytes of the packets that pass their CRC."
         ),
     ] = None,
-    receiver: Annotated[
-        str,
-        Option(
-            help="neural, a .safetensors file, or a pair such as ls-lmmse: "
-            "ls, kernel or neural, and then zf, lmmse, ep, kbest, ml or neural."
-        ),
-    ] = "neural",
+    receiver: options.ReceiverName = "neural",
     rounds: options.Rounds = None,
     code: options.Code = None,
     device: options.DeviceName = options.Device.auto,
-    threads: Annotated[int, Option(min=1, max=256, help="PyTorch threads for each stage.")] = 1,
+    threads: options.Threads = None,
+    latency_ms: options.LatencyMs = 1e3 * LATENCY_S,
+    max_delay_ms: Annotated[
+        float, Option(min=1, help="When live: drop frames that are this late; inf never drops.")
+    ] = 1e3 * MAX_DELAY_S,
     socket: options.Socket = options.InSocket.sub,
     antennas: options.Antennas = None,
     datatype: options.DatatypeName = "cf32_le",
@@ -105,21 +105,18 @@ def receive(
     check_outputs(written, [*air.files, *link.files, Path(receiver), *filter(None, [code])], force)
 
     # Everything that can be wrong has been checked before these imports, which take seconds.
-    import torch
-
+    from argand.cli.tuning import tune_process
     from argand.io.weights import load_classes
     from argand.receivers import choose_device, load_receiver
-    from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
+    from argand.stream.receiving import connect_receiver
 
-    torch.set_num_threads(threads)
-    place = choose_device(device)
-    model = load_receiver(receiver, link, place, rounds=rounds, own=load_classes(code))
-    model.warm_up(air.antennas)
-    equaliser, deframer = Equaliser(model), Deframer(link)
+    cores, place, own = tune_process(), choose_device(device), load_classes(code)
+    model = load_receiver(receiver, link, place, rounds=rounds, own=own, packets_only=not symbols)
+    graph, load = Flowgraph(air.source, latency_ms / 1e3), LoadShedder(max_delay_ms / 1e3)
+    equaliser, deframer = connect_receiver(graph, link, model, air.antennas, load, threads or cores)
     sample_meter, packet_meter = SampleMeter(), PacketMeter()
-    graph = Flowgraph(air.source)
     graph.connect(air.source, sample_meter)
-    graph.connect(air.source, synchroniser_for(link, place), equaliser, deframer, packet_meter)
+    graph.connect(deframer, packet_meter)
     for feed, sinks in ((equaliser, symbol_sinks), (deframer, packet_sinks)):
         for sink in sinks:
             graph.connect(feed, sink)
@@ -128,4 +125,4 @@ def receive(
                     f"Sending {'packets' if feed is deframer else 'symbols'} on {sink.url}",
                     file=sys.stderr,
                 )
-    run_with_status(graph, sample_meter, packet_meter, air.samples)
+    run_with_status(graph, sample_meter, packet_meter, air.samples, load)

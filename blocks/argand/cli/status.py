@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Column
 
 from argand.stream import Block, Flowgraph, Source
+from argand.stream.load import LoadShedder
 from argand.stream.meters import PacketMeter, SampleMeter
 
 _REFRESH_S = 0.25
@@ -25,7 +26,7 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
         yield lambda amount: progress.advance(task, amount)
 
 
-def describe(samples: SampleMeter, packets: PacketMeter | None) -> str:
+def describe(samples: SampleMeter, packets: PacketMeter | None, load: LoadShedder | None) -> str:
     rate_hz = samples.rate_hz
     parts = [f"{samples.samples:,} samples" + (f" at {rate_hz / 1e6:.2f} MS/s" if rate_hz else "")]
     if packets:
@@ -34,7 +35,14 @@ def describe(samples: SampleMeter, packets: PacketMeter | None) -> str:
             parts.append(f"SNR {packets.snr_db:.1f} dB")
         if packets.checked:
             parts.append(f"CRC ok {packets.passed:,} ({packets.passed / packets.checked:.1%})")
+        if packets.latency_ms is not None:
+            parts.append(f"delay {packets.latency_ms:.0f} ms")
     parts.append(f"{samples.lost_samples:,} lost")
+    if load and (load.hurried_frames or load.dropped_frames or load.dropped_samples):
+        parts.append(
+            f"too slow: {load.hurried_frames:,} frames hurried, {load.dropped_frames:,} dropped, "
+            f"{load.dropped_samples:,} samples skipped"
+        )
     if samples.restarts:
         parts.append(f"restarts {samples.restarts}")
     return " | ".join(parts)
@@ -45,6 +53,7 @@ def run_with_status(
     samples: SampleMeter,
     packets: PacketMeter | None = None,
     total: int | None = None,
+    load: LoadShedder | None = None,
 ) -> None:
     """Show progress on standard error, and a summary at the end.
 
@@ -67,7 +76,9 @@ def run_with_status(
     def refresh() -> None:
         logged = time.monotonic()
         while not done.wait(_REFRESH_S):
-            line = describe(samples, packets) if samples.samples else "waiting for the other end"
+            line = (
+                describe(samples, packets, load) if samples.samples else "waiting for the other end"
+            )
             progress.update(task, description=line, completed=samples.samples, refresh=True)
             if not console.is_terminal and time.monotonic() - logged > _LOG_PERIOD_S:
                 console.print(line)
@@ -84,7 +95,7 @@ def run_with_status(
         finally:
             done.set()
             display.join()
-    console.print(describe(samples, packets))
+    console.print(describe(samples, packets, load))
     if interrupted and total:
         raise interrupted
 

@@ -27,7 +27,7 @@ class Datatype:
         """-> [time, antenna]"""
         parts = np.frombuffer(raw, self._part).astype(np.float32)
         if self._part.kind != "f":
-            parts *= 2.0 ** (1 - 8 * self._part.itemsize)
+            parts *= np.float32(2.0 ** (1 - 8 * self._part.itemsize))
         if self._part.kind == "u":
             parts -= 1
         return parts.view(np.complex64).reshape(-1, antennas)

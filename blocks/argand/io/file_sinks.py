@@ -7,10 +7,10 @@ first message neither leaves an empty file nor empties an old one.
 import json
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 
 from argand.errors import ArgandError
@@ -42,11 +42,14 @@ class PacketLogSink(_FileSink):
     """One JSON object per line and per packet, failed ones included."""
 
     def process(self, item: list[Packet]) -> Iterable[None]:
+        lines = []
         for packet in item:
-            rounded = {"snr_db": round(packet.snr_db, 2), "cfo_hz": round(packet.cfo_hz, 1)}
-            row = asdict(packet) | rounded
+            row = {
+                key: round(v, 2) if isinstance(v, float) else v for key, v in vars(packet).items()
+            }
             row["payload"] = row.pop("payload").hex()
-            self._write(f"{json.dumps(row)}\n".encode())
+            lines.append(msgspec.json.encode(row))
+        self._write(b"\n".join([*lines, b""]))
         return ()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeGuard
@@ -13,6 +14,8 @@ from argand.io import pmt
 from argand.io.datatypes import Datatype
 from argand.stream import Samples
 
+WAITS_TAG = "sender_waits"
+"""True from a sender that has no clock to keep, and so is read as a file is: without loss."""
 _MAGIC = b"\xf0\x5f\x01"  # 0x5FF0 and version 1, from a little-endian host
 
 
@@ -61,6 +64,7 @@ class StreamDecoder:
         self._position = 0  # ours, of the next sample
         self._offsets: range | None = None  # the sender's, of the last message
         self._clock: tuple[int, int, float] | None = None  # a position, and its rx_time
+        self._sender_waits = False
         self._rate_hz: float | None = None
         self._frequency_hz: float | None = None
 
@@ -73,6 +77,10 @@ class StreamDecoder:
             split_header(message) if self._has_header else (0, [], memoryview(message))
         )
         self._check_antennas(tags)
+        for tag in tags:
+            if isinstance(tag.key, str) and tag.key == WAITS_TAG:
+                self._sender_waits = tag.value is True
+        arrived_s = None if self._sender_waits else time.monotonic()
         if len(payload) % (self.antennas * self.datatype.sample_bytes):
             if not self._has_header and message.startswith(_MAGIC):
                 raise ArgandError(
@@ -104,7 +112,12 @@ class StreamDecoder:
         for begin, end in zip(events, [*list(events)[1:], len(values)], strict=True):
             restarted |= self._follow_radio(events[begin])
             yield Samples(
-                values[begin:end], self._position, self._rate_hz, self._frequency_hz, restarted
+                values[begin:end],
+                self._position,
+                self._rate_hz,
+                self._frequency_hz,
+                restarted,
+                arrived_s,
             )
             self._position, restarted = self._position + end - begin, False
 

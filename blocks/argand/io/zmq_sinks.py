@@ -3,14 +3,13 @@
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import asdict
 
 import numpy as np
 import zmq
 
 from argand.errors import ArgandError
 from argand.io import pmt
-from argand.io.wire import Tag, pack_message
+from argand.io.wire import WAITS_TAG, Tag, pack_message
 from argand.stream import Block, Packet, Samples, Symbols
 
 _MESSAGE_SAMPLES = 4096
@@ -105,6 +104,7 @@ class ZmqSampleSink(_Sink):
             "antennas": item.values.shape[1],
             "rx_rate": item.sample_rate_hz,
             "rx_freq": item.frequency_hz,
+            WAITS_TAG: not self._paced,
         }
         last, self._announced = self._announced, (offset >> 20, *facts.values())
         return [
@@ -143,7 +143,7 @@ class ZmqPacketSink(_Sink):
     def process(self, item: list[Packet]) -> Iterable[None]:
         for packet in item:
             if packet.crc_ok is not False:
-                facts = {key: value for key, value in asdict(packet).items() if value is not None}
+                facts = {key: value for key, value in vars(packet).items() if value is not None}
                 payload = np.frombuffer(facts.pop("payload"), np.uint8)
                 self._send(pmt.serialise(pmt.Pair(facts, payload)))
         return ()

@@ -96,9 +96,9 @@ def _joined(runs: Iterator[Samples | None]) -> Iterator[Samples | None]:
     held: list[Samples] = []
 
     def release() -> Samples | None:
-        joined = (
-            replace(held[0], values=np.concatenate([run.values for run in held])) if held else None
-        )
+        joined = held[0] if held else None
+        if len(held) > 1:
+            joined = replace(held[0], values=np.concatenate([run.values for run in held]))
         held.clear()
         return joined
 

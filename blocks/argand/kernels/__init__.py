@@ -1,5 +1,5 @@
-"""Compiled twins of the hot functions in `argand.phy`."""
+"""Compiled twins of the hot stages in `argand.phy`."""
 
-from argand.kernels.twins import compiled
+from argand.kernels.choosing import compiled, placed
 
-__all__ = ["compiled"]
+__all__ = ["compiled", "placed"]

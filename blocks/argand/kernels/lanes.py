@@ -53,6 +53,12 @@ class Lanes:
     def __abs__(self) -> "Lanes":
         return self._call("fabs")
 
+    @classmethod
+    def everywhere(cls, builder: Any, number: Any) -> "Lanes":
+        """One LLVM float in every lane."""
+        first = builder.insert_element(VECTOR(None), number, INT(0))
+        return cls(builder, builder.shuffle_vector(first, first, INTS(None)))
+
     def like(self, number: "Lanes | float") -> "Lanes":
         """A number in every lane."""
         if isinstance(number, Lanes):
@@ -91,6 +97,23 @@ class Lanes:
         ratio = (rest - 1) / (rest + 1)
         series = ratio * (2 + ratio * ratio * (2 / 3 + ratio * ratio * (2 / 5)))
         return series + Lanes(builder, builder.sitofp(whole, VECTOR)) * math.log(2)
+
+    # These three take the lanes as complex numbers, with real and imaginary parts in turn.
+
+    def times_j(self) -> "Lanes":
+        order = [WIDTH + lane + 1 if lane % 2 == 0 else lane - 1 for lane in range(WIDTH)]
+        return self._shuffle(order, -self)
+
+    def reals(self) -> "Lanes":
+        return self._shuffle([lane & ~1 for lane in range(WIDTH)], self)
+
+    def imags(self) -> "Lanes":
+        return self._shuffle([lane | 1 for lane in range(WIDTH)], self)
+
+    def _shuffle(self, order: list[int], other: "Lanes") -> "Lanes":
+        return Lanes(
+            self.builder, self.builder.shuffle_vector(self.value, other.value, INTS(order))
+        )
 
     def _apply(self, instruction: str, other: "Lanes | float") -> "Lanes":
         emit = getattr(self.builder, instruction)

@@ -42,10 +42,7 @@ class Array:
 
     def shared(self, *index: Any) -> Lanes:
         """One float, at a full index, in every lane."""
-        first = self._builder.insert_element(
-            VECTOR(None), self._builder.load(self._item(index)), INT(0)
-        )
-        return Lanes(self._builder, self._builder.shuffle_vector(first, first, INTS(None)))
+        return Lanes.everywhere(self._builder, self._builder.load(self._item(index)))
 
     def store(self, value: Lanes | Complex, *index: int) -> None:
         if isinstance(value, Lanes):

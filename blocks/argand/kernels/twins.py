@@ -1,44 +1,22 @@
 """Modules that stand in for PyTorch stages and call their kernels."""
 
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from argand.kernels import ldpc
-from argand.kernels.detection import lmmse
-from argand.kernels.ep import learned_ep, pack_weights
+from argand.kernels.detection import Constellations, lmmse
+from argand.kernels.ep import learned_ep
 from argand.kernels.lanes import WIDTH
 from argand.kernels.tracing import compile_kernel
-from argand.phy.detection import Detection, LinearDetector, Observation
-from argand.phy.ep import LearnedEpDetector
+from argand.phy.detection import Detection, Observation
 from argand.phy.ldpc import LdpcDecoder
 from argand.waveform.coding.ldpc import CORE_ROWS
 
-_Stage = TypeVar("_Stage", bound=nn.Module)
 
-
-def compiled(stage: _Stage) -> _Stage:
-    """Put CPU twins in place of the stage and of its parts, where they have one.
-
-    Twins are for inference with the present weights. A shape's first call compiles its kernel,
-    which takes seconds and is then kept on disk.
-    """
-    twin: Any = stage
-    if type(stage) is LearnedEpDetector:
-        twin = _CompiledDetector(pack_weights(twin))
-    elif type(stage) is LinearDetector and not stage.zero_forcing:
-        twin = _CompiledDetector(None)
-    elif type(stage) is LdpcDecoder:
-        twin = _CompiledDecoder(twin)
-    else:
-        for name, part in stage.named_children():
-            setattr(stage, name, compiled(part))
-    return twin
-
-
-class _CompiledDecoder(nn.Module):
+class CompiledDecoder(nn.Module):
     def __init__(self, decoder: LdpcDecoder) -> None:
         super().__init__()
         self.code, self.iterations = decoder.code, decoder.iterations
@@ -60,7 +38,7 @@ class _CompiledDecoder(nn.Module):
         return torch.from_numpy(result)
 
 
-class _CompiledDetector(nn.Module):
+class CompiledDetector(nn.Module):
     def __init__(self, ep_weights: np.ndarray | None) -> None:
         super().__init__()
         self.ep_weights = ep_weights
@@ -86,15 +64,31 @@ class _CompiledDetector(nn.Module):
 
         inputs = [array(seen.y, np.complex64), array(seen.h, np.complex64)]
         inputs.append(array(seen.noise_var, np.float32))
-        outputs = [
-            np.empty((frames, streams, width), np.complex64),
-            np.empty((frames, streams, width), np.float32),
-            np.empty((*llr_shape[:-1], width), np.float32),
+        outputs = self.outputs(frames, constellations, width)
+        prior = [] if seen.prior is None else [array(seen.prior, np.float32)]
+        self.run(constellations, inputs, outputs, *prior)
+        return Detection(*(torch.from_numpy(part[..., :elements]) for part in outputs))
+
+    @staticmethod
+    def outputs(frames: int, constellations: Constellations, elements: int) -> list[np.ndarray]:
+        streams, bits = len(constellations), max(own.bits for own in constellations)
+        return [
+            np.empty((frames, streams, elements), np.complex64),
+            np.empty((frames, streams, elements), np.float32),
+            np.empty((frames, streams, bits, elements), np.float32),
         ]
+
+    def run(
+        self,
+        constellations: Constellations,
+        inputs: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray],
+        *prior: np.ndarray,
+    ) -> None:
+        """Call the kernel on arrays that are known to fit it."""
+        antennas = inputs[0].shape[1]
         if self.ep_weights is None:
             compile_kernel(lmmse, antennas, constellations)((*inputs, *outputs))
         else:
-            prior = [] if seen.prior is None else [array(seen.prior, np.float32)]
             kernel = compile_kernel(learned_ep, antennas, constellations, len(self.ep_weights))
             kernel((*inputs, *outputs, self.ep_weights, *prior))
-        return Detection(*(torch.from_numpy(part[..., :elements]) for part in outputs))

@@ -24,40 +24,61 @@ class Decoding(NamedTuple):
     right: Tensor
 
 
-class UserDecoder(Tables):
-    """Undoes one user's scrambling, interleaving and rate matching, and decodes the code blocks."""
+class Collector(Tables):
+    """Undoes one user's scrambling, interleaving and rate matching.
 
-    source: Tensor
+    LLRs [frame, stream, bit, element] -> words [frame, block, column, z] for the decoder.
+    """
+
     scale: Tensor
+    source: Tensor
     filler: Tensor
+
+    def __init__(self, user: CodedUser) -> None:
+        super().__init__()
+        coding = user.coding
+        self.shape = (coding.blocks, coding.columns, coding.code.z)
+        self.span = slice(int(user.places.min()), int(user.places.max()) + 1)
+        places = user.places - self.span.start
+        scale = np.zeros(places.max() + 1, np.float32)
+        scale[places] = STEPS_PER_NAT * (1 - 2.0 * user.flips)
+        # At low rates a bit is sent more than once, and each copy gets a row. One that is never
+        # sent comes from a zero past the end.
+        order = np.argsort(coding.position, kind="stable")
+        position = coding.position[order]
+        copy = np.arange(position.size) - np.searchsorted(position, position)
+        source = np.full((copy.max() + 1, np.prod(self.shape)), len(scale), np.int32)
+        source[copy, position] = places[order]
+        filler = np.zeros((coding.blocks, coding.columns * coding.code.z), np.int8)
+        filler[:, coding.block_bits : coding.code.info_columns * coding.code.z] = LIMIT
+        self.keep(scale=scale, source=source, filler=filler.ravel())
+
+    def forward(self, llr: Tensor) -> Tensor:
+        steps = (llr.flatten(1)[:, self.span] * self.scale).nan_to_num_()
+        steps = steps.clamp_(-CHANNEL_LIMIT, CHANNEL_LIMIT).round_().to(torch.int8)
+        copies = nn.functional.pad(steps, (0, 1)).index_select(1, self.source.flatten())
+        total = copies.view(-1, *self.source.shape).sum(1).clamp_(-CHANNEL_LIMIT, CHANNEL_LIMIT)
+        return (total.to(torch.int8) + self.filler).view(-1, *self.shape)
+
+
+class UserDecoder(Tables):
+    """Decodes one user's code blocks, and checks them."""
+
     places: Tensor
     position: Tensor
     signs: Tensor
 
     def __init__(self, user: CodedUser) -> None:
         super().__init__()
-        self.coding = coding = user.coding
-        self.ldpc: nn.Module = LdpcDecoder(coding.code)
-        self.shape = (coding.blocks, coding.columns, coding.code.z)
+        self.coding = user.coding
+        self.collect: nn.Module = Collector(user)
+        self.ldpc: nn.Module = LdpcDecoder(user.coding.code)
         signs = 1 - 2 * user.flips.astype(np.float32)
-        # At low rates a bit is sent more than once, and each copy gets a row of the tables.
-        order = np.argsort(coding.position, kind="stable")
-        position = coding.position[order]
-        copy = np.arange(position.size) - np.searchsorted(position, position)
-        source = np.zeros((copy.max() + 1, np.prod(self.shape)), np.int32)
-        scale = np.zeros(source.shape, np.float32)
-        source[copy, position] = user.places[order]
-        scale[copy, position] = STEPS_PER_NAT * signs[order]
-        filler = np.zeros((coding.blocks, coding.columns * coding.code.z), np.int8)
-        filler[:, coding.block_bits : coding.code.info_columns * coding.code.z] = LIMIT
-        self.keep(source=source, scale=scale, filler=filler.ravel())
-        self.keep(places=user.places, position=coding.position, signs=signs)
+        self.keep(places=user.places, position=user.coding.position, signs=signs)
 
     def forward(self, llr: Tensor, earlier: Decoding | None = None) -> Decoding:
         """llr: [frame, stream, bit, element]. Blocks that were right `earlier` are left alone."""
-        copies = llr.flatten(1).index_select(1, self.source.flatten()).view(-1, *self.source.shape)
-        steps = (copies * self.scale).sum(1).nan_to_num_().clamp_(-CHANNEL_LIMIT, CHANNEL_LIMIT)
-        received = (steps.round_().to(torch.int8) + self.filler).view(-1, *self.shape)
+        received = self.collect(llr)
         if earlier is None:
             words = self.ldpc(received.flatten(0, 1)).view_as(received)
         else:

@@ -31,6 +31,10 @@ class Fit(NamedTuple):
     phase: Tensor
     clean: Tensor
 
+    def snr_db(self) -> Tensor:
+        noise = self.estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
+        return 10 * (power(self.estimate.h).mean((1, 2, 3, 4)) / noise + 1e-10).log10()
+
 
 class Fitter(Tables):
     """Adds phase tracking, noise measurement and impulse cancellation to a channel estimator.

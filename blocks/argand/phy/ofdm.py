@@ -77,12 +77,14 @@ def _pilot_pairs(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray, np.ndarra
 class Demodulator(Tables):
     """Refines each frame's carrier offset on its prefixes and pilots, and takes its FFTs.
 
+    Samples are [time, rx], and `starts` [frame] index them. Offsets [frame] are in subcarriers.
+
     Attributes:
         span_samples: how much of a frame is read, from its start.
     """
 
     repeated: Tensor
-    windows: Tensor
+    opens: Tensor
     bins: Tensor
     ramp: Tensor
     pairs: Tensor
@@ -100,7 +102,7 @@ class Demodulator(Tables):
         gaps, pair_gap = np.unique(gap, return_inverse=True)
         self.keep(
             repeated=repeated[repeated + self.fft_size < self.span_samples],
-            windows=windows,
+            opens=windows[:, 0],
             bins=layout.subcarriers % self.fft_size,
             ramp=ramp[:, layout.band],
             pairs=pairs,
@@ -109,37 +111,33 @@ class Demodulator(Tables):
             gaps=(gaps / self.fft_size).astype(np.float32),
         )
 
-    def forward(self, frames: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
-        """
-        Args:
-            frames: [frame, rx, span_samples] complex.
-            rough_cfo: [frame], in subcarriers and within half of one.
-        Returns:
-            Grids [frame, rx, symbol, bin] over the band, and the offsets [frame] in subcarriers.
-        """
-        fraction = self.prefix_correlation(frames).angle().double() / (2 * math.pi)
-        cfo = fraction + (rough_cfo - fraction).round()
-        grid, left = self.trim(self.transform(frames, cfo))
+    def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
+        """-> grids [frame, rx, symbol, bin] and offsets, given these within half a subcarrier."""
+        fraction = self.prefix_correlation(samples, starts).angle().double() / (2 * math.pi)
+        return self.transform(samples, starts, fraction + (rough_cfo - fraction).round())
+
+    def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
+        """[frame]: the coefficient between repeated samples, whose angle gives the offset."""
+        index = starts[:, None] + self.repeated
+        first, again = samples[index].flatten(1), samples[index + self.fft_size].flatten(1)
+        energy = (power(first) + power(again)).sum(1)
+        return 2 * torch.linalg.vecdot(first, again) / (energy + 1e-37)
+
+    def transform(
+        self, samples: Tensor, starts: Tensor, cfo: Tensor, turns: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Grids without the offsets and times `turns` [frame, symbol, bin]; and better offsets."""
+        size = self.fft_size
+        within = spin(-cfo[:, None] / size * torch.arange(size, device=cfo.device))
+        bodies = samples.unfold(0, size, 1)[starts[:, None] + self.opens].transpose(1, 2)
+        grid = torch.fft.fft(bodies * within[:, None, None], norm="ortho").index_select(
+            -1, self.bins
+        )
+        factor = self.ramp * spin(-cfo[:, None] * self.opens / size)[..., None]
+        grid, left = self._trim(grid * (factor if turns is None else factor * turns)[:, None])
         return grid, cfo + left
 
-    def prefix_correlation(self, frames: Tensor) -> Tensor:
-        """[frame]: the coefficient between repeated samples, whose angle gives the offset."""
-        first, again = (
-            frames.index_select(-1, self.repeated + n).flatten(1) for n in (0, self.fft_size)
-        )
-        return (
-            2 * torch.linalg.vecdot(first, again) / ((power(first) + power(again)).sum(1) + 1e-37)
-        )
-
-    def transform(self, frames: Tensor, cfo: Tensor) -> Tensor:
-        """Grids, with offsets [frame] in subcarriers taken out."""
-        times = self.windows.double() / self.fft_size
-        within = spin(-cfo[:, None] * (times[0] - times[0, 0]))[:, None, None]
-        bodies = frames.unfold(-1, self.fft_size, 1).index_select(2, self.windows[:, 0])
-        grid = torch.fft.fft(bodies * within, norm="ortho").index_select(-1, self.bins)
-        return grid * (self.ramp * spin(-cfo[:, None] * times[:, 0])[..., None])[:, None]
-
-    def trim(self, grid: Tensor) -> tuple[Tensor, Tensor]:
+    def _trim(self, grid: Tensor) -> tuple[Tensor, Tensor]:
         """Take out the offset that pilots many symbols apart still show, and return it too.
 
         It is too small to have leaked between bins.
@@ -157,5 +155,5 @@ class Demodulator(Tables):
             / ((weight * self.gaps).sum(1) + prefix_weight)
             / (2 * math.pi)
         )
-        turn = spin(-left[:, None] * self.windows[:, 0] / self.fft_size)
+        turn = spin(-left[:, None] * self.opens / self.fft_size)
         return grid * turn[:, None, :, None], left

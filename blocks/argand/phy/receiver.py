@@ -1,16 +1,18 @@
 """From synchronised grids to soft symbols, soft bits and decoded words."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from argand.nn import power
 from argand.phy.decoding import Decoding, UserDecoder
 from argand.phy.detection import Detection
 from argand.phy.fitting import Fit, Fitter
 from argand.waveform import Waveform
 
+Allow = Callable[[int], bool]
+"""Says whether there is time to take so many frames round again."""
 _Parts = TypeVar("_Parts", bound=tuple[Any, ...])
 _STUCK = 0.005  # a round that changes the decoder's doubt by less than this share is the last
 
@@ -23,7 +25,6 @@ class Reception(NamedTuple):
         error_var: [frame, element, stream].
         llr: [frame, element, stream, bit]; the detector's, before the decoder.
         words: for each coded user, decoded LLRs [frame, block, column, z].
-        h: [frame, rx, stream, symbol, bin]; the channel, on the input's scale.
         snr_db: [frame]; per stream and antenna.
         rounds: [frame]; how many further rounds each took.
     """
@@ -32,7 +33,6 @@ class Reception(NamedTuple):
     error_var: Tensor
     llr: Tensor
     words: list[Tensor]
-    h: Tensor
     snr_db: Tensor
     rounds: Tensor
 
@@ -43,82 +43,122 @@ class _State(NamedTuple):
     decodings: tuple[Decoding, ...]
 
 
+class FirstTry(nn.Module):
+    """Grids -> a detection, and the SNR in dB. It keeps nothing, so that its twin need not."""
+
+    def __init__(self, fitter: Fitter, detector: nn.Module) -> None:
+        super().__init__()
+        self.fitter, self.detector = fitter, detector
+
+    def forward(self, y: Tensor) -> tuple[Detection, Tensor]:
+        fit = self.fitter(y)
+        return self.detector(self.fitter.observe(fit)), fit.snr_db()
+
+
 class Receiver(nn.Module):
     """Estimate, detect and decode; and go round again for frames that have a failed block.
 
     In a further round the decoder's soft bits are priors for the detector and pilots for the
-    estimator. An uncoded frame has only the detector's own to offer, and takes one such round.
+    estimator. An uncoded frame has only the detector's own to offer, and takes every round.
 
     Args:
         estimator: see `argand.phy.fitting`.
         detector: see `argand.phy.detection`.
         rounds: the most further rounds for one frame.
+        first_detector: a cheaper one for the first try, whose failures `detector` takes over.
     """
 
     def __init__(
-        self, waveform: Waveform, estimator: nn.Module, detector: nn.Module, rounds: int = 0
+        self,
+        waveform: Waveform,
+        estimator: nn.Module,
+        detector: nn.Module,
+        rounds: int = 0,
+        first_detector: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.fitter, self.detector, self.rounds = Fitter(waveform, estimator), detector, rounds
+        self.first_try: nn.Module = FirstTry(self.fitter, first_detector or detector)
         self.decoders: Any = nn.ModuleList(UserDecoder(user) for user in waveform.coded)
 
     @torch.no_grad()
-    def forward(self, y: Tensor) -> Reception:
+    def forward(self, y: Tensor, allow: Allow = lambda frames: True) -> Reception:
         """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
-        fit = self.fitter(y)
-        detection = self.detector(self.fitter.observe(fit))
-        state = _State(fit, detection, tuple(decode(detection.llr) for decode in self.decoders))
         rounds = torch.zeros(len(y), dtype=torch.int, device=y.device)
-        if self.decoders:
-            self._mend(state, rounds)
-        else:
+        if self.rounds and not self.decoders and allow(len(y)):
+            state = self._start(y, ())
             for _ in range(self.rounds):
                 state, rounds = self._round(state, None), rounds + 1
+            return _reception(state.detection, (), state.fit.snr_db(), rounds)
 
-        estimate, phase = state.fit.estimate, state.fit.phase
-        noise = estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
-        snr_db = 10 * (power(estimate.h[..., ::4, :]).mean((1, 2, 3, 4)) / noise + 1e-10).log10()
-        h = estimate.h * (phase * power(y).mean((1, 2, 3), keepdim=True).sqrt())[:, None]
-        symbols, error_var, llr = (part.movedim(-1, 1) for part in state.detection)
-        words = [decoding.words for decoding in state.decodings]
-        return Reception(symbols, error_var, llr, words, h, snr_db, rounds)
+        detection, snr_db = self.first_try(y)
+        decodings = tuple(decode(detection.llr) for decode in self.decoders)
+        if (
+            self.rounds
+            and decodings
+            and (failed := _failed(decodings)).any()
+            and allow(int(failed.sum()))
+        ):
+            state = self._start(y[failed], _take(decodings, failed))
+            taken = self._mend(state, allow)
+            mended = state.detection, state.decodings, state.fit.snr_db(), taken
+            _put((detection, decodings, snr_db, rounds), failed, mended)
+        return _reception(detection, decodings, snr_db, rounds)
 
     @torch.no_grad()
     def warm_up(self, antennas: int) -> None:
         """Run every stage, so that kernels compile now rather than while a live source waits."""
         silence = self.fitter.known.new_zeros(1, antennas, *self.fitter.known.shape[1:])
-        llr = self(silence).llr.movedim(1, -1)
-        if self.rounds and self.decoders:
-            self.detector(self.fitter.observe(self.fitter(silence), llr))
+        self(silence)
+        self(silence, lambda frames: False)
 
-    def _mend(self, state: _State, rounds: Tensor) -> None:
-        """Update the failed frames in place, until they decode or are stuck."""
+    def _start(self, y: Tensor, decodings: tuple[Decoding, ...]) -> _State:
+        return self._detect(self.fitter(y), None, decodings)
+
+    def _mend(self, state: _State, allow: Allow) -> Tensor:
+        """Update the failed frames in place, until they decode or are stuck. Returns the rounds."""
+        rounds = torch.zeros(len(state.fit.y), dtype=torch.int, device=state.fit.y.device)
         frames, own = torch.arange(len(rounds), device=rounds.device), state
         bits = sum(len(decoder.places) for decoder in self.decoders)
         doubt = torch.full((len(rounds),), torch.inf, device=rounds.device)
         for _ in range(self.rounds):
-            failed = ~torch.cat([decoding.right for decoding in own.decodings], 1).all(1)
-            if not failed.any():
-                return
+            if not (failed := _failed(own.decodings)).any():
+                break
             frames, own, doubt = _take((frames, own, doubt), failed)
             prior = torch.zeros(own.detection.llr.shape, device=rounds.device)
             for decoder, decoding in zip(self.decoders, own.decodings, strict=True):
                 decoder.feed_back(decoding, prior)
             left = bits - (prior / 2).tanh().square().sum((1, 2, 3))
             # A rise is movement too: it follows when a round has cured false confidence.
-            if not (hopeful := (left - doubt).abs() > _STUCK * left).any():
-                return
+            hopeful = (left - doubt).abs() > _STUCK * left
+            if not (count := int(hopeful.sum())) or not allow(count):
+                break
             frames, own, doubt, prior = _take((frames, own, left, prior), hopeful)
             own = self._round(own, prior)
             _put(state, frames, own)
             rounds[frames] += 1
+        return rounds
 
     def _round(self, state: _State, prior: Tensor | None) -> _State:
         _, error_var, llr = state.detection
         fit = self.fitter.refit(state.fit, llr if prior is None else llr + prior, error_var)
+        return self._detect(fit, prior, state.decodings)
+
+    def _detect(self, fit: Fit, prior: Tensor | None, earlier: tuple[Decoding, ...]) -> _State:
         detection = self.detector(self.fitter.observe(fit, prior))
-        pairs = zip(self.decoders, state.decodings, strict=True)
+        pairs = zip(self.decoders, earlier, strict=True)
         return _State(fit, detection, tuple(decode(detection.llr, old) for decode, old in pairs))
+
+
+def _failed(decodings: tuple[Decoding, ...]) -> Tensor:
+    return ~torch.cat([decoding.right for decoding in decodings], 1).all(1)
+
+
+def _reception(
+    detection: Detection, decodings: tuple[Decoding, ...], snr_db: Tensor, rounds: Tensor
+) -> Reception:
+    symbols, error_var, llr = (part.movedim(-1, 1) for part in detection)
+    return Reception(symbols, error_var, llr, [own.words for own in decodings], snr_db, rounds)
 
 
 def _take(parts: _Parts, frames: Tensor) -> _Parts:

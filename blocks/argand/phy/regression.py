@@ -18,7 +18,7 @@ from argand.waveform import FrameLayout
 
 _BROAD_ORDERS = np.array([1, 0.1, 0.01, 0.001])  # power of each, under the broad kernel
 _SEEN = 0.02  # an order with less of its power on the pilots than this is not fitted
-_NOMINAL_SNR = 1e4  # regularises the fit that measures the noise
+NOMINAL_SNR = 1e4  # regularises the fit that measures the noise
 
 
 def _groups(coupling: np.ndarray) -> np.ndarray:
@@ -81,7 +81,7 @@ class PilotRegression(Tables):
         uses = training[:, rows].any(0) * np.bincount(tile_bins.ravel())  # tiles overlap
         self._elements = int(uses.sum())
         self.noise_samples = max(
-            0.1, self._elements - (1 - 1 / (1 + _NOMINAL_SNR * gain.clip(0))).sum()
+            0.1, self._elements - (1 - 1 / (1 + NOMINAL_SNR * gain.clip(0))).sum()
         )
         self.keep(
             in_time=in_time,
@@ -107,7 +107,7 @@ class PilotRegression(Tables):
     def noise(self, y: Tensor, matched: Tensor) -> Tensor:
         """The noise covariance [frame, rx, rx], from what no plausible channel explains."""
         received = scatter_matrix(y[:, :, self.rows].to(torch.cdouble) * self.root_uses)
-        weight = _NOMINAL_SNR / (1 + _NOMINAL_SNR * self.mode_gain)
+        weight = NOMINAL_SNR / (1 + NOMINAL_SNR * self.mode_gain)
         removed = (weight * (2 - weight * self.mode_gain)).sqrt()[..., None]
         explained = scatter_matrix(
             (removed * (self.modes.mH @ self._group(matched))).movedim(-1, 1)

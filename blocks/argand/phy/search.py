@@ -21,9 +21,7 @@ from argand.waveform import FrameLayout
 
 _PROPOSAL_SAMPLES = 160
 _PROPOSAL_SIGMAS = 2.8
-_OVERSHADOWED = (
-    0.55  # a proposal this much weaker than one just before it lies in that frame's data
-)
+OVERSHADOWED = 0.55  # a proposal this much weaker than one before it lies in that frame's data
 _KNOWN_ELEMENTS = 300
 _FALSE_ALARM = 1e-11  # per offset and delay tried on a proposal
 _SLAB_VALUES = 2**19
@@ -94,8 +92,11 @@ class FrameSearch(Tables):
         runs = repeated_runs(layout)
         runs = runs[: 1 + np.searchsorted(np.cumsum(runs[:, 1] - runs[:, 0]), _PROPOSAL_SAMPLES)]
         lengths = runs[:, 1] - runs[:, 0]
-        self._runs = (runs // self.stride).tolist()
-        self._gate = min(0.7, _PROPOSAL_SIGMAS / lengths.sum() ** 0.5)
+        self.runs = (runs // self.stride).tolist()
+        self.gate = min(0.7, _PROPOSAL_SIGMAS / lengths.sum() ** 0.5)
+
+        cell_samples = size // (2 * self.stride) * self.stride
+        self.overshadowing_cells = max(1, self.frame_samples // cell_samples - 3)
 
         symbols = _reference_symbols(layout)
         rows, row_symbol = [], []
@@ -138,7 +139,8 @@ class FrameSearch(Tables):
         )
 
     def forward(self, samples: Tensor) -> list[Hit]:
-        """samples: [rx, time]. Returns hits in order, among starts that have history and reach."""
+        """samples: [time, rx]. Returns hits in order, among starts that have history and reach."""
+        samples = samples.T.contiguous()
         starts, fractions = self._propose(samples)
         cost = len(samples) * len(self.templates) * self.shifted_bins.numel()
         slab = max(1, _SLAB_VALUES // cost)
@@ -154,7 +156,7 @@ class FrameSearch(Tables):
         """Starts at which the repeated runs stand out, and their offsets modulo one subcarrier."""
         size, stride = self.fft_size, self.stride
         steps = (samples.shape[1] - size) // stride
-        count = steps - self._runs[-1][1]
+        count = steps - self.runs[-1][1]
         if count < 1:
             return self.lags[:0], self.lags[:0]
 
@@ -163,7 +165,7 @@ class FrameSearch(Tables):
             strided = values[: steps * stride].view(steps, stride).sum(1)
             running = strided.cumsum(0, dtype=torch.promote_types(values.dtype, torch.double))
             running = nn.functional.pad(running, (1, 0))
-            sums = [running[end:][:count] - running[begin:][:count] for begin, end in self._runs]
+            sums = [running[end:][:count] - running[begin:][:count] for begin, end in self.runs]
             return sum(sums[1:], sums[0])
 
         energy = power(samples).sum(0)
@@ -179,9 +181,9 @@ class FrameSearch(Tables):
         padded = nn.functional.pad(best, (1, 1))
         near = nn.functional.pad(where.diff() < cell, (1, 1))
         beaten = (near[:-1] & (padded[:-2] >= best)) | (near[1:] & (padded[2:] > best))
-        span = max(1, self.frame_samples // (cell * stride) - 3)
+        span = self.overshadowing_cells
         recent = nn.functional.max_pool1d(nn.functional.pad(best, (span - 1, 0))[None], span, 1)[0]
-        where = where[(best > self._gate) & ~beaten & (best > _OVERSHADOWED * recent)]
+        where = where[(best > self.gate) & ~beaten & (best > OVERSHADOWED * recent)]
         where = where[
             (where * stride >= self.fft_size // 2)
             & (where * stride + self.windows.max() < samples.shape[1])
@@ -202,6 +204,7 @@ class FrameSearch(Tables):
         score, shift = (profiles @ self.boxes).amax(-1).max(-1)
 
         profile = profiles[torch.arange(len(shift), device=shift.device), shift]
-        floor = torch.maximum(3 * profile.quantile(0.3, -1), 0.02 * profile.amax(-1))
+        usual = profile.kthvalue(len(self.lags) * 3 // 10 + 1).values
+        floor = torch.maximum(3 * usual, 0.02 * profile.amax(-1))
         lag = best_lag(profile, floor, self.spill)
         return starts + self.lags[lag], fractions + self.shifts[shift], score

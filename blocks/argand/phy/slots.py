@@ -109,7 +109,8 @@ class SlotSearch(Tables):
         )
 
     def acquire(self, samples: Tensor) -> Timing | None:
-        """Search samples [rx, time], which must hold at least one whole slot to succeed."""
+        """Search samples [time, rx], which must hold at least one whole slot to succeed."""
+        samples = samples.T.contiguous()
         size, guard, period = self.layout.fft_size, self.layout.guard_samples, self.period
         if samples.shape[1] <= size:
             return None
@@ -146,7 +147,7 @@ class SlotSearch(Tables):
         def spectra(firsts: Tensor) -> Tensor:
             return torch.fft.fft(padded[:, firsts + self.period] * turn)
 
-        opens = self.demodulator.windows[:, 0]
+        opens = self.demodulator.opens
         row, subcarrier = self.tried_pairs
         slot = torch.arange(count, device=samples.device)
         numbers = (
@@ -175,11 +176,10 @@ class SlotSearch(Tables):
         elapsed = first * self.period
         return Timing(int(origins[origin]) - elapsed, fraction + int(self.shifts[shift]))
 
-    def measure(self, slots: Tensor, numbers: Tensor, cfo: float) -> Measurement:
-        """slots: [slot, rx, span_samples], with their numbers within the cycle."""
-        offset = torch.full((len(slots),), cfo, dtype=torch.double, device=slots.device)
-        grid = self.demodulator.transform(slots, offset) * self.untwist[numbers, None]
-        grid, left = self.demodulator.trim(grid)
+    def measure(self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float) -> Measurement:
+        """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle."""
+        offset = torch.full((len(starts),), cfo, dtype=torch.double, device=starts.device)
+        grid, offset = self.demodulator.transform(samples, starts, offset, self.untwist[numbers])
         first, second = (
             grid.flatten(2).index_select(2, self.pair_index + n) for n in (0, self.step)
         )
@@ -190,9 +190,8 @@ class SlotSearch(Tables):
             power(echoes).view(len(self.rows), *grid.shape[:2], -1, len(self.lags)).sum((0, 2, 3))
         )
         profile = profile / (profile.sum(1, keepdim=True) + 1e-37)
-        return Measurement(
-            grid, offset + left, evidence, self.demodulator.prefix_correlation(slots), profile
-        )
+        prefix = self.demodulator.prefix_correlation(samples, starts)
+        return Measurement(grid, offset, evidence, prefix, profile)
 
     def timing_error(self, profile: Tensor) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""

@@ -25,9 +25,13 @@ class Block:
 
     Attributes:
         files: what the block will write on disk.
+        backlog: how many items may wait for it, before their writer must wait too.
+        sheds: it drops live items that are late, so their writer need never wait.
     """
 
     files: Sequence[Path] = ()
+    backlog = 4
+    sheds = False
 
     def process(self, item: Any) -> Iterable[Any]:
         raise NotImplementedError

@@ -1,7 +1,8 @@
 """What both synchronisers share: holding samples until they can be used."""
 
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from argand.stream.block import Block
 from argand.stream.items import Frames, Samples
+from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
 _BATCH_VALUES = 2**18  # samples times antennas
@@ -23,10 +25,12 @@ class Synchroniser(Block):
         begin, end: the samples that are held. Indices count from the stream's start.
     """
 
-    def __init__(self, waveform: Waveform, device: torch.device | str) -> None:
-        self.waveform, self.layout, self.device = waveform, waveform.layout, device
+    def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
+        self.load, self.sheds = load, load.active
+        self.waveform, self.layout, self.device = waveform, waveform.layout, torch.device(device)
         self.begin = self.end = self._examined = 0
-        self._held: deque[np.ndarray] = deque()
+        self._held: deque[Tensor] = deque()
+        self._arrivals: deque[tuple[int, float]] = deque()  # the end of each live run, and when
         self._antennas = 0  # zero between runs
 
     def start_run(self, restarted: bool) -> None:
@@ -38,14 +42,18 @@ class Synchroniser(Block):
 
     def process(self, item: Samples) -> Iterator[Frames]:
         self.waveform.check_source(item.values.shape[1], item.sample_rate_hz)
+        if not item.restarted and not self.load.allows_samples(item.arrived_s, len(item.values)):
+            return
         if item.restarted or item.first_sample != self.end or not self._antennas:
             yield from self.finish()
             self._antennas = item.values.shape[1]
             self.begin = self.end = self._examined = item.first_sample
             self.start_run(item.restarted)
+        if item.arrived_s is not None:
+            self._arrivals.append((item.end_sample, item.arrived_s))
         batch = max(_BATCH_VALUES // self._antennas, 2 * self.layout.frame_samples)
         for first in range(0, len(item.values), batch):
-            self._held.append(item.values[first : first + batch])
+            self._held.append(self._take_in(item.values[first : first + batch]))
             self.end += len(self._held[-1])
             if self.end - self._examined >= batch:
                 yield from self.flush()
@@ -59,19 +67,42 @@ class Synchroniser(Block):
         if self._antennas:
             yield from self.find(final=True)
             self._held.clear()
+            self._arrivals.clear()
             self._antennas, self._examined = 0, self.end
 
     def read(self, begin: int, end: int) -> Tensor:
-        """[rx, time] on the device, with zeros for what is not held, and for NaN and infinity."""
-        values, first = np.zeros((self._antennas, end - begin), np.complex64), self.begin
+        """[time, rx] on the device, with zeros for what is not held."""
+        parts, first = [], self.begin
         for piece in self._held:
-            part = piece[max(0, begin - first) : max(0, end - first)]
-            values[:, max(0, first - begin) :][:, : len(part)] = part.T
+            if begin < first + len(piece) and first < end:
+                parts.append(piece[max(0, begin - first) : end - first])
             first += len(piece)
-        samples = torch.from_numpy(values).to(self.device)
-        torch.view_as_real(samples).nan_to_num_(0, 0, 0)
-        return samples
+        before, after = min(self.begin, end) - begin, end - max(self.end, begin)
+        for place, count in ((0, before), (len(parts) + 1, after)):
+            if count > 0:
+                zeros = torch.zeros(count, self._antennas, dtype=torch.cfloat, device=self.device)
+                parts.insert(place, zeros)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _take_in(self, values: np.ndarray) -> Tensor:
+        """Onto the device, with zeros for NaN and infinity."""
+        samples = torch.from_numpy(np.require(values, np.complex64, "CW"))
+        if self.device.type == "cuda":
+            samples = samples.pin_memory().to(self.device, non_blocking=True)
+        elif torch.view_as_real(samples).sum().isfinite():
+            return samples
+        return samples.nan_to_num(0, 0, 0)
+
+    def arrivals(self, starts: Sequence[int]) -> list[float] | None:
+        """When each of these frames had all arrived; None if the source can wait."""
+        if not self._arrivals:
+            return None
+        ends, times = zip(*self._arrivals, strict=True)
+        whole = self.layout.frame_samples - self.layout.guard_samples
+        return [times[min(bisect_left(ends, own + whole), len(ends) - 1)] for own in starts]
 
     def release(self, before: int) -> None:
+        while len(self._arrivals) > 1 and self._arrivals[0][0] <= before:
+            self._arrivals.popleft()
         while self._held and self.begin + len(self._held[0]) <= before:
             self.begin += len(self._held.popleft())

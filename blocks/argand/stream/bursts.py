@@ -4,20 +4,21 @@ from collections.abc import Iterator
 
 import torch
 
+from argand.kernels import placed
 from argand.phy.ofdm import Demodulator
 from argand.phy.search import FrameSearch, Hit
 from argand.stream.buffering import Synchroniser
 from argand.stream.items import Frames
+from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
 
 class BurstSynchroniser(Synchroniser):
-    def __init__(self, waveform: Waveform, device: torch.device | str = "cpu") -> None:
-        super().__init__(waveform, device)
-        self._search = FrameSearch(self.layout, waveform.max_cfo_hz / waveform.spacing_hz).to(
-            device
-        )
-        self._demodulate = Demodulator(self.layout).to(device)
+    def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
+        super().__init__(waveform, device, load)
+        search = FrameSearch(self.layout, waveform.max_cfo_hz / waveform.spacing_hz)
+        self._search = placed(search, device)
+        self._demodulate = placed(Demodulator(self.layout), device)
         self._earliest = 0  # no new frame starts before this
 
     def start_run(self, restarted: bool) -> None:
@@ -36,17 +37,18 @@ class BurstSynchroniser(Synchroniser):
             return
         origin = (self._earliest - search.history_samples) // search.stride * search.stride
         samples = self.read(origin, last_start + max(span, lookahead))
-        hits = search(samples[:, : last_start + lookahead - origin])
+        hits = search(samples[: last_start + lookahead - origin])
         found = self._choose([hit._replace(start=origin + hit.start) for hit in hits], last_start)
         # A start just before the limit may be timed just after it next time, so look again.
         self._earliest = max(self._earliest, last_start - search.history_samples)
-        self.release(self._earliest - search.history_samples - search.stride)
         if found:
-            starts = torch.tensor([hit.start - origin for hit in found], device=self.device)
+            firsts = [hit.start for hit in found]
+            starts = torch.tensor(firsts, device=self.device) - origin
             rough = torch.tensor([hit.cfo_subcarriers for hit in found], device=self.device)
-            grid, cfo = self._demodulate(samples.unfold(1, span, 1).transpose(0, 1)[starts], rough)
-            cfo_hz = (cfo * self.waveform.spacing_hz).tolist()
-            yield Frames(grid, [hit.start for hit in found], cfo_hz, [None] * len(found))
+            grid, cfo = self._demodulate(samples, starts, rough)
+            cfo_hz = [own * self.waveform.spacing_hz for own in cfo.tolist()]
+            yield Frames(grid, firsts, cfo_hz, [None] * len(found), self.arrivals(firsts))
+        self.release(self._earliest - search.history_samples - search.stride)
 
     def _choose(self, hits: list[Hit], last_start: int) -> list[Hit]:
         """The hits that are whole frames: not inside an earlier one, nor an echo of a later one."""

@@ -18,6 +18,7 @@ class Samples:
         first_sample: counted from the stream's start, lost samples included, so a jump is a loss.
         sample_rate_hz, frequency_hz: None where the source does not tell.
         restarted: an unknown time has passed since the previous run.
+        arrived_s: by `time.monotonic`, if the source cannot wait. Late samples may then be dropped.
     """
 
     values: np.ndarray
@@ -25,6 +26,7 @@ class Samples:
     sample_rate_hz: float | None = None
     frequency_hz: float | None = None
     restarted: bool = False
+    arrived_s: float | None = None
 
     @property
     def end_sample(self) -> int:
@@ -36,12 +38,14 @@ class Frames:
     """Synchronised frames: `grid` [frame, rx, symbol, bin], and facts about each.
 
     `number` is a frame's place in its schedule, or None for a waveform that has none.
+    `arrived_s` is that of each frame's last sample.
     """
 
     grid: "Tensor"
     sample: list[int]
     cfo_hz: list[float]
     number: list[int | None]
+    arrived_s: list[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,7 @@ class Symbols:
     number: list[int | None]
     snr_db: list[float]
     rounds: list[int]
+    arrived_s: list[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,3 +76,4 @@ class Packet:
     snr_db: float
     cfo_hz: float
     rounds: int = 0
+    latency_ms: float | None = None

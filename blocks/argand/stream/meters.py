@@ -36,9 +36,11 @@ class PacketMeter(Block):
     def __init__(self) -> None:
         self.frames = self.checked = self.passed = 0
         self.snr_db = 0.0
+        self.latency_ms: float | None = None
 
     def process(self, item: list[Packet]) -> Iterable[None]:
         for packet in item:
+            self.latency_ms = packet.latency_ms
             self.frames += packet.user == 0
             self.checked += packet.crc_ok is not None
             self.passed += bool(packet.crc_ok)

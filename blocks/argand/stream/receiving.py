@@ -1,31 +1,44 @@
 """The receiving chain: `Samples` -> `Frames` -> `Symbols` -> lists of `Packet`."""
 
+import time
 from collections.abc import Iterator
+from functools import partial
 
+import numpy as np
 import torch
 
 from argand.phy.receiver import Receiver
 from argand.stream.block import Block
 from argand.stream.buffering import Synchroniser
 from argand.stream.bursts import BurstSynchroniser
-from argand.stream.items import Frames, Packet, Symbols
+from argand.stream.items import Frames, Packet, Samples, Symbols
+from argand.stream.load import LoadShedder
+from argand.stream.parallel import in_parallel
+from argand.stream.runtime import Flowgraph
 from argand.stream.slots import SlotSynchroniser
 from argand.waveform import Waveform
 
 
-def synchroniser_for(waveform: Waveform, device: torch.device | str = "cpu") -> Synchroniser:
-    return (SlotSynchroniser if waveform.schedule else BurstSynchroniser)(waveform, device)
+def synchroniser_for(
+    waveform: Waveform, device: torch.device | str = "cpu", load: LoadShedder | None = None
+) -> Synchroniser:
+    kind = SlotSynchroniser if waveform.schedule else BurstSynchroniser
+    return kind(waveform, device, load or LoadShedder())
 
 
 class Equaliser(Block):
-    """Runs a `Receiver`: channel estimation, detection and decoding."""
+    """Runs a `Receiver`: channel estimation, detection and decoding. Threads may share one."""
 
-    def __init__(self, receiver: Receiver) -> None:
-        self.receiver = receiver
+    def __init__(self, receiver: Receiver, load: LoadShedder | None = None) -> None:
+        self.receiver, self.load = receiver, load or LoadShedder()
+        self.sheds = self.load.active
 
     def process(self, item: Frames) -> Iterator[Symbols]:
+        arrived_s = item.arrived_s[-1] if item.arrived_s else None
+        if not self.load.allows_frames(arrived_s, len(item.sample)):
+            return
         with torch.inference_mode():
-            result = self.receiver(item.grid)
+            result = self.receiver(item.grid, partial(self.load.allows_round, arrived_s))
         yield Symbols(
             values=result.symbols.cpu().numpy(),
             error_var=result.error_var.cpu().numpy(),
@@ -36,6 +49,7 @@ class Equaliser(Block):
             number=item.number,
             snr_db=result.snr_db.tolist(),
             rounds=result.rounds.tolist(),
+            arrived_s=item.arrived_s,
         )
 
 
@@ -46,6 +60,7 @@ class Deframer(Block):
         self.waveform = waveform
 
     def process(self, item: Symbols) -> Iterator[list[Packet]]:
+        decoded, now = self.waveform.decode(item.llr, item.words), time.monotonic()
         yield [
             Packet(
                 payload=payload.data,
@@ -56,7 +71,32 @@ class Deframer(Block):
                 snr_db=item.snr_db[frame],
                 cfo_hz=item.cfo_hz[frame],
                 rounds=item.rounds[frame],
+                latency_ms=1e3 * (now - item.arrived_s[frame]) if item.arrived_s else None,
             )
-            for frame, payloads in enumerate(self.waveform.decode(item.llr, item.words))
+            for frame, payloads in enumerate(decoded)
             for user, payload in enumerate(payloads)
         ]
+
+
+def connect_receiver(
+    graph: Flowgraph,
+    waveform: Waveform,
+    receiver: Receiver,
+    antennas: int,
+    load: LoadShedder,
+    threads: int = 1,
+) -> tuple[Block, Block]:
+    """Join the whole chain to the graph's source. Returns the blocks that give symbols and packets.
+
+    Every kernel is compiled by then, so that no live source has to wait for one.
+    """
+    device, deframer = receiver.fitter.known.device, Deframer(waveform)
+    receiver.warm_up(antennas)
+    frames = waveform.transmit([b""] * 4)
+    x = np.concatenate([*frames, np.zeros_like(frames[0])]).astype(np.complex64)
+    sent = Samples(np.pad(x, [(0, 0), (0, antennas - x.shape[1])]))
+    for _ in synchroniser_for(waveform, device).run([sent]):
+        pass
+    equalisers = in_parallel(Equaliser(receiver, load), threads)
+    graph.connect(graph.source, synchroniser_for(waveform, device, load), *equalisers, deframer)
+    return equalisers[-1], deframer

@@ -9,21 +9,35 @@ from typing import Any
 from argand.errors import ArgandError
 from argand.stream.block import Block, Source
 
-_QUEUE_ITEMS = 4
+LATENCY_S = 0.002
+_LIVE_BACKLOG = 4096  # a last resort, as lateness empties such a queue long before
 _END = object()
+
+
+class _Inbox(queue.Queue[Any]):
+    """Its bound depends on the item. It has one writer."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self._block = block
+
+    def deliver(self, item: Any) -> None:
+        live = self._block.sheds and getattr(item, "arrived_s", None) is not None
+        self.maxsize = _LIVE_BACKLOG if live else self._block.backlog
+        self.put(item)
 
 
 class Flowgraph:
     """A tree of blocks under one source. A full queue makes its writer wait, so nothing is lost.
 
     Args:
-        latency_s: with a live source, how long an idle block may wait for a fuller batch.
+        latency_s: with a live source, how long a block may wait for a fuller batch.
     """
 
-    def __init__(self, source: Source, latency_s: float = 0.02) -> None:
+    def __init__(self, source: Source, latency_s: float = LATENCY_S) -> None:
         self.source, self.latency_s = source, latency_s
         self._feeds: dict[Block, Source | Block] = {}
-        self._inboxes: dict[Block, queue.Queue[Any]] = {}
+        self._inboxes: dict[Block, _Inbox] = {}
         self._errors: list[BaseException] = []
 
     def connect(self, first: Source | Block, *rest: Block) -> None:
@@ -33,7 +47,7 @@ class Flowgraph:
         for feed, block in zip((first, *rest), rest, strict=False):
             if self._feeds.setdefault(block, feed) is not feed:
                 raise ArgandError(f"{type(block).__name__} already has an input")
-            self._inboxes[block] = queue.Queue(_QUEUE_ITEMS)
+            self._inboxes[block] = _Inbox(block)
 
     def run(self) -> None:
         """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""
@@ -66,13 +80,13 @@ class Flowgraph:
         if self._errors:
             raise next((e for e in self._errors if isinstance(e, Exception)), self._errors[0])
 
-    def _readers(self, feed: Source | Block) -> list[queue.Queue[Any]]:
+    def _readers(self, feed: Source | Block) -> list[_Inbox]:
         return [self._inboxes[block] for block, own in self._feeds.items() if own is feed]
 
     def _send(self, feed: Source | Block, items: Iterable[Any]) -> None:
         for item in items:
             for inbox in self._readers(feed):
-                inbox.put(item)
+                inbox.deliver(item)
 
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)
@@ -91,7 +105,7 @@ class Flowgraph:
                     self._send(block, block.flush())
                     deadline = None
                     continue
-                if self.source.live and deadline is None:
+                if self.source.live and deadline is None and type(block).flush is not Block.flush:
                     deadline = time.monotonic() + self.latency_s
                 self._send(block, block.finish() if item is _END else block.process(item))
         except Exception as error:

@@ -16,9 +16,11 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from argand.kernels import placed
 from argand.phy.slots import Measurement, SlotSearch, Timing
 from argand.stream.buffering import Synchroniser
 from argand.stream.items import Frames
+from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
 _GROUP_SLOTS = 8  # timing and offset are updated after this many, however they were batched
@@ -50,13 +52,12 @@ class _Lock:
 
 
 class SlotSynchroniser(Synchroniser):
-    def __init__(self, waveform: Waveform, device: torch.device | str = "cpu") -> None:
-        super().__init__(waveform, device)
+    def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
+        super().__init__(waveform, device, load)
         assert waveform.schedule
         self._schedule = waveform.schedule
-        self._search = SlotSearch(
-            self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz
-        ).to(device)
+        search = SlotSearch(self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz)
+        self._search = placed(search, device)
         self._span = self._search.demodulator.span_samples
         self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
         self._window = self._window_slots * waveform.period_samples
@@ -91,19 +92,13 @@ class SlotSynchroniser(Synchroniser):
                 self._look_again(self.end)
             else:
                 break
-        self.release(
-            min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
-            - 3 * self._window
-        )
         if self._ready:
             grids, starts, cfos, numbers, _ = zip(*self._ready, strict=True)
-            self._ready = []
-            yield Frames(
-                torch.stack(grids),
-                list(starts),
-                [c * self.waveform.spacing_hz for c in cfos],
-                list(numbers),
-            )
+            self._ready, cfo_hz = [], [own * self.waveform.spacing_hz for own in cfos]
+            yield Frames(torch.stack(grids), [*starts], cfo_hz, [*numbers], self.arrivals(starts))
+        # A new lock goes back three windows at most, and never over slots that are out.
+        reached = min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
+        self.release(max(reached - 3 * self._window, self._delivered - self.layout.fft_size))
 
     def _start(self, lock: _Lock, slot: int) -> int:
         return lock.origin + self._schedule.start(slot)
@@ -121,11 +116,9 @@ class SlotSynchroniser(Synchroniser):
 
     def _measure(self, lock: _Lock, starts: list[int]) -> Measurement:
         samples = self.read(starts[0], starts[-1] + self._span)
-        slots = torch.stack([samples[:, start - starts[0] :][:, : self._span] for start in starts])
-        numbers = (lock.next_slot + torch.arange(len(starts), device=self.device)) % len(
-            self._schedule.starts
-        )
-        return self._search.measure(slots, numbers, lock.cfo)
+        numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
+        where = torch.tensor([[start - starts[0] for start in starts], numbers], device=self.device)
+        return self._search.measure(samples, *where, lock.cfo)
 
     def _follow(self, lock: _Lock, final: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""

@@ -108,7 +108,8 @@ class TransportBlock:
         info = posterior.reshape(*posterior.shape[:2], -1)[..., : self.block_bits]
         packed = np.packbits(info < 0, -1)
         # Undecided bits read as zeros, and all zeros pass any of these CRCs.
-        right = np.count_nonzero(info, -1) > 0.9 * self.block_bits
+        decided = [[np.count_nonzero(block) for block in own] for own in info]
+        right = np.reshape(decided, info.shape[:2]) > 0.9 * self.block_bits
         if self.blocks > 1:
             right &= [[_CRC24B.calc(block.tobytes()) == 0 for block in own] for own in packed]
             packed = packed[..., :-3]

@@ -1,0 +1,147 @@
+"""`Lanes` as a type in ordinary Numba functions, for kernels whose loops cannot be unrolled.
+
+A vector is WIDTH floats from the last axis of a float32 array, which must be contiguous there.
+Arithmetic mixes vectors and numbers. Nothing checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Lanes
+
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz"})
+
+
+def padded(count: int) -> int:
+    """Rounded up to whole vectors."""
+    return -(-count // WIDTH) * WIDTH
+
+
+def table(values: Any, pad: bool = False) -> np.ndarray:
+    """A tensor or array as float32 for a kernel; with `pad`, its rows end on whole vectors."""
+    array = np.ascontiguousarray(values, np.float32)
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % WIDTH * pad)])
+
+
+class _VectorType(types.Type):
+    pass
+
+
+_vector = _VectorType("vector")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
+
+
+def _lanes(context: Any, builder: Any, kind: Any, value: Any) -> Lanes:
+    if kind == _vector:
+        return Lanes(builder, value)
+    return Lanes.everywhere(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _teach(name: Any, function: Callable[..., Lanes], arity: int) -> None:
+    """Make Numba apply `function` where it meets `name` with a vector among the arguments."""
+
+    def typer(*kinds: Any) -> Any:
+        return _vector if _vector in kinds else None
+
+    type_callable(name)(lambda _: (lambda a: typer(a)) if arity == 1 else lambda a, b: typer(a, b))
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = zip(signature.args, values, strict=True)
+        return function(*(_lanes(context, builder, *pair) for pair in given)).value
+
+    for kinds in [[_vector] * arity, [_vector, types.Number], [types.Number, _vector]][
+        : 2 * arity - 1
+    ]:
+        lower_builtin(name, *kinds)(emit)
+
+
+for _name in ("add", "sub", "mul", "truediv"):
+    for _prefix in ("", "i"):
+        _teach(getattr(operator, _prefix + _name), getattr(operator, _name), 2)
+_teach(operator.neg, operator.neg, 1)
+at_least, at_most = Lanes.at_least, Lanes.at_most
+exp, log, sqrt, times_j, reals, imags = (
+    Lanes.exp, Lanes.log, Lanes.sqrt, Lanes.times_j, Lanes.reals, Lanes.imags,
+)  # fmt: skip
+for _method in (at_least, at_most, exp, log, sqrt, times_j, reals, imags):
+    _teach(_method, _method, _method.__code__.co_argcount)
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, kinds: Any, index: Any) -> Any:
+    """Indices that are left off the end are zero."""
+    given = zip(cgutils.unpack_tuple(builder, index), kinds, strict=True)
+    indices = [context.cast(builder, value, own, types.intp) for value, own in given]
+    indices += [cgutils.intp_t(0)] * (kind.ndim - len(indices))
+    view = context.make_array(kind)(context, builder, array)
+    pointer = cgutils.get_item_pointer(context, builder, kind, view, indices)
+    return builder.bitcast(pointer, VECTOR.as_pointer())
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    return _vector(number), lambda c, b, _, values: _lanes(c, b, number, values[0]).value
+
+
+@intrinsic
+def load(_: Any, array: Any, *index: Any) -> Any:
+    """From a complex64 array, WIDTH / 2 numbers, with their real and imaginary parts in turn."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, array, values[0], index, values[1]), align=4)
+
+    return _vector(array, types.StarArgTuple.from_types(index)), emit
+
+
+@intrinsic
+def store(_: Any, value: Any, array: Any, *index: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        builder.store(
+            values[0], _address(context, builder, array, values[1], index, values[2]), align=4
+        )
+
+    return types.void(value, array, types.StarArgTuple.from_types(index)), emit
+
+
+@intrinsic
+def load_column(_: Any, array: Any, *index: Any) -> Any:
+    """As `load`, but down the first axis of a complex64 matrix."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        number, first = (
+            ir.DoubleType(),
+            _address(context, builder, array, values[0], index, values[1]),
+        )
+        step = builder.extract_value(
+            context.make_array(array)(context, builder, values[0]).strides, 0
+        )
+        column = ir.VectorType(number, WIDTH // 2)(None)
+        for n in range(WIDTH // 2):
+            at = cgutils.pointer_add(
+                builder, first, builder.mul(step, step.type(n)), number.as_pointer()
+            )
+            column = builder.insert_element(column, builder.load(at, align=4), INT(n))
+        return builder.bitcast(column, VECTOR)
+
+    return _vector(array, types.StarArgTuple.from_types(index)), emit
+
+
+@intrinsic
+def across(_: Any, value: Any) -> Any:
+    """The sum of a vector's lanes."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        lanes, half = Lanes(builder, values[0]), WIDTH // 2
+        while half:
+            swap = INTS([lane ^ half for lane in range(WIDTH)])
+            lanes += Lanes(builder, builder.shuffle_vector(lanes.value, lanes.value, swap))
+            half //= 2
+        return builder.extract_element(lanes.value, INT(0))
+
+    return types.float32(value), emit

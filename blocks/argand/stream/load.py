@@ -1,0 +1,43 @@
+"""What a receiver gives up when a live source outruns it: further rounds first, and then frames."""
+
+import math
+import threading
+import time
+
+MAX_DELAY_S = 0.25
+
+
+class LoadShedder:
+    """Decides by how long ago the samples arrived, and counts. Items with no time never are late.
+
+    Attributes:
+        hurried_frames: those that were denied a further round.
+        dropped_frames: those that were found, but not decoded.
+        dropped_samples: those that were not even searched.
+    """
+
+    def __init__(self, max_delay_s: float = MAX_DELAY_S) -> None:
+        self.max_delay_s, self.active = max_delay_s, math.isfinite(max_delay_s)
+        self.hurried_frames = self.dropped_frames = self.dropped_samples = 0
+        self._catching_up, self._lock = False, threading.Lock()
+
+    def allows_round(self, arrived_s: float | None, frames: int) -> bool:
+        late = self._is_late(arrived_s, 1 / 4)
+        with self._lock:
+            self.hurried_frames += late * frames
+        return not late
+
+    def allows_frames(self, arrived_s: float | None, frames: int) -> bool:
+        late = self._is_late(arrived_s, 1)
+        with self._lock:
+            self.dropped_frames += late * frames
+        return not late
+
+    def allows_samples(self, arrived_s: float | None, samples: int) -> bool:
+        # Catch up well once started, or what is kept would be too short to hold whole frames.
+        self._catching_up = self._is_late(arrived_s, 1 / 8 if self._catching_up else 3 / 4)
+        self.dropped_samples += self._catching_up * samples
+        return not self._catching_up
+
+    def _is_late(self, arrived_s: float | None, share: float) -> bool:
+        return arrived_s is not None and time.monotonic() - arrived_s > share * self.max_delay_s
