@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test gpu lint
 
 demo: .venv/installed
 	$(BIN)/argand demo
 
 test: .venv/installed-test
 	$(BIN)/pytest
+
+# In the present environment, which needs a CUDA build of PyTorch, pytest and ".[cuda]".
+gpu:
+	$(PYTHON) -m pytest tests/test_cuda.py
+	$(PYTHON) benchmarks/gpu.py
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

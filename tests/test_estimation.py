@@ -1,13 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from argand.io.weights import load_weights
 from argand.phy.estimation import KernelEstimator
 from argand.phy.least_squares import LeastSquaresEstimator
-from argand.phy.ofdm import Demodulator
-from argand.receivers import load_receiver
 from argand.waveform import BurstWaveform, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.training.layouts import random_layout
@@ -88,19 +85,3 @@ def test_coloured_noise_is_measured(rng):
     measured = KernelEstimator(BURST.layout, None)(y).noise_cov.mean(0)
     expected = torch.outer(steering, steering.conj()) + 0.01 * torch.eye(3)
     torch.testing.assert_close(measured, expected, rtol=0.05, atol=0)
-
-
-@pytest.mark.parametrize("name", ["neural", "ls-lmmse", "kernel-ep"])
-def test_no_stage_makes_a_tensor_on_the_wrong_device(name):
-    """Fake tensors on the meta device refuse to mix with the CPU's, as a GPU's would."""
-    uncoded = BurstWaveform(streams=2, modulation="qam16", code_rate=1, sample_rate_hz=1e7)
-    receiver, demodulator = (
-        load_receiver(name, uncoded, "meta"),
-        Demodulator(BURST.layout).to("meta"),
-    )
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        samples = torch.empty(9000, 4, dtype=torch.cfloat, device="meta")
-        starts = torch.empty(3, dtype=torch.long, device="meta")
-        result = receiver(demodulator(samples, starts, torch.empty(3, device="meta"))[0])
-    assert result.llr.shape == (3, BURST.layout.data_elements, 2, 4)
-    assert result.llr.device.type == "meta"

@@ -36,7 +36,7 @@ def test_gold_sequence_equals_sionnas(seed):
 
 def decode(waveform, llr):
     by_stream = torch.from_numpy(llr).float().movedim(1, -1)
-    words = [compiled(UserDecoder(user))(by_stream).words.numpy() for user in waveform.coded]
+    words = [compiled(UserDecoder(user))(by_stream).numpy() for user in waveform.coded]
     return [users[0] for users in waveform.decode(llr, words)]
 
 

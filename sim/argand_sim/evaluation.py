@@ -78,8 +78,8 @@ def _errors(waveform: Waveform, sent: Sent, h: Tensor, result: Reception) -> np.
     """[metric, frame]. Bits and blocks are those of the payload, after any decoding."""
     nmse = power(h - sent.h).mean((1, 2, 3, 4)) / power(sent.h).mean((1, 2, 3, 4))
     x = sent.x.numpy()[:, :, waveform.layout.data[:, waveform.layout.band]].swapaxes(1, 2)
-    ser = (waveform.nearest(result.symbols.cpu().numpy()) != x).mean((1, 2))
-    decoded = waveform.decode(result.llr.cpu().numpy(), [own.cpu().numpy() for own in result.words])
+    ser = (waveform.nearest(result.symbols.numpy()) != x).mean((1, 2))
+    decoded = waveform.decode(result.llr.numpy(), [own.numpy() for own in result.words])
     ber, bler = [], []
     for truth, users in zip(sent.payloads, decoded, strict=True):
         # A payload whose header was lost is empty, and so gets half of its bits wrong.

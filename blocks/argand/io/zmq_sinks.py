@@ -49,11 +49,12 @@ class _Sink(Block):
         patient = self._lossless and not self._interrupted.is_set()
         self._context.destroy(linger=-1 if patient else 500)
 
-    def _send(self, message: bytes) -> None:
-        while self._awaits_subscriber:
-            if self._interrupted.is_set():
-                return
+    def wait_for_reader(self) -> None:
+        while self._awaits_subscriber and not self._interrupted.is_set():
             self._awaits_subscriber = not self._socket.poll(_POLL_MS)
+
+    def _send(self, message: bytes) -> None:
+        self.wait_for_reader()
         while True:
             try:
                 return self._socket.send(message)

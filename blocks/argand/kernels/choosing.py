@@ -1,11 +1,15 @@
 """Which stages have a twin."""
 
+from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
 from argand.kernels.collecting import CompiledCollector
+from argand.kernels.cuda.graphs import GraphedFirstTry
 from argand.kernels.ep import pack_weights
 from argand.kernels.first_try import CompiledFirstTry
 from argand.kernels.ofdm import CompiledDemodulator
@@ -34,23 +38,43 @@ def compiled(stage: _Stage) -> _Stage:
     Twins are for inference with the present weights. A kernel's first call compiles it, which
     takes seconds and is then kept on disk.
     """
-    for name, part in stage.named_children():
-        setattr(stage, name, compiled(part))
-    return _twin(stage)
+    return _replace(stage, _cpu_twin)
 
 
 def placed(stage: _Stage, device: torch.device | str) -> _Stage:
     """The stage on that device, with the twins that the device has."""
-    return compiled(stage) if torch.device(device).type == "cpu" else stage.to(device)
+    kind = torch.device(device).type
+    if kind == "cpu":
+        return compiled(stage)
+    if kind == "cuda":
+        if find_spec("numba_cuda"):
+            stage = _replace(stage, cuda_twin)
+        stage = _replace(stage, lambda own: GraphedFirstTry(own) if type(own) is FirstTry else own)
+    return stage.to(device)
 
 
-def _twin(stage: Any) -> Any:
+def _replace(stage: nn.Module, twin: Callable[[Any], Any]) -> Any:
+    for name, part in stage.named_children():
+        setattr(stage, name, _replace(part, twin))
+    return twin(stage)
+
+
+def _detector(stage: Any, kind: Callable[[np.ndarray | None], nn.Module]) -> Any:
     if type(stage) is LearnedEpDetector:
-        return CompiledDetector(pack_weights(stage))
-    if type(stage) is LinearDetector and not stage.zero_forcing:
-        return CompiledDetector(None)
+        return kind(pack_weights(stage))
+    return kind(None) if type(stage) is LinearDetector and not stage.zero_forcing else stage
+
+
+def _cpu_twin(stage: Any) -> Any:
     if twin := _PLAIN.get(type(stage)):
         return twin(stage)
     if type(stage) is FirstTry and isinstance(stage.detector, CompiledDetector):
         return CompiledFirstTry(stage, stage.detector) if CompiledFirstTry.fits(stage) else stage
-    return stage
+    return _detector(stage, CompiledDetector)
+
+
+def cuda_twin(stage: Any) -> Any:
+    """It needs the `cuda` extra."""
+    from argand.kernels.cuda.twins import CudaDecoder, CudaDetector
+
+    return CudaDecoder(stage) if type(stage) is LdpcDecoder else _detector(stage, CudaDetector)

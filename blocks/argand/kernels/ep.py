@@ -10,7 +10,7 @@ import torch
 
 from argand.kernels.detection import Constellations, normal_equations, pad_llrs
 from argand.kernels.lanes import Complex, Lanes, dot, total
-from argand.kernels.tracing import Array, repeat
+from argand.kernels.tracing import Array
 from argand.phy.detection import MIN_INFORMATION
 from argand.phy.ep import MIN_SHARPNESS, MIN_SITE, LearnedEpDetector, SiteNetwork
 from argand.waveform import Constellation
@@ -199,7 +199,7 @@ def _propagate(
     means, variances = zip(*(own.moments(zero, zero) for own in levels), strict=True)
     site = [1 / (variances[i] + MIN_SHARPNESS / (gram[i][i] + flat[i])) for i in range(size)]
     pull = [a * b for a, b in zip(site, means, strict=True)]
-    state = repeat(passes - 1, one_pass, [*site, *pull, *means, *[zero] * 2 * size])
+    state = zero.repeat(passes - 1, one_pass, [*site, *pull, *means, *[zero] * 2 * size])
     # The last pass stands apart, so that the compiler drops its unused update.
     state = one_pass(passes - 1, state)
     return state[3 * size : 4 * size], state[4 * size :]

@@ -6,6 +6,7 @@ vanish, and what remains is straight-line code.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,12 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from argand.kernels.target import VECTOR_BYTES
+from argand.phy.ep import MIN_LOG_WEIGHT
 
 WIDTH = VECTOR_BYTES // 4
 INT = ir.IntType(32)
 VECTOR, INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(INT, WIDTH)
+EXP_LIMIT = -MIN_LOG_WEIGHT
 _FUSE = ("contract", "nsz")
 
 
@@ -75,8 +78,8 @@ class Lanes:
         return self._call("sqrt")
 
     def exp(self) -> "Lanes":
-        """e^x to 4e-6 of its value. x is held within +-40, as denormals would be very slow."""
-        x = self.at_least(-40).at_most(40)
+        """e^x to 4e-6 of its value. x is held within EXP_LIMIT, as denormals are very slow."""
+        x = self.at_least(-EXP_LIMIT).at_most(EXP_LIMIT)
         whole = (x * (1 / math.log(2)))._call("rint")
         rest, series = x - whole * math.log(2), self.like(1 / 120)
         for order in (4, 3, 2, 1, 0):
@@ -97,6 +100,22 @@ class Lanes:
         ratio = (rest - 1) / (rest + 1)
         series = ratio * (2 + ratio * ratio * (2 / 3 + ratio * ratio * (2 / 5)))
         return series + Lanes(builder, builder.sitofp(whole, VECTOR)) * math.log(2)
+
+    def repeat(
+        self, count: int, step: Callable[[Any, list["Lanes"]], list["Lanes"]], state: list["Lanes"]
+    ) -> list["Lanes"]:
+        """A real loop, state = step(index, state), where unrolling would overflow the cache."""
+        builder = self.builder
+        cells = [cgutils.alloca_once(builder, VECTOR) for _ in state]
+
+        def write(values: list[Lanes]) -> None:
+            for cell, value in zip(cells, values, strict=True):
+                builder.store(value.value, cell)
+
+        write(state)
+        with cgutils.for_range(builder, cgutils.intp_t(count)) as loop:
+            write(step(loop.index, [Lanes(builder, builder.load(cell)) for cell in cells]))
+        return [Lanes(builder, builder.load(cell)) for cell in cells]
 
     # These three take the lanes as complex numbers, with real and imaginary parts in turn.
 

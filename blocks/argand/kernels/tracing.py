@@ -69,23 +69,6 @@ class Array:
         return self._builder.gep(first, [INT(half)])
 
 
-def repeat(
-    count: int, step: Callable[[Any, list[Lanes]], list[Lanes]], state: list[Lanes]
-) -> list[Lanes]:
-    """A real loop, state = step(index, state), where unrolling would overflow the code cache."""
-    builder = state[0].builder
-    cells = [cgutils.alloca_once(builder, VECTOR) for _ in state]
-
-    def write(values: list[Lanes]) -> None:
-        for cell, value in zip(cells, values, strict=True):
-            builder.store(value.value, cell)
-
-    write(state)
-    with cgutils.for_range(builder, cgutils.intp_t(count)) as loop:
-        write(step(loop.index, [Lanes(builder, builder.load(cell)) for cell in cells]))
-    return [Lanes(builder, builder.load(cell)) for cell in cells]
-
-
 @intrinsic(prefer_literal=True)
 def _trace(_: Any, key: Any, frame: Any, at: Any, arrays: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:

@@ -13,7 +13,29 @@ from argand.kernels.lanes import WIDTH
 from argand.kernels.tracing import compile_kernel
 from argand.phy.detection import Detection, Observation
 from argand.phy.ldpc import LdpcDecoder
-from argand.waveform.coding.ldpc import CORE_ROWS
+from argand.waveform.coding.ldpc import CORE_ROWS, LdpcCode
+
+
+def check_words(llr: Tensor, code: LdpcCode) -> int:
+    """Refuse what a kernel would overrun. Returns how many rows of checks the words have."""
+    rows = llr.shape[1] - code.info_columns
+    if llr.dtype != torch.int8 or llr.shape[2] != code.z or not CORE_ROWS <= rows <= len(code.rows):
+        raise ValueError(f"{llr.dtype} {llr.shape} does not fit {code}")
+    return rows
+
+
+def check_observation(seen: Observation) -> tuple[int, int, int, int]:
+    """Refuse what a kernel would overrun. Returns the shape of its LLRs."""
+    frames, antennas, streams, elements = seen.h.shape
+    shape = (frames, streams, max(own.bits for own in seen.constellations), elements)
+    if (
+        seen.y.shape != (frames, antennas, elements)
+        or seen.noise_var.shape != (frames, elements)
+        or len(seen.constellations) != streams
+        or (seen.prior is not None and seen.prior.shape != shape)
+    ):
+        raise ValueError(f"the rest of the observation does not fit h {tuple(seen.h.shape)}")
+    return shape
 
 
 class CompiledDecoder(nn.Module):
@@ -24,13 +46,7 @@ class CompiledDecoder(nn.Module):
         self._row_ends = np.cumsum([len(row) for row in self.code.rows])
 
     def forward(self, llr: Tensor) -> Tensor:
-        rows = llr.shape[1] - self.code.info_columns
-        if (
-            llr.dtype != torch.int8
-            or llr.shape[2] != self.code.z
-            or not CORE_ROWS <= rows <= len(self._row_ends)
-        ):
-            raise ValueError(f"{llr.dtype} {llr.shape} does not fit {self.code}")
+        rows = check_words(llr, self.code)
         result = np.empty(llr.shape, np.int8)
         ldpc.decode(
             llr.contiguous().numpy(), self._edges, self._row_ends[:rows], self.iterations, result
@@ -44,17 +60,8 @@ class CompiledDetector(nn.Module):
         self.ep_weights = ep_weights
 
     def forward(self, seen: Observation) -> Detection:
-        frames, antennas, streams, elements = seen.h.shape
+        frames, _, _, elements = check_observation(seen)
         constellations = tuple(seen.constellations)
-        llr_shape = (frames, streams, max(own.bits for own in constellations), elements)
-        # The kernels check no bounds.
-        if (
-            seen.y.shape != (frames, antennas, elements)
-            or seen.noise_var.shape != (frames, elements)
-            or len(constellations) != streams
-            or (seen.prior is not None and seen.prior.shape != llr_shape)
-        ):
-            raise ValueError(f"the rest of the observation does not fit h {tuple(seen.h.shape)}")
         width = max(elements, WIDTH)
 
         def array(part: Tensor, dtype: type) -> np.ndarray:

@@ -76,15 +76,20 @@ class UserDecoder(Tables):
         signs = 1 - 2 * user.flips.astype(np.float32)
         self.keep(places=user.places, position=user.coding.position, signs=signs)
 
-    def forward(self, llr: Tensor, earlier: Decoding | None = None) -> Decoding:
-        """llr: [frame, stream, bit, element]. Blocks that were right `earlier` are left alone."""
+    def forward(self, llr: Tensor) -> Tensor:
+        """LLRs [frame, stream, bit, element] -> decoded words [frame, block, column, z]."""
         received = self.collect(llr)
-        if earlier is None:
-            words = self.ldpc(received.flatten(0, 1)).view_as(received)
-        else:
-            words = earlier.words.index_put((~earlier.right,), self.ldpc(received[~earlier.right]))
-        right = torch.from_numpy(self.coding.check(words.cpu().numpy())[1])
-        return Decoding(received, words, right.to(llr.device))
+        return self.ldpc(received.flatten(0, 1)).view_as(received)
+
+    def check(self, words: Tensor) -> Tensor:
+        """[frame, block] bool: which pass their CRC. This is the host's work."""
+        return torch.from_numpy(self.coding.check(words.cpu().numpy())[1]).to(words.device)
+
+    def retry(self, llr: Tensor, earlier: Decoding) -> Decoding:
+        """Decode the blocks that were not right `earlier`."""
+        received, wrong = self.collect(llr), ~earlier.right
+        words = earlier.words.index_put((wrong,), self.ldpc(received[wrong]))
+        return Decoding(received, words, self.check(words))
 
     def feed_back(self, decoding: Decoding, prior: Tensor) -> None:
         """Write what the code has added about each of this user's bits into a detector's prior."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from argand.phy.soft_bits import max_log_llr
+from argand.phy.transfers import constant
 from argand.waveform import Constellation
 
 MIN_INFORMATION = 1e-4
@@ -60,7 +61,7 @@ class Detection(NamedTuple):
 
 def units(constellations: Sequence[Constellation], like: Tensor) -> Tensor:
     """[stream, 1]: the amplitude of which each stream's I and Q are odd multiples."""
-    return like.real.new_tensor([[own.unit] for own in constellations])
+    return constant(tuple((own.unit,) for own in constellations), like.real.dtype, like.device)
 
 
 def _normal_equations(seen: Observation) -> tuple[Tensor, Tensor]:

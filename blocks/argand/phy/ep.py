@@ -14,6 +14,7 @@ from argand.phy.detection import (
     real_normal_equations,
     units,
 )
+from argand.phy.transfers import constant
 from argand.waveform import Constellation
 
 MIN_SITE = 0.05
@@ -63,8 +64,9 @@ class _Levels:
         signs = np.zeros((len(constellations), *most.axis_signs.shape))
         for table, own in zip(signs, constellations, strict=True):
             table[(most.levels - own.levels) // 2 :][: own.levels, : own.bits // 2] = own.axis_signs
-        self.signs = like.new_tensor(signs)  # [stream, level, bit of one axis]
-        self.values = torch.arange(1 - most.levels, most.levels, 2).to(like)
+        # [stream, level, bit of one axis]
+        self.signs = constant(tuple(signs.flat), like.dtype, like.device).view(signs.shape)
+        self.values = torch.arange(1 - most.levels, most.levels, 2, device=like.device).to(like)
         self.used = self.signs[:, None, :, 0].abs()
         self.prior, self.log_prior = prior, 1e30 * (self.used - 1)
         if prior is not None:

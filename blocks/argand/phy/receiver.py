@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from argand.phy.decoding import Decoding, UserDecoder
 from argand.phy.detection import Detection
 from argand.phy.fitting import Fit, Fitter
+from argand.phy.transfers import download
 from argand.waveform import Waveform
 
 Allow = Callable[[int], bool]
@@ -18,7 +19,7 @@ _STUCK = 0.005  # a round that changes the decoder's doubt by less than this sha
 
 
 class Reception(NamedTuple):
-    """Data elements run symbol after symbol, and by rising frequency within each.
+    """On the host. Data elements run symbol after symbol, and by rising frequency within each.
 
     Attributes:
         symbols: [frame, element, stream] complex; soft and unbiased.
@@ -84,26 +85,26 @@ class Receiver(nn.Module):
     @torch.no_grad()
     def forward(self, y: Tensor, allow: Allow = lambda frames: True) -> Reception:
         """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
-        rounds = torch.zeros(len(y), dtype=torch.int, device=y.device)
+        rounds = torch.zeros(len(y), dtype=torch.int)
         if self.rounds and not self.decoders and allow(len(y)):
-            state = self._start(y, ())
+            state = self._detect(self.fitter(y), None, ())
             for _ in range(self.rounds):
                 state, rounds = self._round(state, None), rounds + 1
-            return _reception(state.detection, (), state.fit.snr_db(), rounds)
+            return _reception(download([*state.detection, state.fit.snr_db()]), rounds)
 
         detection, snr_db = self.first_try(y)
-        decodings = tuple(decode(detection.llr) for decode in self.decoders)
-        if (
-            self.rounds
-            and decodings
-            and (failed := _failed(decodings)).any()
-            and allow(int(failed.sum()))
-        ):
-            state = self._start(y[failed], _take(decodings, failed))
-            taken = self._mend(state, allow)
-            mended = state.detection, state.decodings, state.fit.snr_db(), taken
-            _put((detection, decodings, snr_db, rounds), failed, mended)
-        return _reception(detection, decodings, snr_db, rounds)
+        results = download([*detection, snr_db, *(own(detection.llr) for own in self.decoders)])
+        if self.rounds and self.decoders:
+            pairs = zip(self.decoders, results[4:], strict=True)
+            decodings = tuple(Decoding(words, words, own.check(words)) for own, words in pairs)
+            if (failed := _failed(decodings)).any() and allow(int(failed.sum())):
+                earlier = (Decoding(*(p[failed].to(y.device) for p in own)) for own in decodings)
+                state = self._detect(self.fitter(y[failed]), None, tuple(earlier))
+                taken = self._mend(state, allow)
+                words = [own.words for own in state.decodings]
+                mended = download([*state.detection, state.fit.snr_db(), *words, taken])
+                _put((*results, rounds), failed, tuple(mended))
+        return _reception(results, rounds)
 
     @torch.no_grad()
     def warm_up(self, antennas: int) -> None:
@@ -111,9 +112,6 @@ class Receiver(nn.Module):
         silence = self.fitter.known.new_zeros(1, antennas, *self.fitter.known.shape[1:])
         self(silence)
         self(silence, lambda frames: False)
-
-    def _start(self, y: Tensor, decodings: tuple[Decoding, ...]) -> _State:
-        return self._detect(self.fitter(y), None, decodings)
 
     def _mend(self, state: _State, allow: Allow) -> Tensor:
         """Update the failed frames in place, until they decode or are stuck. Returns the rounds."""
@@ -147,18 +145,17 @@ class Receiver(nn.Module):
     def _detect(self, fit: Fit, prior: Tensor | None, earlier: tuple[Decoding, ...]) -> _State:
         detection = self.detector(self.fitter.observe(fit, prior))
         pairs = zip(self.decoders, earlier, strict=True)
-        return _State(fit, detection, tuple(decode(detection.llr, old) for decode, old in pairs))
+        return _State(fit, detection, tuple(own.retry(detection.llr, old) for own, old in pairs))
 
 
 def _failed(decodings: tuple[Decoding, ...]) -> Tensor:
     return ~torch.cat([decoding.right for decoding in decodings], 1).all(1)
 
 
-def _reception(
-    detection: Detection, decodings: tuple[Decoding, ...], snr_db: Tensor, rounds: Tensor
-) -> Reception:
-    symbols, error_var, llr = (part.movedim(-1, 1) for part in detection)
-    return Reception(symbols, error_var, llr, [own.words for own in decodings], snr_db, rounds)
+def _reception(results: list[Tensor], rounds: Tensor) -> Reception:
+    """From a detection's parts, the SNR, and each user's words."""
+    symbols, error_var, llr = (part.movedim(-1, 1) for part in results[:3])
+    return Reception(symbols, error_var, llr, results[4:], results[3], rounds)
 
 
 def _take(parts: _Parts, frames: Tensor) -> _Parts:

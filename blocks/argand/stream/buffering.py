@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.phy.transfers import upload
 from argand.stream.block import Block
 from argand.stream.items import Frames, Samples
 from argand.stream.load import LoadShedder
@@ -86,12 +87,10 @@ class Synchroniser(Block):
 
     def _take_in(self, values: np.ndarray) -> Tensor:
         """Onto the device, with zeros for NaN and infinity."""
-        samples = torch.from_numpy(np.require(values, np.complex64, "CW"))
-        if self.device.type == "cuda":
-            samples = samples.pin_memory().to(self.device, non_blocking=True)
-        elif torch.view_as_real(samples).sum().isfinite():
+        samples = upload(torch.from_numpy(np.require(values, np.complex64, "CW")), self.device)
+        if samples.is_cpu and torch.view_as_real(samples).sum().isfinite():
             return samples
-        return samples.nan_to_num(0, 0, 0)
+        return torch.view_as_complex(torch.view_as_real(samples).nan_to_num(0, 0, 0))
 
     def arrivals(self, starts: Sequence[int]) -> list[float] | None:
         """When each of these frames had all arrived; None if the source can wait."""

@@ -40,10 +40,10 @@ class Equaliser(Block):
         with torch.inference_mode():
             result = self.receiver(item.grid, partial(self.load.allows_round, arrived_s))
         yield Symbols(
-            values=result.symbols.cpu().numpy(),
-            error_var=result.error_var.cpu().numpy(),
-            llr=result.llr.cpu().numpy(),
-            words=[own.cpu().numpy() for own in result.words],
+            values=result.symbols.numpy(),
+            error_var=result.error_var.numpy(),
+            llr=result.llr.numpy(),
+            words=[own.numpy() for own in result.words],
             sample=item.sample,
             cfo_hz=item.cfo_hz,
             number=item.number,

@@ -1,0 +1,150 @@
+"""Measuring what this machine sustains, on a simulated signal that is sent again and again."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from argand.io.zmq_sinks import ZmqSampleSink
+from argand.io.zmq_source import ZmqSource
+from argand.phy.receiver import Receiver
+from argand.stream import Block, Flowgraph, Packet, Samples, Source
+from argand.stream.load import MAX_DELAY_S, LoadShedder
+from argand.stream.receiving import Deframer, Equaliser, connect_receiver, synchroniser_for
+from argand.stream.transmitting import Transmitter
+from argand.waveform import Waveform
+from argand_sim.channels import ChannelModel
+from argand_sim.scoring import batches, random_payloads
+from argand_sim.stream import Channel
+
+_MESSAGE_S = 5e-4
+_SETTLING_S = 0.5  # a lock is acquired in this time, which is left out of the latencies
+
+
+class Trial(NamedTuple):
+    """One live run. A receiver that keeps up has dropped and hurried nothing, and is not behind."""
+
+    rate_hz: float
+    kept_up: bool
+    packets: int
+    passed: int
+    median_ms: float
+    worst_percent_ms: float
+
+
+class _Stopwatch(Block):
+    """Times each packet from when its last sample was due, so that every queue on the way counts."""
+
+    def __init__(self, frame_samples: int, rate_hz: float) -> None:
+        self._frame_samples, self._rate_hz, self.began_s = frame_samples, rate_hz, 0.0
+        self.delays_s: list[float] = []
+        self.packets = self.passed = 0
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        now = time.monotonic() - self.began_s
+        for packet in item:
+            self.packets, self.passed = self.packets + 1, self.passed + (packet.crc_ok is not False)
+            if (due := (packet.sample + self._frame_samples) / self._rate_hz) > _SETTLING_S:
+                self.delays_s.append(now - due)
+        return ()
+
+
+@dataclass
+class Bench:
+    waveform: Waveform
+    receiver: Receiver
+    antennas: int
+    snr_db: float
+    threads: int
+    latency_s: float
+
+    def __post_init__(self) -> None:
+        """The signal is a whole number of NR's radio frames, so that it can follow itself."""
+        waveform, transmitter = self.waveform, Transmitter(self.waveform)
+        self.frames = len(waveform.schedule.starts) if waveform.schedule else 20
+        spread_s = 0.05 * waveform.layout.guard_samples / waveform.sample_rate_hz
+        channel = Channel(
+            waveform,
+            ChannelModel(
+                name="tdl-c", delay_spread_s=spread_s, doppler_hz=0.002 * waveform.spacing_hz
+            ),
+            antennas=self.antennas,
+            snr_db=self.snr_db,
+        )
+        sent = transmitter.run(batches(random_payloads(waveform.payload_bytes, 0), self.frames))
+        received = np.concatenate([run.values for run in channel.run(sent)])
+        self.signal = received[: self.frames * transmitter.period_samples]
+        self._connect(Flowgraph(Source()), LoadShedder())
+
+    def stage_ms(self) -> dict[str, float]:
+        """CPU time per frame of each stage, on one thread and in a file's batches."""
+        spent: Counter[str] = Counter()
+        blocks = {
+            "synchronise": synchroniser_for(self.waveform, self.receiver.fitter.known.device),
+            "estimate, detect and decode": Equaliser(self.receiver),
+            "check and deframe": Deframer(self.waveform),
+        }
+        began, repeats = time.monotonic(), 0
+        while repeats < 4 or time.monotonic() - began < 2:
+            items: list[Any] = [Samples(self.signal, repeats * len(self.signal))]
+            for name, block in blocks.items():
+                start = time.thread_time()
+                items = [result for item in items for result in block.process(item)]
+                spent[name] += (time.thread_time() - start) * (repeats >= 2)  # once locked
+            repeats += 1
+        return {name: 1e3 * spent[name] / ((repeats - 2) * self.frames) for name in blocks}
+
+    def flat_out_hz(self, seconds: float = 2.0) -> float:
+        """The sample rate of the whole chain, when it is fed from memory."""
+        repeats = 0
+
+        def runs() -> Iterator[Samples]:
+            nonlocal repeats
+            while time.monotonic() < began + seconds:
+                yield Samples(self.signal, repeats * len(self.signal))
+                repeats += 1
+
+        self._connect(graph := Flowgraph(Source(runs())), LoadShedder())
+        began = time.monotonic()
+        graph.run()
+        return repeats * len(self.signal) / (time.monotonic() - began)
+
+    def trial(self, rate_hz: float, seconds: float) -> Trial:
+        """Receive from a socket on this machine, whose sender keeps to the rate."""
+        repeats = math.ceil((seconds + _SETTLING_S) * rate_hz / len(self.signal))
+        sender, load = ZmqSampleSink("tcp://127.0.0.1:0", paced=True), LoadShedder()
+        graph = Flowgraph(ZmqSource(sender.url, self.antennas, timeout_s=1), self.latency_s)
+        watch = _Stopwatch(self.waveform.layout.frame_samples, rate_hz)
+        graph.connect(self._connect(graph, load), watch)
+        sending = threading.Thread(target=self._send, args=(sender, watch, rate_hz, repeats))
+        sending.start()
+        try:
+            graph.run()
+        finally:
+            sender.interrupt()
+            sending.join()
+            sender.close()
+        median_s, worst_s = np.percentile(watch.delays_s or [math.inf], [50, 99], method="lower")
+        whole = watch.packets == repeats * self.frames * len(self.waveform.user_streams)
+        kept_up = whole and not load.hurried_frames and worst_s < MAX_DELAY_S / 4
+        return Trial(rate_hz, kept_up, watch.packets, watch.passed, 1e3 * median_s, 1e3 * worst_s)
+
+    def _connect(self, graph: Flowgraph, load: LoadShedder) -> Block:
+        return connect_receiver(
+            graph, self.waveform, self.receiver, self.antennas, load, self.threads
+        )[1]
+
+    def _send(self, sender: ZmqSampleSink, watch: _Stopwatch, rate_hz: float, repeats: int) -> None:
+        sender.wait_for_reader()
+        size, watch.began_s = max(1, round(_MESSAGE_S * rate_hz)), time.monotonic()
+        for start in range(0, repeats * len(self.signal), len(self.signal)):
+            for first in range(0, len(self.signal), size):
+                run = Samples(self.signal[first : first + size], start + first)
+                time.sleep(max(0, watch.began_s + run.end_sample / rate_hz - time.monotonic()))
+                if not sender.process(run):
+                    return
