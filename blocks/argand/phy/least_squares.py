@@ -15,12 +15,13 @@ _NOVELTY = 0.5  # how far a neighbour's pilots must point away from those alread
 
 
 def _least_squares(
-    training: np.ndarray, stream: int
+    training: np.ndarray, stream: int, paired: bool
 ) -> list[tuple[int, int, np.ndarray, np.ndarray]]:
     """For each of a stream's pilots: symbol, bin, and the elements and weights that estimate it.
 
     Where streams share a pilot, the channel is taken as equal on the nearest elements that tell
     them apart. That undoes a cover code in time or in frequency, and is y / x where there is none.
+    `paired` pilots have a cover code along frequency, which is undone even for a lone stream.
     Ties between neighbours are broken both ways and averaged, so that a slope causes no bias.
     """
     symbol, position = np.nonzero(training[stream])
@@ -28,7 +29,10 @@ def _least_squares(
     estimates = []
     for pilot, vector in enumerate(vectors):
         choices = [[pilot]]
-        if np.count_nonzero(vector) > 1:
+        if np.count_nonzero(vector) == 1 and paired:
+            distance = abs(position - position[pilot]) + flat.max() * (symbol != symbol[pilot])
+            choices = [np.lexsort([way * flat, distance])[:2].tolist() for way in (1, -1)]
+        elif np.count_nonzero(vector) > 1:
             distance = abs(symbol - symbol[pilot]) + abs(position - position[pilot])
             orders = (np.lexsort([way * flat, distance]) for way in (1, -1))
             choices = [_separating(vectors, order[:_NEIGHBOURS]) for order in orders]
@@ -76,7 +80,7 @@ class _StreamEstimator(Tables):
         has_data = np.asarray(layout.data.any(1))
         epoch = np.cumsum(has_data | np.r_[False, has_data[:-1]])
         found: dict[int, dict[int, list[tuple[np.ndarray, np.ndarray]]]] = {}
-        for symbol, position, *estimate in _least_squares(training, stream):
+        for symbol, position, *estimate in _least_squares(training, stream, layout.paired_pilots):
             found.setdefault(epoch[symbol], {}).setdefault(position, []).append(
                 (estimate[0], estimate[1])
             )

@@ -22,11 +22,13 @@ class FrameLayout:
             unit-power data. Zero elsewhere.
         data: [symbol, bin] bool; elements on which every stream sends a data symbol.
         prefix_samples: [symbol] int; the cyclic prefix before each symbol.
+        paired_pilots: neighbouring pilots are under a cover code, even if one stream is alone.
     """
 
     known: np.ndarray
     data: np.ndarray
     prefix_samples: np.ndarray
+    paired_pilots: bool = False
 
     def __post_init__(self) -> None:
         known, data, prefix = self.known, self.data, self.prefix_samples

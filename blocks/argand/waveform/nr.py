@@ -140,6 +140,7 @@ class NrWaveform(Waveform):
             known=np.pad(known, [(0, 0), (0, 0), (margin, margin)]),
             data=np.pad(data, [(0, 0), (margin, margin)]),
             prefix_samples=np.full(_SYMBOLS, 9 * size // 128),
+            paired_pilots=True,
         )
         settings = [own.modulation_and_rate() for own in user]
         constellations = [
