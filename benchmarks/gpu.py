@@ -44,10 +44,7 @@ def main() -> None:
         receiver = load_receiver("neural", waveform, device, packets_only=packets_only)
         for count in BATCHES:
             result = receiver(y[:count])
-            passed = sum(
-                int(own.check(w).all(1).sum())
-                for own, w in zip(receiver.decoders, result.words, strict=True)
-            )
+            passed = sum(own.right.all(1).sum() for own in result.decoded)
             seconds = min(
                 timeit.repeat(
                     "run(y)", number=1, repeat=30, globals={"run": receiver, "y": y[:count]}

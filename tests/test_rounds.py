@@ -27,7 +27,7 @@ def frames(waveform, count, antennas, snr_db, rng):
 
 
 def passed(waveform, result):
-    decoded = waveform.decode(result.llr.numpy(), [own.numpy() for own in result.words])
+    decoded = waveform.decode(result.llr.numpy(), result.decoded)
     return np.array([all(own.crc_ok for own in users) for users in decoded])
 
 

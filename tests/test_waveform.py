@@ -36,8 +36,9 @@ def test_gold_sequence_equals_sionnas(seed):
 
 def decode(waveform, llr):
     by_stream = torch.from_numpy(llr).float().movedim(1, -1)
-    words = [compiled(UserDecoder(user))(by_stream).numpy() for user in waveform.coded]
-    return [users[0] for users in waveform.decode(llr, words)]
+    words = [(user, compiled(UserDecoder(user))(by_stream).numpy()) for user in waveform.coded]
+    decoded = [user.coding.check(own) for user, own in words]
+    return [users[0] for users in waveform.decode(llr, decoded)]
 
 
 @settings(max_examples=40)

@@ -1,7 +1,7 @@
 """Measuring what this machine sustains, on a simulated signal that is sent again and again."""
 
 import math
-import threading
+import multiprocessing
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from argand.io.zmq_sinks import ZmqSampleSink
 from argand.io.zmq_source import ZmqSource
 from argand.phy.receiver import Receiver
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
@@ -19,10 +18,11 @@ from argand.stream.receiving import Deframer, Equaliser, connect_receiver, synch
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform
 from argand_sim.channels import ChannelModel
+from argand_sim.pacing import send
 from argand_sim.scoring import batches, random_payloads
 from argand_sim.stream import Channel
 
-_MESSAGE_S = 5e-4
+_PROCESSES = multiprocessing.get_context("spawn")
 _SETTLING_S = 0.5  # a lock is acquired in this time, which is left out of the latencies
 
 
@@ -40,17 +40,19 @@ class Trial(NamedTuple):
 class _Stopwatch(Block):
     """Times each packet from when its last sample was due, so that every queue on the way counts."""
 
+    inline = True
+
     def __init__(self, frame_samples: int, rate_hz: float) -> None:
-        self._frame_samples, self._rate_hz, self.began_s = frame_samples, rate_hz, 0.0
-        self.delays_s: list[float] = []
+        self._frame_samples, self._rate_hz = frame_samples, rate_hz
+        self.lateness_s: list[float] = []  # less the time at which the sender began
         self.packets = self.passed = 0
 
     def process(self, item: list[Packet]) -> Iterable[None]:
-        now = time.monotonic() - self.began_s
+        now = time.monotonic()
         for packet in item:
             self.packets, self.passed = self.packets + 1, self.passed + (packet.crc_ok is not False)
             if (due := (packet.sample + self._frame_samples) / self._rate_hz) > _SETTLING_S:
-                self.delays_s.append(now - due)
+                self.lateness_s.append(now - due)
         return ()
 
 
@@ -117,19 +119,19 @@ class Bench:
     def trial(self, rate_hz: float, seconds: float) -> Trial:
         """Receive from a socket on this machine, whose sender keeps to the rate."""
         repeats = math.ceil((seconds + _SETTLING_S) * rate_hz / len(self.signal))
-        sender, load = ZmqSampleSink("tcp://127.0.0.1:0", paced=True), LoadShedder()
-        graph = Flowgraph(ZmqSource(sender.url, self.antennas, timeout_s=1), self.latency_s)
-        watch = _Stopwatch(self.waveform.layout.frame_samples, rate_hz)
-        graph.connect(self._connect(graph, load), watch)
-        sending = threading.Thread(target=self._send, args=(sender, watch, rate_hz, repeats))
-        sending.start()
+        load, (pipe, far_end) = LoadShedder(), _PROCESSES.Pipe()
+        sender = _PROCESSES.Process(target=send, args=(far_end, self.signal, rate_hz, repeats))
+        sender.start()
         try:
+            graph = Flowgraph(ZmqSource(pipe.recv(), self.antennas, timeout_s=1), self.latency_s)
+            watch = _Stopwatch(self.waveform.layout.frame_samples, rate_hz)
+            graph.connect(self._connect(graph, load), watch)
             graph.run()
+            delays_s = np.array(watch.lateness_s or [math.inf]) - pipe.recv()
         finally:
-            sender.interrupt()
-            sending.join()
-            sender.close()
-        median_s, worst_s = np.percentile(watch.delays_s or [math.inf], [50, 99], method="lower")
+            sender.kill()
+            sender.join()
+        median_s, worst_s = np.percentile(delays_s, [50, 99], method="lower")
         whole = watch.packets == repeats * self.frames * len(self.waveform.user_streams)
         kept_up = whole and not load.hurried_frames and worst_s < MAX_DELAY_S / 4
         return Trial(rate_hz, kept_up, watch.packets, watch.passed, 1e3 * median_s, 1e3 * worst_s)
@@ -138,13 +140,3 @@ class Bench:
         return connect_receiver(
             graph, self.waveform, self.receiver, self.antennas, load, self.threads
         )[1]
-
-    def _send(self, sender: ZmqSampleSink, watch: _Stopwatch, rate_hz: float, repeats: int) -> None:
-        sender.wait_for_reader()
-        size, watch.began_s = max(1, round(_MESSAGE_S * rate_hz)), time.monotonic()
-        for start in range(0, repeats * len(self.signal), len(self.signal)):
-            for first in range(0, len(self.signal), size):
-                run = Samples(self.signal[first : first + size], start + first)
-                time.sleep(max(0, watch.began_s + run.end_sample / rate_hz - time.monotonic()))
-                if not sender.process(run):
-                    return

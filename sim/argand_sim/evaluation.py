@@ -79,7 +79,7 @@ def _errors(waveform: Waveform, sent: Sent, h: Tensor, result: Reception) -> np.
     nmse = power(h - sent.h).mean((1, 2, 3, 4)) / power(sent.h).mean((1, 2, 3, 4))
     x = sent.x.numpy()[:, :, waveform.layout.data[:, waveform.layout.band]].swapaxes(1, 2)
     ser = (waveform.nearest(result.symbols.numpy()) != x).mean((1, 2))
-    decoded = waveform.decode(result.llr.numpy(), [own.numpy() for own in result.words])
+    decoded = waveform.decode(result.llr.numpy(), result.decoded)
     ber, bler = [], []
     for truth, users in zip(sent.payloads, decoded, strict=True):
         # A payload whose header was lost is empty, and so gets half of its bits wrong.

@@ -12,7 +12,7 @@ from argand.io import pmt
 from argand.io.wire import WAITS_TAG, Tag, pack_message
 from argand.stream import Block, Packet, Samples, Symbols
 
-_MESSAGE_SAMPLES = 4096
+_MESSAGE_SAMPLES = 8192
 _POLL_MS = 50
 _MAX_LAG_S = 0.1
 

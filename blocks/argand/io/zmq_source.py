@@ -18,6 +18,7 @@ MAX_MESSAGE_BYTES = 2**26
 _SOCKETS = {"sub": zmq.SUB, "pull": zmq.PULL, "req": zmq.REQ}
 _RUN_SAMPLES = 2**16
 _POLL_MS = 50
+_NAP_S = 5e-4  # lets a few messages gather: waking for each would cost more than decoding it
 
 
 def is_url(name: str) -> bool:
@@ -74,12 +75,13 @@ class ZmqSource(Source):
         while True:
             if self._kind == zmq.REQ:
                 socket.send(struct.pack("<I", _RUN_SAMPLES))
-            waiting_since, wait_ms = time.monotonic(), 0
-            while not socket.poll(wait_ms):
+            waiting_since = time.monotonic()
+            while not socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
                 yield None
-                wait_ms = _POLL_MS
                 if self.timeout_s is not None and time.monotonic() - waiting_since > self.timeout_s:
                     return
+                time.sleep(_NAP_S * (self._kind != zmq.REQ))
+                socket.poll(_POLL_MS)
             *keys, message = socket.recv_multipart()
             if self._key and keys != [self._key]:  # ZeroMQ itself matches only a prefix
                 continue

@@ -100,3 +100,16 @@ def noise_covariance(scatter: np.ndarray, count: float, level: np.ndarray, out: 
     for r in range(size):
         for q in range(r):
             out[r, q] = scatter[r, q] * ((1 - shrink) / count)
+
+
+@kernel
+def ranked(values: np.ndarray, rank: int) -> float:
+    """The rank-th smallest of a few values. Numba takes seconds to compile a sort."""
+    best = np.inf
+    for value in values:
+        if value < best:
+            count = 0
+            for n in range(len(values)):
+                count += values[n] <= value
+            best = value if count >= rank else best
+    return best

@@ -19,7 +19,7 @@ from argand.kernels.vectors import (
 )
 from argand.phy.ofdm import Demodulator
 
-_CACHED_VALUES = 2**16  # transformed at a time
+_CACHED_VALUES = 2**17  # transformed at a time
 
 
 def window_samples(samples: Tensor, starts: np.ndarray, span: int) -> np.ndarray:

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from argand.kernels.ofdm import cut_windows, multiply
-from argand.kernels.vectors import kernel
+from argand.kernels.algebra import PAIRS, convolve, ranked
+from argand.kernels.ofdm import cut_windows
+from argand.kernels.vectors import across, imags, kernel, load, reals, splat, store, table, times_j
 from argand.phy.search import OVERSHADOWED, FrameSearch, Hit
 
-_CACHED_VALUES = 2**16
+_CACHED_VALUES = 2**17
 
 
 @kernel
@@ -82,6 +83,17 @@ def _propose(
 
 
 @kernel
+def _energy(row: np.ndarray) -> float:
+    whole, total = len(row) // PAIRS * PAIRS, splat(0)
+    for n in range(0, whole, PAIRS):
+        total += load(row, n) * load(row, n)
+    energy = across(total)
+    for n in range(whole, len(row)):
+        energy += row[n].real ** 2 + row[n].imag ** 2
+    return energy
+
+
+@kernel
 def _match(
     spectra: np.ndarray,
     templates: np.ndarray,
@@ -91,39 +103,64 @@ def _match(
 ) -> None:
     """spectra [proposal, rx, symbol, bin] -> out [proposal, shift, rx, template, bin]"""
     _, antennas, symbols, size = spectra.shape
-    twice = np.empty((symbols, 2 * size), np.complex64)  # so that a shift is a plain offset
+    twice = np.empty(2 * size, np.complex64)  # so that a shift is a plain offset
     for p in range(len(spectra)):
         for t in range(symbols):
             energy = 1e-37
             for r in range(antennas):
-                for value in spectra[p, r, t]:
-                    energy += np.float64(value.real) ** 2 + np.float64(value.imag) ** 2
+                energy += _energy(spectra[p, r, t])
             scale = np.float32((energy * symbols) ** -0.5)
             for r in range(antennas):
-                for n in range(size):
-                    value = spectra[p, r, t, n]
-                    twice[t, n] = twice[t, size + n] = complex(
-                        scale * value.real, scale * value.imag
-                    )
+                for start in range(0, size, PAIRS):
+                    n = min(start, size - PAIRS)
+                    store(load(spectra, p, r, t, n) * scale, twice, n)
+                    store(load(spectra, p, r, t, n) * scale, twice, size + n)
                 for k in range(len(templates)):
-                    if symbol[k] == t:
-                        for s, shift in enumerate(shifts):
-                            multiply(twice[t, shift % size :], templates[k], out[p, s, r, k])
+                    for s in range(len(shifts) if symbol[k] == t else 0):
+                        shift = shifts[s] % size
+                        for start in range(0, size, PAIRS):
+                            n = min(start, size - PAIRS)
+                            value, by = load(twice, shift + n), load(templates, k, n)
+                            store(
+                                value * reals(by) + times_j(value) * imags(by), out, p, s, r, k, n
+                            )
 
 
 @kernel
-def _profiles(echoes: np.ndarray, lags: np.ndarray, out: np.ndarray) -> None:
-    """The power of echoes [case, row, sample] at the lags, summed over rows."""
-    total = np.empty(echoes.shape[2], np.float32)
-    for case in range(len(echoes)):
-        for n in range(len(total)):
-            total[n] = 0
-        for row in range(echoes.shape[1]):
-            own = echoes[case, row]
-            for n in range(len(total)):
-                total[n] += own[n].real * own[n].real + own[n].imag * own[n].imag
-        for n, lag in enumerate(lags):
-            out[case, n] = total[lag]
+def _score(echoes: np.ndarray, lags: np.ndarray, boxes: np.ndarray, spill: np.ndarray) -> tuple:
+    """echoes [proposal, shift, row, sample] -> each proposal's score, and its shift and lag."""
+    proposals, shifts, rows, size = echoes.shape
+    squares = np.empty(2 * size, np.float32)
+    profiles = np.empty((1, shifts, len(lags)), np.float32)
+    sums, harm = (
+        np.empty((shifts, boxes.shape[1]), np.float32),
+        np.empty((1, spill.shape[1]), np.float32),
+    )
+    scores, best = np.zeros(proposals, np.float32), np.zeros((proposals, 2), np.intp)
+    for p in range(proposals):
+        for s in range(shifts):
+            for start in range(0, size, PAIRS):
+                n, total = min(start, size - PAIRS), splat(0)
+                for row in range(rows):
+                    total += load(echoes, p, s, row, n) * load(echoes, p, s, row, n)
+                store(total, squares, 2 * n)
+            for n, lag in enumerate(lags):
+                profiles[0, s, n] = squares[2 * lag] + squares[2 * lag + 1]
+        convolve(sums, profiles, boxes, 0)
+        for s in range(shifts):
+            for value in sums[s]:
+                if value > scores[p]:
+                    scores[p], best[p, 0] = value, s
+        if scores[p] > 1:
+            own = profiles[0, best[p, 0]]
+            peak, usual = own.max(), ranked(own, len(own) * 3 // 10 + 1)
+            floor = min(max(3 * usual, 0.02 * peak), 0.7 * peak)
+            for n in range(len(own)):
+                profiles[0, 0, n] = max(own[n] - floor, 0)
+            convolve(harm, profiles[:, :1], spill, 0)
+            for n in range(len(lags)):
+                best[p, 1] = n if harm[0, n] < harm[0, best[p, 1]] else best[p, 1]
+    return scores, best
 
 
 class CompiledSearch(nn.Module):
@@ -143,7 +180,11 @@ class CompiledSearch(nn.Module):
             stage.template_symbol.numpy(),
             stage.shifts.numpy(),
         )
-        self._lags, self._boxes, self._spill = stage.lags.numpy(), stage.boxes, stage.spill.numpy()
+        self._scoring = (
+            stage.lags.numpy(),
+            table(stage.boxes, pad=True),
+            table(stage.spill, pad=True),
+        )
 
     def forward(self, samples: Tensor) -> list[Hit]:
         if (len(samples) - self._size) // self.stride <= self._runs[-1, 1]:
@@ -164,23 +205,12 @@ class CompiledSearch(nn.Module):
         matched = np.empty((len(starts), len(shifts), antennas, *templates.shape), np.complex64)
         _match(torch.fft.fft(torch.from_numpy(windows)).numpy(), *self._matching, matched)
         echoes = torch.fft.ifft(torch.from_numpy(matched), norm="forward").numpy()
-        profiles = np.empty((len(starts) * len(shifts), len(self._lags)), np.float32)
-        _profiles(echoes.reshape(len(profiles), -1, self._size), self._lags, profiles)
-        scores = (torch.from_numpy(profiles) @ self._boxes).numpy().max(1).reshape(len(starts), -1)
-        hits = []
-        for p in np.flatnonzero(scores.max(1) > 1):
-            shift = scores[p].argmax()
-            profile = profiles[p * len(shifts) + shift]
-            ordered = np.sort(profile)
-            floor = min(
-                max(3 * ordered[len(ordered) * 3 // 10], 0.02 * ordered[-1]), 0.7 * ordered[-1]
-            )
-            lag = self._lags[(np.maximum(profile - floor, 0) @ self._spill).argmin()]
-            hits.append(
-                Hit(
-                    int(starts[p] + lag),
-                    float(fractions[p] + shifts[shift]),
-                    float(scores[p, shift]),
-                )
-            )
-        return hits
+        scores, best = _score(echoes.reshape(*echoes.shape[:2], -1, self._size), *self._scoring)
+        found = zip(
+            starts.tolist(), fractions.tolist(), scores.tolist(), best.tolist(), strict=True
+        )
+        return [
+            Hit(start + int(self._scoring[0][lag]), fraction + int(shifts[shift]), score)
+            for start, fraction, score, (shift, lag) in found
+            if score > 1
+        ]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from argand.kernels.algebra import noise_covariance, whitener
+from argand.kernels.algebra import noise_covariance, ranked, whitener
 from argand.kernels.vectors import kernel
 from argand.phy.fitting import Fitter
 
@@ -27,19 +27,6 @@ def tracking_tables(fitter: Fitter) -> TrackingTables:
         tracker.walks,
     )
     return TrackingTables(*(np.ascontiguousarray(own) for own in tables))
-
-
-@kernel
-def _median(values: np.ndarray) -> float:
-    """The lower one, as PyTorch's."""
-    best = np.inf
-    for value in values:
-        if value < best:
-            count = 0
-            for other in values:
-                count += other <= value
-            best = value if 2 * count >= len(values) else best
-    return best
 
 
 @kernel
@@ -116,11 +103,11 @@ def track_phase(
             moved[streams, t] += matched[k] * (1 / information)
         spread[streams, t] = information
 
-    _smooth(moved[streams], 1 / _median(spread[streams]), own)
+    _smooth(moved[streams], 1 / ranked(spread[streams], (symbols + 1) // 2), own)
     for s in range(streams):
         for t in range(symbols):
             moved[s, t] -= moved[streams, t]
-        _smooth(moved[s], _median(spread[s]), own)
+        _smooth(moved[s], ranked(spread[s], (symbols + 1) // 2), own)
         for t in range(symbols):
             turn = 1 + moved[streams, t] + moved[s, t]
             phase[s, t] = turn * (turn.real**2 + turn.imag**2 + 1e-30) ** -0.5

@@ -81,15 +81,12 @@ class UserDecoder(Tables):
         received = self.collect(llr)
         return self.ldpc(received.flatten(0, 1)).view_as(received)
 
-    def check(self, words: Tensor) -> Tensor:
-        """[frame, block] bool: which pass their CRC. This is the host's work."""
-        return torch.from_numpy(self.coding.check(words.cpu().numpy())[1]).to(words.device)
-
     def retry(self, llr: Tensor, earlier: Decoding) -> Decoding:
         """Decode the blocks that were not right `earlier`."""
         received, wrong = self.collect(llr), ~earlier.right
         words = earlier.words.index_put((wrong,), self.ldpc(received[wrong]))
-        return Decoding(received, words, self.check(words))
+        right = self.coding.check(words.numpy(force=True)).right
+        return Decoding(received, words, torch.from_numpy(right).to(llr.device))
 
     def feed_back(self, decoding: Decoding, prior: Tensor) -> None:
         """Write what the code has added about each of this user's bits into a detector's prior."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from argand.phy.detection import Detection
 from argand.phy.fitting import Fit, Fitter
 from argand.phy.transfers import download
 from argand.waveform import Waveform
+from argand.waveform.coding import Checked
 
 Allow = Callable[[int], bool]
 """Says whether there is time to take so many frames round again."""
@@ -25,7 +27,7 @@ class Reception(NamedTuple):
         symbols: [frame, element, stream] complex; soft and unbiased.
         error_var: [frame, element, stream].
         llr: [frame, element, stream, bit]; the detector's, before the decoder.
-        words: for each coded user, decoded LLRs [frame, block, column, z].
+        decoded: for each coded user, the transport blocks.
         snr_db: [frame]; per stream and antenna.
         rounds: [frame]; how many further rounds each took.
     """
@@ -33,7 +35,7 @@ class Reception(NamedTuple):
     symbols: Tensor
     error_var: Tensor
     llr: Tensor
-    words: list[Tensor]
+    decoded: list[Checked]
     snr_db: Tensor
     rounds: Tensor
 
@@ -90,21 +92,23 @@ class Receiver(nn.Module):
             state = self._detect(self.fitter(y), None, ())
             for _ in range(self.rounds):
                 state, rounds = self._round(state, None), rounds + 1
-            return _reception(download([*state.detection, state.fit.snr_db()]), rounds)
+            return _reception(download([*state.detection, state.fit.snr_db()]), [], rounds)
 
         detection, snr_db = self.first_try(y)
         results = download([*detection, snr_db, *(own(detection.llr) for own in self.decoders)])
-        if self.rounds and self.decoders:
-            pairs = zip(self.decoders, results[4:], strict=True)
-            decodings = tuple(Decoding(words, words, own.check(words)) for own, words in pairs)
-            if (failed := _failed(decodings)).any() and allow(int(failed.sum())):
-                earlier = (Decoding(*(p[failed].to(y.device) for p in own)) for own in decodings)
-                state = self._detect(self.fitter(y[failed]), None, tuple(earlier))
-                taken = self._mend(state, allow)
-                words = [own.words for own in state.decodings]
-                mended = download([*state.detection, state.fit.snr_db(), *words, taken])
-                _put((*results, rounds), failed, tuple(mended))
-        return _reception(results, rounds)
+        decoded = self._check(results[4:])
+        failed = np.flatnonzero(np.any([~own.right.all(1) for own in decoded], 0))
+        if self.rounds and len(failed) and allow(len(failed)):
+            earlier = []
+            for words, (_, right) in zip(results[4:], decoded, strict=True):
+                parts = words, words, torch.from_numpy(right)
+                earlier.append(Decoding(*(own[failed].to(y.device) for own in parts)))
+            state = self._detect(self.fitter(y[failed]), None, tuple(earlier))
+            taken, better = self._mend(state, allow), [own.words for own in state.decodings]
+            mended = download([*state.detection, state.fit.snr_db(), *better, taken])
+            _put((*results, rounds), torch.from_numpy(failed), tuple(mended))
+            decoded = self._check(results[4:])
+        return _reception(results, decoded, rounds)
 
     @torch.no_grad()
     def warm_up(self, antennas: int) -> None:
@@ -113,6 +117,9 @@ class Receiver(nn.Module):
         self(silence)
         self(silence, lambda frames: False)
 
+    def _check(self, words: list[Tensor]) -> list[Checked]:
+        return [own.coding.check(w.numpy()) for own, w in zip(self.decoders, words, strict=True)]
+
     def _mend(self, state: _State, allow: Allow) -> Tensor:
         """Update the failed frames in place, until they decode or are stuck. Returns the rounds."""
         rounds = torch.zeros(len(state.fit.y), dtype=torch.int, device=state.fit.y.device)
@@ -120,7 +127,8 @@ class Receiver(nn.Module):
         bits = sum(len(decoder.places) for decoder in self.decoders)
         doubt = torch.full((len(rounds),), torch.inf, device=rounds.device)
         for _ in range(self.rounds):
-            if not (failed := _failed(own.decodings)).any():
+            failed = ~torch.cat([decoding.right for decoding in own.decodings], 1).all(1)
+            if not failed.any():
                 break
             frames, own, doubt = _take((frames, own, doubt), failed)
             prior = torch.zeros(own.detection.llr.shape, device=rounds.device)
@@ -148,14 +156,10 @@ class Receiver(nn.Module):
         return _State(fit, detection, tuple(own.retry(detection.llr, old) for own, old in pairs))
 
 
-def _failed(decodings: tuple[Decoding, ...]) -> Tensor:
-    return ~torch.cat([decoding.right for decoding in decodings], 1).all(1)
-
-
-def _reception(results: list[Tensor], rounds: Tensor) -> Reception:
-    """From a detection's parts, the SNR, and each user's words."""
+def _reception(results: list[Tensor], decoded: list[Checked], rounds: Tensor) -> Reception:
+    """`results` start with a detection's parts and the SNR."""
     symbols, error_var, llr = (part.movedim(-1, 1) for part in results[:3])
-    return Reception(symbols, error_var, llr, results[4:], results[3], rounds)
+    return Reception(symbols, error_var, llr, decoded, results[3], rounds)
 
 
 def _take(parts: _Parts, frames: Tensor) -> _Parts:

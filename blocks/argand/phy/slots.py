@@ -38,27 +38,25 @@ class Measurement(NamedTuple):
         cfo: in subcarriers.
         evidence: that the pilots are there, in standard deviations of what noise gives.
         prefix: the complex correlation coefficient of the prefixes.
-        profile: [slot, lag]; power at each of `lags`, adding up to one.
     """
 
     grid: Tensor
     cfo: Tensor
     evidence: Tensor
     prefix: Tensor
-    profile: Tensor
 
 
 class SlotSearch(Tables):
     """
     Attributes:
         pairs: the number of neighbouring pilot pairs in a slot.
-        lags: the delays, in samples, at which `measure` gives the power.
+        lags: the delays, in samples, at which `profile` gives the power.
     """
 
     lags: Tensor
     untwist: Tensor
     rows: Tensor
-    pair_index: Tensor
+    paired: Tensor
     tried_pairs: Tensor
     references: Tensor
     shifts: Tensor
@@ -96,7 +94,7 @@ class SlotSearch(Tables):
             lags=lags,
             untwist=schedule.turns.conj(),
             rows=rows,
-            pair_index=rows[row] * known.shape[-1] + position,
+            paired=known[..., : -self.step].any(0).astype(complex),
             tried_pairs=np.stack([row, layout.subcarriers[position]])[:, tried],
             references=references[:, tried].T,
             shifts=np.arange(-most, most + 1),
@@ -180,20 +178,23 @@ class SlotSearch(Tables):
         """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle."""
         offset = torch.full((len(starts),), cfo, dtype=torch.double, device=starts.device)
         grid, offset = self.demodulator.transform(samples, starts, offset, self.untwist[numbers])
-        first, second = (
-            grid.flatten(2).index_select(2, self.pair_index + n) for n in (0, self.step)
-        )
-        products = (second * first.conj()).sum(1).to(torch.cdouble)
-        evidence = (2 * power(products.sum(1)) / (power(products).sum(1) + 1e-300)).sqrt()
-        echoes = grid[:, :, self.rows].permute(2, 0, 1, 3).flatten(1, 2) @ self.probes
-        profile = (
-            power(echoes).view(len(self.rows), *grid.shape[:2], -1, len(self.lags)).sum((0, 2, 3))
-        )
-        profile = profile / (profile.sum(1, keepdim=True) + 1e-37)
+        pilots = grid.index_select(2, self.rows).to(torch.cdouble)
+        products = torch.linalg.vecdot(pilots[..., : -self.step], pilots[..., self.step :], dim=1)
+        products = (products * self.paired).flatten(1)
+        chance = torch.linalg.vector_norm(torch.view_as_real(products), dim=(1, 2))
+        evidence = 2**0.5 * products.sum(1).abs() / (chance + 1e-150)
         prefix = self.demodulator.prefix_correlation(samples, starts)
-        return Measurement(grid, offset, evidence, prefix, profile)
+        return Measurement(grid, offset, evidence, prefix)
+
+    def profile(self, grid: Tensor) -> Tensor:
+        """[slot, lag]: the power at each of `lags`, adding up to one."""
+        echoes = grid.index_select(2, self.rows).permute(2, 0, 1, 3).flatten(1, 2) @ self.probes
+        by_lag = power(echoes).view(len(self.rows), len(grid), -1, len(self.lags)).sum((0, 2))
+        return by_lag / (by_lag.sum(1, keepdim=True) + 1e-37)
 
     def timing_error(self, profile: Tensor) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""
-        floor = torch.maximum(1.5 * profile.quantile(0.2), 0.002 * profile.max())
+        floor = torch.maximum(
+            1.5 * profile.kthvalue(len(profile) // 5 + 1).values, 0.002 * profile.max()
+        )
         return int(best_lag(profile, floor, self.spill)) - len(self.lags) // 2

@@ -27,11 +27,13 @@ class Block:
         files: what the block will write on disk.
         backlog: how many items may wait for it, before their writer must wait too.
         sheds: it drops live items that are late, so their writer need never wait.
+        inline: it is quick and holds nothing back, so it runs in its writer's thread.
     """
 
     files: Sequence[Path] = ()
     backlog = 4
     sheds = False
+    inline = False
 
     def process(self, item: Any) -> Iterable[Any]:
         raise NotImplementedError

@@ -14,7 +14,7 @@ from argand.stream.items import Frames, Samples
 from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
-_BATCH_VALUES = 2**18  # samples times antennas
+_BATCH_VALUES = 2**19  # samples times antennas
 
 
 class Synchroniser(Block):

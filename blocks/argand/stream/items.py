@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from argand.waveform.coding import Checked
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -55,7 +57,7 @@ class Symbols:
     values: np.ndarray
     error_var: np.ndarray
     llr: np.ndarray
-    words: list[np.ndarray]
+    decoded: list[Checked]
     sample: list[int]
     cfo_hz: list[float]
     number: list[int | None]

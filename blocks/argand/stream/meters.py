@@ -10,6 +10,8 @@ from argand.stream.items import Packet, Samples
 class SampleMeter(Block):
     """Counts samples received, and those that the source says were lost."""
 
+    inline = True
+
     def __init__(self) -> None:
         self.samples = self.lost_samples = self.restarts = 0
         self._first_time = self._last_time = 0.0
@@ -32,6 +34,8 @@ class SampleMeter(Block):
 
 class PacketMeter(Block):
     """Counts frames and CRC results, and keeps the SNR of the last few dozen packets."""
+
+    inline = True
 
     def __init__(self) -> None:
         self.frames = self.checked = self.passed = 0

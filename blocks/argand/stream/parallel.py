@@ -2,17 +2,25 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from argand.stream.block import Block
 
 
-class _Scatter(Block):
-    def __init__(self, block: Block, threads: int) -> None:
-        self._block, self._pool, self.sheds = block, ThreadPoolExecutor(threads), block.sheds
+class _Job(NamedTuple):
+    results: Future[list[Any]]
+    arrived_s: Any
 
-    def process(self, item: Any) -> Iterator[Future[list[Any]]]:
-        yield self._pool.submit(lambda: list(self._block.process(item)))
+
+class _Scatter(Block):
+    inline = True
+
+    def __init__(self, block: Block, threads: int) -> None:
+        self._block, self._pool = block, ThreadPoolExecutor(threads)
+
+    def process(self, item: Any) -> Iterator[_Job]:
+        results = self._pool.submit(lambda: list(self._block.process(item)))
+        yield _Job(results, getattr(item, "arrived_s", None))
 
     def close(self, failed: bool = False) -> None:
         self._pool.shutdown()
@@ -20,13 +28,13 @@ class _Scatter(Block):
 
 
 class _Gather(Block):
-    def __init__(self, threads: int) -> None:
-        self.backlog = threads
+    def __init__(self, block: Block, threads: int) -> None:
+        self.backlog, self.sheds = threads, block.sheds
 
-    def process(self, item: Future[list[Any]]) -> list[Any]:
-        return item.result()
+    def process(self, item: _Job) -> list[Any]:
+        return item.results.result()
 
 
 def in_parallel(block: Block, threads: int) -> list[Block]:
     """A chain that does what `block` does."""
-    return [block] if threads == 1 else [_Scatter(block, threads), _Gather(threads)]
+    return [block] if threads == 1 else [_Scatter(block, threads), _Gather(block, threads)]

@@ -43,7 +43,7 @@ class Equaliser(Block):
             values=result.symbols.numpy(),
             error_var=result.error_var.numpy(),
             llr=result.llr.numpy(),
-            words=[own.numpy() for own in result.words],
+            decoded=result.decoded,
             sample=item.sample,
             cfo_hz=item.cfo_hz,
             number=item.number,
@@ -56,11 +56,13 @@ class Equaliser(Block):
 class Deframer(Block):
     """Turns bits into packets, failed ones included."""
 
+    inline = True
+
     def __init__(self, waveform: Waveform) -> None:
         self.waveform = waveform
 
     def process(self, item: Symbols) -> Iterator[list[Packet]]:
-        decoded, now = self.waveform.decode(item.llr, item.words), time.monotonic()
+        decoded, now = self.waveform.decode(item.llr, item.decoded), time.monotonic()
         yield [
             Packet(
                 payload=payload.data,

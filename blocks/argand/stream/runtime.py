@@ -47,11 +47,14 @@ class Flowgraph:
         for feed, block in zip((first, *rest), rest, strict=False):
             if self._feeds.setdefault(block, feed) is not feed:
                 raise ArgandError(f"{type(block).__name__} already has an input")
-            self._inboxes[block] = _Inbox(block)
+            if not block.inline:
+                self._inboxes[block] = _Inbox(block)
 
     def run(self) -> None:
         """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""
-        threads = [threading.Thread(target=self._work, args=[b], daemon=True) for b in self._feeds]
+        threads = [
+            threading.Thread(target=self._work, args=[b], daemon=True) for b in self._inboxes
+        ]
         for thread in threads:
             thread.start()
         try:
@@ -65,14 +68,14 @@ class Flowgraph:
 
         # A first Ctrl-C during the drain still lets it finish; a second abandons it.
         unended = self._readers(self.source)
-        while threads:
+        while True:
             try:
                 while unended:
-                    unended[-1].put(_END)
+                    self._pass(unended[-1], _END)
                     unended.pop()
-                while threads[-1].is_alive():
+                while any(thread.is_alive() for thread in threads):
                     time.sleep(0.002)  # a join that Ctrl-C interrupts cannot be resumed
-                threads.pop()
+                break
             except KeyboardInterrupt as error:
                 if any(isinstance(earlier, KeyboardInterrupt) for earlier in self._errors):
                     raise
@@ -80,13 +83,21 @@ class Flowgraph:
         if self._errors:
             raise next((e for e in self._errors if isinstance(e, Exception)), self._errors[0])
 
-    def _readers(self, feed: Source | Block) -> list[_Inbox]:
-        return [self._inboxes[block] for block, own in self._feeds.items() if own is feed]
+    def _readers(self, feed: Source | Block) -> list[Block]:
+        return [block for block, own in self._feeds.items() if own is feed]
 
     def _send(self, feed: Source | Block, items: Iterable[Any]) -> None:
         for item in items:
-            for inbox in self._readers(feed):
-                inbox.deliver(item)
+            for block in self._readers(feed):
+                self._pass(block, item)
+
+    def _pass(self, block: Block, item: Any) -> None:
+        if not block.inline:
+            self._inboxes[block].deliver(item)
+        elif item is _END:
+            self._end(block)
+        else:
+            self._send(block, block.process(item))
 
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)
@@ -112,6 +123,9 @@ class Flowgraph:
             self._fail(error)
             while item is not _END:  # the feed must not be left waiting on a full queue
                 item = inbox.get()
+        self._end(block)
+
+    def _end(self, block: Block) -> None:
         self._send(block, [_END])
         try:
             block.close(failed=any(isinstance(error, Exception) for error in self._errors))

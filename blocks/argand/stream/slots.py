@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
@@ -25,6 +26,7 @@ from argand.waveform import Waveform
 
 _GROUP_SLOTS = 8  # timing and offset are updated after this many, however they were batched
 _WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a search looks at
+_TIMING_PAIRS = 256  # a band with n times as many pilot pairs is timed on every n-th slot
 _HOLD_WINDOWS = 8
 _CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
 _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
@@ -155,24 +157,25 @@ class SlotSynchroniser(Synchroniser):
 
     def _learn(self, lock: _Lock) -> None:
         """Move the lock towards what the group's slots with signal show."""
-        evidence, prefix, profile = (
-            torch.cat([part[n] for part in self._group]) for n in (2, 3, 4)
+        grids = [grid for part in self._group for grid in part.grid]
+        evidence, prefix = (
+            np.concatenate([part[n].numpy(force=True) for part in self._group]) for n in (2, 3)
         )
         self._group = []
-        present = evidence > min(4, 0.5 * max(lock.evidence, float(evidence.mean())))
-        if not present.any():
+        present = np.flatnonzero(evidence > min(4, 0.5 * max(lock.evidence, evidence.mean())))
+        if not len(present):
             return
-        evidence, prefix, profile = evidence[present], prefix[present], profile[present]
         # Slowly, so that a jump is still plain when the search for it starts.
-        rate = 0.2 * len(evidence) / _GROUP_SLOTS if lock.evidence else 1.0
-        lock.evidence += rate * (float(evidence.mean()) - lock.evidence)
-        lock.likeness += (
-            rate / (4 if lock.likeness else 1) * (float(prefix.abs().mean()) - lock.likeness)
-        )
-        lock.prefix = 0.8 * lock.prefix + complex(prefix.sum())
+        rate = 0.2 * len(present) / _GROUP_SLOTS if lock.evidence else 1.0
+        timed = present[:: max(1, self._search.pairs // _TIMING_PAIRS) if lock.evidence else 1]
+        lock.evidence += rate * (evidence[present].mean() - lock.evidence)
+        likeness = abs(prefix[present]).mean()
+        lock.likeness += rate / (4 if lock.likeness else 1) * (likeness - lock.likeness)
+        lock.prefix = 0.8 * lock.prefix + complex(prefix[present].sum())
         fraction = cmath.phase(lock.prefix) / (2 * math.pi)
         lock.cfo = fraction + round(lock.cfo - fraction)
-        profile = 0.5 * lock.profile + (profile * evidence[:, None].float()).sum(0)
+        profiles = self._search.profile(torch.stack([grids[n] for n in timed]))
+        profile = 0.5 * lock.profile + profiles.new_tensor(evidence[timed]) @ profiles
         steps = self._search.timing_error(profile)
         lock.origin += int(self._search.lags[len(profile) // 2 + steps])
         lock.profile = profile[

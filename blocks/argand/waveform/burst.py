@@ -8,7 +8,7 @@ import numpy as np
 
 from argand.errors import ArgandError, check_choice, check_range
 from argand.waveform.base import CodedUser, Payload, Waveform
-from argand.waveform.coding import TransportBlock, transport_block_bits
+from argand.waveform.coding import Checked, TransportBlock, transport_block_bits
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import MAX_STREAMS, FrameLayout
 from argand.waveform.sequences import gold_bits
@@ -118,7 +118,7 @@ class BurstWaveform(Waveform):
         bodies = self.constellation.map(bits.reshape(len(bits), -1, self.constellation.bits))
         return np.hstack([headers, bodies]).reshape(len(bits), -1, self.layout.streams)
 
-    def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
+    def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
         elements = -(-_HEADER_SYMBOLS // self.layout.streams)
         chips = (
             llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
@@ -127,7 +127,7 @@ class BurstWaveform(Waveform):
         headers = (_WORDS @ chips.reshape(len(llr), _CHIPS, -1)).argmax(1).astype(np.uint8)
         bits: np.ndarray
         if self.coded:
-            bodies = b"".join(self.coded[0].coding.check(posteriors[0])[0])
+            bodies = b"".join(decoded[0].payloads)
             bits = np.unpackbits(np.frombuffer(bodies, np.uint8)).reshape(len(llr), -1)
         else:
             bits = (llr < 0).reshape(len(llr), -1)[:, -self._body_bits :]

@@ -10,7 +10,7 @@ import numpy as np
 
 from argand.errors import ArgandError, check_choice, check_range
 from argand.waveform.base import CodedUser, Payload, Waveform
-from argand.waveform.coding import TransportBlock, transport_block_bits
+from argand.waveform.coding import Checked, TransportBlock, transport_block_bits
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import MAX_FFT_SIZE, MAX_STREAMS, FrameLayout, Schedule
 from argand.waveform.sequences import gold_bits
@@ -213,13 +213,8 @@ class NrWaveform(Waveform):
             start += coding.payload_bytes
         return np.concatenate(symbols, -1)
 
-    def decode(self, llr: np.ndarray, posteriors: Sequence[np.ndarray]) -> list[list[Payload]]:
-        users = []
-        for own, posterior in zip(self.coded, posteriors, strict=True):
-            payloads, right = own.coding.check(posterior)
-            users.append(
-                [Payload(p, bool(ok.all())) for p, ok in zip(payloads, right, strict=True)]
-            )
+    def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
+        users = [map(Payload, own.payloads, np.all(own.right, 1).tolist()) for own in decoded]
         return [list(slot) for slot in zip(*users, strict=True)]
 
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:

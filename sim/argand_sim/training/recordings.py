@@ -84,7 +84,7 @@ class LabelledRecordings:
         for frames in every.split(max(1, _BATCH_VALUES // self.examples.y[0].numel())):
             y, x, _, _ = self.examples.take(frames)
             result, x = receiver(y), receiver.fitter.data(x)
-            payloads = link.decode(result.llr.numpy(), [own.numpy() for own in result.words])
+            payloads = link.decode(result.llr.numpy(), result.decoded)
             decoded += sum(all(own.crc_ok for own in frame) for frame in payloads)
             signs = bit_signs(x, link.constellations).movedim(-1, 1)
             for n in torch.isin(frames, self.held_out).nonzero()[:, 0]:

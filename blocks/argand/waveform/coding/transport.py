@@ -4,6 +4,7 @@ Sections are those of TS 38.212, for redundancy version 0 and an unlimited buffe
 """
 
 import math
+from typing import NamedTuple
 
 import anycrc
 import numpy as np
@@ -34,6 +35,13 @@ def transport_block_bits(wanted_bits: float, rate: float) -> int:
 
 def _with_crc(data: bytes, crc: anycrc.CRC) -> bytes:
     return data + crc.calc(data).to_bytes(2 if crc is _CRC16 else 3)
+
+
+class Checked(NamedTuple):
+    """Payloads, and which of their blocks [payload, block] pass. All must, for one to be right."""
+
+    payloads: list[bytes]
+    right: np.ndarray
 
 
 class TransportBlock:
@@ -100,11 +108,8 @@ class TransportBlock:
         """-> [payload, coded bit]"""
         return self.words(payloads).reshape(len(payloads), -1)[:, self.position]
 
-    def check(self, posterior: np.ndarray) -> tuple[list[bytes], np.ndarray]:
-        """Decoded LLRs [payload, block, column, z] -> payloads, and which blocks are right.
-
-        A payload is right when all of its blocks are.
-        """
+    def check(self, posterior: np.ndarray) -> Checked:
+        """From decoded LLRs [payload, block, column, z]."""
         info = posterior.reshape(*posterior.shape[:2], -1)[..., : self.block_bits]
         packed = np.packbits(info < 0, -1)
         # Undecided bits read as zeros, and all zeros pass any of these CRCs.
@@ -117,4 +122,4 @@ class TransportBlock:
         for own, whole in zip(right, wholes, strict=True):
             if own.all() and self._crc.calc(whole):
                 own[:] = False
-        return [whole[: self.payload_bytes] for whole in wholes], right
+        return Checked([whole[: self.payload_bytes] for whole in wholes], right)
