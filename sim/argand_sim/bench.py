@@ -123,7 +123,10 @@ class Bench:
         sender = _PROCESSES.Process(target=send, args=(far_end, self.signal, rate_hz, repeats))
         sender.start()
         try:
-            graph = Flowgraph(ZmqSource(pipe.recv(), self.antennas, timeout_s=1), self.latency_s)
+            graph = Flowgraph(
+                ZmqSource(pipe.recv(), self.antennas, timeout_s=1, gather_s=self.latency_s),
+                self.latency_s,
+            )
             watch = _Stopwatch(self.waveform.layout.frame_samples, rate_hz)
             graph.connect(self._connect(graph, load), watch)
             graph.run()

@@ -76,6 +76,7 @@ def receive(
         key=key,
         tags=tags,
         timeout_s=timeout,
+        gather_s=latency_ms / 1e3,
     )
     if air.sample_rate_hz not in (None, link.sample_rate_hz):
         link = load_waveform(waveform, air.sample_rate_hz)

@@ -24,8 +24,8 @@ class Datatype:
         self.sample_bytes = 2 * self._part.itemsize
 
     def decode(self, raw: bytes | memoryview, antennas: int) -> np.ndarray:
-        """-> [time, antenna]"""
-        parts = np.frombuffer(raw, self._part).astype(np.float32)
+        """-> [time, antenna], which may be a view of `raw`."""
+        parts = np.frombuffer(raw, self._part).astype(np.float32, copy=False)
         if self._part.kind != "f":
             parts *= np.float32(2.0 ** (1 - 8 * self._part.itemsize))
         if self._part.kind == "u":

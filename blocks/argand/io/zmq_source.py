@@ -16,9 +16,8 @@ from argand.waveform.layout import MAX_ANTENNAS
 
 MAX_MESSAGE_BYTES = 2**26
 _SOCKETS = {"sub": zmq.SUB, "pull": zmq.PULL, "req": zmq.REQ}
-_RUN_SAMPLES = 2**16
+_RUN_SAMPLES = 2**17
 _POLL_MS = 50
-_NAP_S = 5e-4  # lets a few messages gather: waking for each would cost more than decoding it
 
 
 def is_url(name: str) -> bool:
@@ -33,6 +32,7 @@ class ZmqSource(Source):
         key: the sender's PUB key. Without one, any single key is accepted.
         tags: whether messages have a tag header; None recognises it.
         timeout_s: end once nothing has come for this long.
+        gather_s: look at a socket that has run dry no more often than this.
     """
 
     live = True
@@ -47,12 +47,14 @@ class ZmqSource(Source):
         key: str | None = None,
         tags: bool | None = None,
         timeout_s: float | None = None,
+        gather_s: float = 0.0,
     ) -> None:
         check_range("the number of antennas", antennas, 1, MAX_ANTENNAS)
         if key and socket != "sub":
             raise ArgandError("a key needs --socket sub")
         self.url, self.antennas, self.timeout_s = url, antennas, timeout_s
         self._kind, self._key = _SOCKETS[socket], key.encode() if key else None
+        self._gather_s = 0.0 if socket == "req" else gather_s
         self._decoder = StreamDecoder(antennas, Datatype(datatype), tags)
 
     def __iter__(self) -> Iterator[Samples | None]:
@@ -71,7 +73,7 @@ class ZmqSource(Source):
 
     def _runs(self, socket: zmq.Socket[bytes]) -> Iterator[Samples | None]:
         """Each message's samples, and None whenever the socket runs dry."""
-        first_key = None
+        first_key, woke = None, 0.0
         while True:
             if self._kind == zmq.REQ:
                 socket.send(struct.pack("<I", _RUN_SAMPLES))
@@ -80,9 +82,14 @@ class ZmqSource(Source):
                 yield None
                 if self.timeout_s is not None and time.monotonic() - waiting_since > self.timeout_s:
                     return
-                time.sleep(_NAP_S * (self._kind != zmq.REQ))
+                # Waking for each message would cost more than decoding it.
+                time.sleep(max(0, woke + self._gather_s - time.monotonic()))
                 socket.poll(_POLL_MS)
-            *keys, message = socket.recv_multipart()
+                woke = time.monotonic()
+            frames = [socket.recv(copy=False)]
+            while frames[-1].more:
+                frames.append(socket.recv(copy=False))
+            keys, message = [own.bytes for own in frames[:-1]], frames[-1].bytes
             if self._key and keys != [self._key]:  # ZeroMQ itself matches only a prefix
                 continue
             first_key = keys if first_key is None else first_key
@@ -98,9 +105,9 @@ def _joined(runs: Iterator[Samples | None]) -> Iterator[Samples | None]:
     held: list[Samples] = []
 
     def release() -> Samples | None:
-        joined = held[0] if held else None
-        if len(held) > 1:
-            joined = replace(held[0], values=np.concatenate([run.values for run in held]))
+        if not held:
+            return None
+        joined = replace(held[0], values=np.concatenate([run.values for run in held]))
         held.clear()
         return joined
 

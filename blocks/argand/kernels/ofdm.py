@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from argand.kernels.algebra import PAIRS
 from argand.kernels.vectors import (
+    across,
     imags,
     kernel,
     load,
     load_column,
     reals,
+    splat,
     store,
     times_j,
 )
@@ -22,11 +24,17 @@ from argand.phy.ofdm import Demodulator
 _CACHED_VALUES = 2**17  # transformed at a time
 
 
-def window_samples(samples: Tensor, starts: np.ndarray, span: int) -> np.ndarray:
-    """Samples [time, rx] as the kernels want them, which check no bounds."""
-    if len(starts) and not 0 <= starts.min() <= starts.max() <= len(samples) - span:
-        raise ValueError(f"frames at {starts} overrun {len(samples)} samples")
-    return np.ascontiguousarray(samples.numpy(), np.complex64)
+@kernel
+def is_finite(samples: np.ndarray) -> bool:
+    """Of a contiguous complex64 array."""
+    flat, even, odd = samples.reshape(-1), splat(0), splat(0)
+    whole = len(flat) // (2 * PAIRS) * (2 * PAIRS)
+    for n in range(0, whole, 2 * PAIRS):
+        even, odd = even + load(flat, n), odd + load(flat, n + PAIRS)
+    total = across(even + odd)
+    for n in range(whole, len(flat)):
+        total += flat[n].real + flat[n].imag
+    return math.isfinite(total)
 
 
 @kernel
@@ -124,8 +132,6 @@ def _pick(
 
 
 class CompiledDemodulator(nn.Module):
-    forward = Demodulator.forward
-
     def __init__(self, stage: Demodulator) -> None:
         super().__init__()
         self.span_samples, self.fft_size, self.opens = (
@@ -149,22 +155,38 @@ class CompiledDemodulator(nn.Module):
             len(stage.repeated),
         )
 
+    def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
+        values, firsts = self._arrays(samples, starts)
+        cycles = np.angle(_correlate(values, firsts, self._repeated, self.fft_size)) / (2 * math.pi)
+        cfo = cycles.astype(float) + np.rint(rough_cfo.numpy() - cycles)
+        return self._transform(values, firsts, cfo, None)
+
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
-        values = window_samples(samples, starts.numpy(), self.span_samples)
-        return torch.from_numpy(_correlate(values, starts.numpy(), self._repeated, self.fft_size))
+        arrays = self._arrays(samples, starts)
+        return torch.from_numpy(_correlate(*arrays, self._repeated, self.fft_size))
 
     def transform(
         self, samples: Tensor, starts: Tensor, cfo: Tensor, turns: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        firsts, offsets = starts.numpy(), cfo.double().numpy()
-        values, shape = window_samples(samples, firsts, self.span_samples), self._unturned.shape[1:]
+        return self._transform(*self._arrays(samples, starts), cfo.double().numpy(), turns)
+
+    def _arrays(self, samples: Tensor, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The kernels check no bounds."""
+        if not all(0 <= own <= len(samples) - self.span_samples for own in starts.tolist()):
+            raise ValueError(f"frames at {starts.tolist()} overrun {len(samples)} samples")
+        return np.ascontiguousarray(samples.numpy(), np.complex64), starts.numpy()
+
+    def _transform(
+        self, values: np.ndarray, firsts: np.ndarray, offsets: np.ndarray, turns: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        shape = self._unturned.shape[1:]
         grid, left = (
             np.empty((len(firsts), values.shape[1], *shape), np.complex64),
             np.empty(len(firsts)),
         )
         one = (values.shape[1], shape[0], self.fft_size)
         step = max(1, _CACHED_VALUES // math.prod(one))
-        bodies = np.empty((step, *one), np.complex64)
+        bodies = np.empty((min(step, len(firsts)), *one), np.complex64)
         for first in range(0, len(firsts), step):
             some = slice(first, first + step)
             own = bodies[: len(firsts[some])]

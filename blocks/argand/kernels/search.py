@@ -1,6 +1,7 @@
-"""The twin of `FrameSearch`."""
+"""The twin of `FrameSearch`. It tries the last frame's carrier offset before all others."""
 
 import math
+from itertools import compress
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from argand.kernels.vectors import across, imags, kernel, load, reals, splat, st
 from argand.phy.search import OVERSHADOWED, FrameSearch, Hit
 
 _CACHED_VALUES = 2**17
+_AS_STRONG = 0.8  # of the last frame's score, which no wrong offset comes near
 
 
 @kernel
@@ -175,11 +177,9 @@ class CompiledSearch(nn.Module):
         )
         self._gates = stage.gate, stage.overshadowing_cells, self._room
         self._opens = stage.windows[:, 0].numpy().copy()
-        self._matching = (
-            stage.templates.numpy(),
-            stage.template_symbol.numpy(),
-            stage.shifts.numpy(),
-        )
+        self._matching = stage.templates.numpy(), stage.template_symbol.numpy()
+        self._shifts = stage.shifts.numpy()
+        self._last: Hit | None = None
         self._scoring = (
             stage.lags.numpy(),
             table(stage.boxes, pad=True),
@@ -191,26 +191,39 @@ class CompiledSearch(nn.Module):
             return []
         values = np.ascontiguousarray(samples.numpy(), np.complex64)
         starts, fractions = _propose(values, self._size, self.stride, self._runs, *self._gates)
-        templates, _, shifts = self._matching
-        slab = max(1, _CACHED_VALUES // (len(shifts) * values.shape[1] * templates.size))
         hits = []
-        for first in range(0, len(starts), slab):
-            hits += self._verify(values, starts[first:][:slab], fractions[first:][:slab])
+        if self._last and len(starts):
+            cfo = fractions + np.rint(self._last.cfo_subcarriers - fractions)
+            tried = self._verify(values, starts, cfo, self._shifts[:1] * 0)
+            settled = np.array([hit.score > max(1, _AS_STRONG * self._last.score) for hit in tried])
+            hits = list(compress(tried, settled))
+            # Their neighbours are those frames' own weaker images.
+            apart = abs(starts[:, None] - starts[settled]) > self.ambiguity_samples
+            starts, fractions = starts[apart.all(1)], fractions[apart.all(1)]
+        hits += (
+            hit for hit in self._verify(values, starts, fractions, self._shifts) if hit.score > 1
+        )
+        self._last = max(hits, key=lambda hit: hit.score, default=self._last)
         return sorted(hits)
 
-    def _verify(self, values: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> list[Hit]:
-        (templates, _, shifts), antennas = self._matching, values.shape[1]
-        windows = np.empty((len(starts), antennas, len(self._opens), self._size), np.complex64)
-        cut_windows(values, starts, self._opens, fractions, windows)
-        matched = np.empty((len(starts), len(shifts), antennas, *templates.shape), np.complex64)
-        _match(torch.fft.fft(torch.from_numpy(windows)).numpy(), *self._matching, matched)
-        echoes = torch.fft.ifft(torch.from_numpy(matched), norm="forward").numpy()
-        scores, best = _score(echoes.reshape(*echoes.shape[:2], -1, self._size), *self._scoring)
-        found = zip(
-            starts.tolist(), fractions.tolist(), scores.tolist(), best.tolist(), strict=True
-        )
-        return [
-            Hit(start + int(self._scoring[0][lag]), fraction + int(shifts[shift]), score)
-            for start, fraction, score, (shift, lag) in found
-            if score > 1
-        ]
+    def _verify(
+        self, values: np.ndarray, starts: np.ndarray, cfo: np.ndarray, shifts: np.ndarray
+    ) -> list[Hit]:
+        """Each proposal under the best of these whole offsets from its own, however weak."""
+        templates, antennas, hits = self._matching[0], values.shape[1], []
+        slab = max(1, _CACHED_VALUES // (len(shifts) * antennas * templates.size))
+        for first in range(0, len(starts), slab):
+            own, offsets = starts[first:][:slab], cfo[first:][:slab]
+            windows = np.empty((len(own), antennas, len(self._opens), self._size), np.complex64)
+            cut_windows(values, own, self._opens, offsets, windows)
+            matched = np.empty((len(own), len(shifts), antennas, *templates.shape), np.complex64)
+            _match(
+                torch.fft.fft(torch.from_numpy(windows)).numpy(), *self._matching, shifts, matched
+            )
+            echoes = torch.fft.ifft(torch.from_numpy(matched), norm="forward").numpy()
+            scores, best = _score(
+                echoes.reshape(len(own), len(shifts), -1, self._size), *self._scoring
+            )
+            columns = own + self._scoring[0][best[:, 1]], offsets + shifts[best[:, 0]], scores
+            hits += list(map(Hit, *(column.tolist() for column in columns)))
+        return hits

@@ -97,7 +97,7 @@ class Receiver(nn.Module):
         detection, snr_db = self.first_try(y)
         results = download([*detection, snr_db, *(own(detection.llr) for own in self.decoders)])
         decoded = self._check(results[4:])
-        failed = np.flatnonzero(np.any([~own.right.all(1) for own in decoded], 0))
+        failed = np.flatnonzero(sum(~own.right.all(1) for own in decoded))
         if self.rounds and len(failed) and allow(len(failed)):
             earlier = []
             for words, (_, right) in zip(results[4:], decoded, strict=True):

@@ -16,7 +16,7 @@ def _copier(device: torch.device, direction: str) -> torch.cuda.Stream:
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Returns at once. Later work on the current stream waits for the copy."""
     if device.type != "cuda":
-        return values.to(device)
+        return values if device.type == "cpu" else values.to(device)
     copier, worker = _copier(device, "up"), torch.cuda.current_stream(device)
     with torch.cuda.stream(copier):
         result = values.pin_memory().to(device, non_blocking=True)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.kernels.ofdm import is_finite
 from argand.phy.transfers import upload
 from argand.stream.block import Block
 from argand.stream.items import Frames, Samples
@@ -87,10 +88,11 @@ class Synchroniser(Block):
 
     def _take_in(self, values: np.ndarray) -> Tensor:
         """Onto the device, with zeros for NaN and infinity."""
-        samples = upload(torch.from_numpy(np.require(values, np.complex64, "CW")), self.device)
-        if samples.is_cpu and torch.view_as_real(samples).sum().isfinite():
-            return samples
-        return torch.view_as_complex(torch.view_as_real(samples).nan_to_num(0, 0, 0))
+        values = np.require(values, np.complex64, "CWA")
+        if self.device.type == "cpu" and is_finite(values):
+            return torch.from_numpy(values)
+        samples = torch.view_as_real(upload(torch.from_numpy(values), self.device))
+        return torch.view_as_complex(samples.nan_to_num(0, 0, 0))
 
     def arrivals(self, starts: Sequence[int]) -> list[float] | None:
         """When each of these frames had all arrived; None if the source can wait."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from argand.kernels import placed
 from argand.phy.ofdm import Demodulator
 from argand.phy.search import FrameSearch, Hit
+from argand.phy.transfers import upload
 from argand.stream.buffering import Synchroniser
 from argand.stream.items import Frames
 from argand.stream.load import LoadShedder
@@ -43,8 +45,10 @@ class BurstSynchroniser(Synchroniser):
         self._earliest = max(self._earliest, last_start - search.history_samples)
         if found:
             firsts = [hit.start for hit in found]
-            starts = torch.tensor(firsts, device=self.device) - origin
-            rough = torch.tensor([hit.cfo_subcarriers for hit in found], device=self.device)
+            starts = upload(torch.from_numpy(np.array(firsts) - origin), self.device)
+            rough = upload(
+                torch.from_numpy(np.array([hit.cfo_subcarriers for hit in found])), self.device
+            )
             grid, cfo = self._demodulate(samples, starts, rough)
             cfo_hz = [own * self.waveform.spacing_hz for own in cfo.tolist()]
             yield Frames(grid, firsts, cfo_hz, [None] * len(found), self.arrivals(firsts))

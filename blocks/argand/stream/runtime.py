@@ -9,7 +9,7 @@ from typing import Any
 from argand.errors import ArgandError
 from argand.stream.block import Block, Source
 
-LATENCY_S = 0.002
+LATENCY_S = 0.003
 _LIVE_BACKLOG = 4096  # a last resort, as lateness empties such a queue long before
 _END = object()
 
@@ -31,7 +31,7 @@ class Flowgraph:
     """A tree of blocks under one source. A full queue makes its writer wait, so nothing is lost.
 
     Args:
-        latency_s: with a live source, how long a block may wait for a fuller batch.
+        latency_s: with a live source, the longest that a block may sit on a batch.
     """
 
     def __init__(self, source: Source, latency_s: float = LATENCY_S) -> None:
@@ -105,7 +105,7 @@ class Flowgraph:
             block.interrupt()
 
     def _work(self, block: Block) -> None:
-        inbox, item = self._inboxes[block], None
+        inbox, item, flushed = self._inboxes[block], None, 0.0
         deadline: float | None = None
         try:
             while item is not _END:
@@ -113,11 +113,11 @@ class Flowgraph:
                     wait_s = None if deadline is None else max(0, deadline - time.monotonic())
                     item = inbox.get(timeout=wait_s)
                 except queue.Empty:
+                    deadline, flushed = None, time.monotonic()
                     self._send(block, block.flush())
-                    deadline = None
                     continue
                 if self.source.live and deadline is None and type(block).flush is not Block.flush:
-                    deadline = time.monotonic() + self.latency_s
+                    deadline = flushed + self.latency_s / 2  # a source may gather for as long
                 self._send(block, block.finish() if item is _END else block.process(item))
         except Exception as error:
             self._fail(error)

@@ -120,20 +120,17 @@ class BurstWaveform(Waveform):
 
     def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
         elements = -(-_HEADER_SYMBOLS // self.layout.streams)
-        chips = (
-            llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
-            * self._chip_signs
-        )
-        headers = (_WORDS @ chips.reshape(len(llr), _CHIPS, -1)).argmax(1).astype(np.uint8)
-        bits: np.ndarray
+        chips = llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
+        # A product for each frame: one for all would wake BLAS's threads, which then spin.
+        words = (chips * self._chip_signs).reshape(len(llr), _CHIPS, -1)
+        headers = (_WORDS @ words).argmax(1).astype(np.uint8)
         if self.coded:
-            bodies = b"".join(decoded[0].payloads)
-            bits = np.unpackbits(np.frombuffer(bodies, np.uint8)).reshape(len(llr), -1)
+            bodies = [np.frombuffer(own, np.uint8) for own in decoded[0].payloads]
         else:
-            bits = (llr < 0).reshape(len(llr), -1)[:, -self._body_bits :]
+            bodies = list(np.packbits((llr < 0).reshape(len(llr), -1)[:, -self._body_bits :], 1))
         return [
             [self._decode_frame(header.tobytes(), own)]
-            for header, own in zip(headers, bits, strict=True)
+            for header, own in zip(headers, bodies, strict=True)
         ]
 
     def _encode_frame(self, payload: bytes, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -146,12 +143,12 @@ class BurstWaveform(Waveform):
         bits = np.unpackbits(np.frombuffer(body, np.uint8), count=self._body_bits)
         return chips.view(np.complex64), bits ^ self._scrambling(number)
 
-    def _decode_frame(self, header: bytes, bits: np.ndarray) -> Payload:
+    def _decode_frame(self, header: bytes, scrambled: np.ndarray) -> Payload:
         fields, header_crc = header[: _FIELDS.size], int.from_bytes(header[_FIELDS.size :])
         number, length = _FIELDS.unpack(fields)
         if _HEADER_CRC.calc(fields) != header_crc or length > self.payload_bytes:
             return Payload(b"", crc_ok=False)
-        body = np.packbits(bits ^ self._scrambling(number)).tobytes()
+        body = (scrambled ^ np.packbits(self._scrambling(number))).tobytes()
         payload, crc = body[:length], int.from_bytes(body[length : length + _CRC_BYTES])
         return Payload(payload, _PAYLOAD_CRC.calc(fields + payload) == crc, number)
 
