@@ -51,7 +51,8 @@ def main() -> None:
                 )
             )
             print(
-                f"{first} first, {count} slots at once: {1e3 * seconds / count:.3f} ms per slot, {passed} of {2 * count} packets"
+                f"{first} first, {count} slots at once: {1e3 * seconds / count:.3f} ms per slot, "
+                f"{passed} of {2 * count} packets"
             )
 
 

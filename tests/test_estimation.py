@@ -8,6 +8,7 @@ from argand.phy.least_squares import LeastSquaresEstimator
 from argand.waveform import BurstWaveform, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.training.layouts import random_layout
+from support import nr_waveform
 
 BURST = load_waveform("burst-2x2")
 
@@ -74,6 +75,13 @@ def test_a_wide_band_has_no_seams_between_its_tiles(rng):
     estimator = KernelEstimator(layout, load_weights().estimator)
     assert len(estimator.regression.basis.tile_bins) > 4
     assert (estimator(y).h - h).abs().square().mean((0, 1, 2, 3))[4:-4].max() < 1e-3
+
+
+def test_noise_is_seen_even_where_a_free_fit_would_explain_every_pilot(rng):
+    layout = nr_waveform(resource_blocks=1).layout
+    y, _ = observe(layout, rng, 4, 3, frames=200, name="rayleigh")
+    noise = KernelEstimator(layout, None)(y).noise_cov.diagonal(dim1=1, dim2=2).real
+    assert noise.mean().item() == pytest.approx(0.5, rel=0.3)
 
 
 def test_coloured_noise_is_measured(rng):

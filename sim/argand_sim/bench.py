@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
 
 
 class _Stopwatch(Block):
-    """Times each packet from when its last sample was due, so that every queue on the way counts."""
+    """Times each packet from when its last sample was due, so that every queue counts."""
 
     inline = True
 
@@ -85,7 +85,7 @@ class Bench:
 
     def stage_ms(self) -> dict[str, float]:
         """CPU time per frame of each stage, on one thread and in a file's batches."""
-        spent: Counter[str] = Counter()
+        spent: dict[str, float] = defaultdict(float)
         blocks = {
             "synchronise": synchroniser_for(self.waveform, self.receiver.fitter.known.device),
             "estimate, detect and decode": Equaliser(self.receiver),

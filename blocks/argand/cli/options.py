@@ -86,7 +86,11 @@ ReceiverName = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    Option(min=1, max=256, help="That decode frames side by side. [default: one for each core]"),
+    Option(
+        min=1,
+        max=256,
+        help="That decode frames side by side. [default: every core; one less when live]",
+    ),
 ]
 LatencyMs = Annotated[
     float, Option(min=0, max=10_000, help="When live: how long to wait for a fuller batch.")

@@ -111,7 +111,7 @@ def receive(
     from argand.receivers import choose_device, load_receiver
     from argand.stream.receiving import connect_receiver
 
-    cores, place, own = tune_process(), choose_device(device), load_classes(code)
+    cores, place, own = tune_process(air.source.live), choose_device(device), load_classes(code)
     model = load_receiver(receiver, link, place, rounds=rounds, own=own, packets_only=not symbols)
     graph, load = Flowgraph(air.source, latency_ms / 1e3), LoadShedder(max_delay_ms / 1e3)
     equaliser, deframer = connect_receiver(graph, link, model, air.antennas, load, threads or cores)

@@ -1,5 +1,6 @@
 """Running a flowgraph under a status line."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -59,6 +60,7 @@ def run_with_status(
 
     Ctrl-C is the normal end of a stream. It is passed on only when a `total` was not reached.
     """
+    gc.freeze()  # a full collection over PyTorch's and Numba's objects would stall a stream
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     bar = [BarColumn(12), TaskProgressColumn(), TimeRemainingColumn()] if total else []

@@ -78,7 +78,7 @@ class ZmqSource(Source):
             if self._kind == zmq.REQ:
                 socket.send(struct.pack("<I", _RUN_SAMPLES))
             waiting_since = time.monotonic()
-            while not socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+            while not int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
                 yield None
                 if self.timeout_s is not None and time.monotonic() - waiting_since > self.timeout_s:
                     return

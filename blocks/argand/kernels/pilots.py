@@ -11,7 +11,7 @@ import numpy as np
 from argand.kernels.algebra import as_real, convolve, noise_covariance, whitener
 from argand.kernels.lanes import WIDTH
 from argand.kernels.vectors import across, kernel, load, padded, splat, store, table
-from argand.phy.regression import NOMINAL_SNR, PilotRegression
+from argand.phy.regression import PilotRegression
 
 
 class PilotTables(NamedTuple):
@@ -60,7 +60,6 @@ def pilot_tables(regression: PilotRegression) -> PilotTables:
     )
     to_taps = np.moveaxis(as_real(to_taps, padded(delays)), 2, 4)
 
-    share = NOMINAL_SNR * gain / (1 + NOMINAL_SNR * gain)
     counted = gain > 1e-4 * gain.max((1, 2), keepdims=True)
     return PilotTables(
         rows=regression.rows.numpy(),
@@ -70,7 +69,7 @@ def pilot_tables(regression: PilotRegression) -> PilotTables:
         shapes=table(basis.shapes, pad=True),
         to_modes=as_real(to_modes, padded(modes)).reshape(tiles, groups, -1, 2 * padded(modes)),
         gain=table(gain, pad=True),
-        explained=table(share * (2 - share), pad=True),
+        explained=table(regression.explained, pad=True),
         counted=table(counted / (gain.sum((1, 2), keepdims=True) + 1e-9), pad=True),
         to_taps=table(to_taps.reshape(tiles, groups, 2 * padded(modes), -1)),
         noise_samples=float(regression.noise_samples),
@@ -172,7 +171,7 @@ def whiten_pilots(
     noise_covariance(scatter, own.noise_samples, level, covariance)
     whitener(covariance, root, inverse)
     mix_planes(inverse, z)
-    return scale
+    return float(scale)
 
 
 @kernel

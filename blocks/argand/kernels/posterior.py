@@ -68,7 +68,7 @@ def _products(rows: np.ndarray, i: int, k: int, j: int, count: int) -> tuple:
 def _eliminate(
     scaled: np.ndarray, lower: np.ndarray, pivots: np.ndarray, variance: np.ndarray
 ) -> None:
-    """Factor column by column. Rows of `lower` past those of `scaled` come in as right-hand sides."""
+    """Factor by columns. Rows of `lower` past those of `scaled` come in as right-hand sides."""
     (known, columns, _, _), (rows, modes, _, _) = scaled.shape, lower.shape
     noise = splat(1)
     for j in range(modes):

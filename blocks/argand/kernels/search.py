@@ -34,7 +34,7 @@ def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> 
                 + first.imag * first.imag
                 + (again.real * again.real + again.imag * again.imag)
             )
-        re, im, energy = re + a, im + b, energy + c
+        re, im, energy = re + float(a), im + float(b), energy + float(c)
         running[0, step + 1], running[1, step + 1], running[2, step + 1] = re, im, energy
     count = steps - runs[-1, 1]
     sums = np.zeros((3, count))

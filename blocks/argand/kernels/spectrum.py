@@ -89,7 +89,7 @@ def _dense(weight: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def _filter_energy(taps: np.ndarray, own: SpectrumTables, energy: np.ndarray) -> None:
-    """The complex layers. `energy` [stream, channel, delay] gets the mean of all as a last stream."""
+    """The complex layers. `energy` [stream, channel, delay] gets their mean as a last stream."""
     (streams, orders, _), antennas, delays = own.place.shape, taps.shape[1], len(own.mask)
     channels = len(own.threshold)
     inputs, hidden, filtered = np.zeros((3, 2 * channels, delays + 2 * _MARGIN), np.float32)

@@ -65,7 +65,7 @@ def _smooth(values: np.ndarray, error_var: float, own: TrackingTables) -> None:
 def track_phase(
     signal: np.ndarray, y: np.ndarray, whiten: np.ndarray, own: TrackingTables, phase: np.ndarray
 ) -> None:
-    """signal: [symbol, bin, rx, stream], h x. y: [symbol, bin, rx]. phase: gets [stream, symbol]."""
+    """signal: [symbol, bin, rx, stream], h x. y: [symbol, bin, rx]. phase: [stream, symbol]."""
     symbols, bins, antennas, streams = signal.shape
     moved = np.zeros((streams + 1, symbols), np.complex128)  # each stream's, and then the shared
     spread = np.zeros((streams + 1, symbols))

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import StarArgTuple
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Lanes
@@ -56,10 +57,10 @@ def _teach(name: Any, function: Callable[..., Lanes], arity: int) -> None:
         given = zip(signature.args, values, strict=True)
         return function(*(_lanes(context, builder, *pair) for pair in given)).value
 
-    for kinds in [[_vector] * arity, [_vector, types.Number], [types.Number, _vector]][
-        : 2 * arity - 1
-    ]:
-        lower_builtin(name, *kinds)(emit)
+    lower_builtin(name, *[_vector] * arity)(emit)
+    if arity == 2:
+        lower_builtin(name, _vector, types.Number)(emit)
+        lower_builtin(name, types.Number, _vector)(emit)
 
 
 for _name in ("add", "sub", "mul", "truediv"):
@@ -96,7 +97,7 @@ def load(_: Any, array: Any, *index: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, array, values[0], index, values[1]), align=4)
 
-    return _vector(array, types.StarArgTuple.from_types(index)), emit
+    return _vector(array, StarArgTuple.from_types(index)), emit
 
 
 @intrinsic
@@ -106,7 +107,7 @@ def store(_: Any, value: Any, array: Any, *index: Any) -> Any:
             values[0], _address(context, builder, array, values[1], index, values[2]), align=4
         )
 
-    return types.void(value, array, types.StarArgTuple.from_types(index)), emit
+    return types.void(value, array, StarArgTuple.from_types(index)), emit
 
 
 @intrinsic
@@ -129,7 +130,7 @@ def load_column(_: Any, array: Any, *index: Any) -> Any:
             column = builder.insert_element(column, builder.load(at, align=4), INT(n))
         return builder.bitcast(column, VECTOR)
 
-    return _vector(array, types.StarArgTuple.from_types(index)), emit
+    return _vector(array, StarArgTuple.from_types(index)), emit
 
 
 @intrinsic

@@ -18,7 +18,8 @@ from argand.waveform import FrameLayout
 
 _BROAD_ORDERS = np.array([1, 0.1, 0.01, 0.001])  # power of each, under the broad kernel
 _SEEN = 0.02  # an order with less of its power on the pilots than this is not fitted
-NOMINAL_SNR = 1e4  # regularises the fit that measures the noise
+_NOMINAL_SNRS = 10 ** np.arange(4, -1.1, -0.5)  # to regularise the fit that measures the noise
+_NOISE_SAMPLES = 0.5  # that it must leave; asking for more takes signal for noise
 
 
 def _groups(coupling: np.ndarray) -> np.ndarray:
@@ -38,6 +39,7 @@ class PilotRegression(Tables):
         orders: how many of them the pilots show.
         order_energy: [tile, stream, order]; the pilot energy that bears on each.
         broad: [order, delay]; spectra that admit everything that is modelled.
+        explained: [tile, group, mode]; the share of each mode that `noise` takes for signal.
         noise_samples: the degrees of freedom that `noise` has.
     """
 
@@ -50,6 +52,7 @@ class PilotRegression(Tables):
     gram: Tensor
     modes: Tensor
     mode_gain: Tensor
+    explained: Tensor
     grouped: Tensor
     ungrouped: Tensor
 
@@ -80,9 +83,13 @@ class PilotRegression(Tables):
         gain, modes = np.linalg.eigh(root.conj().swapaxes(1, 2) @ gram @ root)
         uses = training[:, rows].any(0) * np.bincount(tile_bins.ravel())  # tiles overlap
         self._elements = int(uses.sum())
-        self.noise_samples = max(
-            0.1, self._elements - (1 - 1 / (1 + NOMINAL_SNR * gain.clip(0))).sum()
-        )
+        # Where a free fit would explain every pilot, its least likely shapes must count as noise.
+        gain = gain.clip(0)
+        for snr in _NOMINAL_SNRS:
+            explained = 1 - (1 + snr * gain) ** -2.0
+            self.noise_samples = max(0.1, float(self._elements - explained.sum()))
+            if self.noise_samples >= _NOISE_SAMPLES:
+                break
         self.keep(
             in_time=in_time,
             order_energy=order_energy + 1e-6,
@@ -92,7 +99,8 @@ class PilotRegression(Tables):
             root_uses=np.sqrt(uses),
             gram=gram,
             modes=root @ modes,
-            mode_gain=gain.clip(0),
+            mode_gain=gain,
+            explained=explained,
             grouped=groups,
             ungrouped=np.argsort(groups.ravel()),
         )
@@ -107,8 +115,7 @@ class PilotRegression(Tables):
     def noise(self, y: Tensor, matched: Tensor) -> Tensor:
         """The noise covariance [frame, rx, rx], from what no plausible channel explains."""
         received = scatter_matrix(y[:, :, self.rows].to(torch.cdouble) * self.root_uses)
-        weight = NOMINAL_SNR / (1 + NOMINAL_SNR * self.mode_gain)
-        removed = (weight * (2 - weight * self.mode_gain)).sqrt()[..., None]
+        removed = (self.explained / (self.mode_gain + 1e-300)).sqrt()[..., None]
         explained = scatter_matrix(
             (removed * (self.modes.mH @ self._group(matched))).movedim(-1, 1)
         )

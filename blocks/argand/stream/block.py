@@ -38,6 +38,10 @@ class Block:
     def process(self, item: Any) -> Iterable[Any]:
         raise NotImplementedError
 
+    def join(self, first: Any, second: Any) -> Any:
+        """One item that stands for two that are waiting, if that is less work; or else None."""
+        return None
+
     def flush(self) -> Iterable[Any]:
         """Stop waiting for a fuller batch. More input may follow."""
         return ()

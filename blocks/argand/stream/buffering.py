@@ -88,7 +88,7 @@ class Synchroniser(Block):
 
     def _take_in(self, values: np.ndarray) -> Tensor:
         """Onto the device, with zeros for NaN and infinity."""
-        values = np.require(values, np.complex64, "CWA")
+        values = np.require(values, np.complex64, ["C", "W", "A"])
         if self.device.type == "cpu" and is_finite(values):
             return torch.from_numpy(values)
         samples = torch.view_as_real(upload(torch.from_numpy(values), self.device))

@@ -18,6 +18,8 @@ from argand.stream.runtime import Flowgraph
 from argand.stream.slots import SlotSynchroniser
 from argand.waveform import Waveform
 
+_JOINED_VALUES = 2**17
+
 
 def synchroniser_for(
     waveform: Waveform, device: torch.device | str = "cpu", load: LoadShedder | None = None
@@ -32,6 +34,18 @@ class Equaliser(Block):
     def __init__(self, receiver: Receiver, load: LoadShedder | None = None) -> None:
         self.receiver, self.load = receiver, load or LoadShedder()
         self.sheds = self.load.active
+
+    def join(self, first: Frames, second: Frames) -> Frames | None:
+        """A live stream's small batches grow when it falls behind, which is how it catches up."""
+        if not (first.arrived_s and second.arrived_s) or first.grid.numel() > _JOINED_VALUES:
+            return None
+        return Frames(
+            torch.cat([first.grid, second.grid]),
+            first.sample + second.sample,
+            first.cfo_hz + second.cfo_hz,
+            first.number + second.number,
+            first.arrived_s + second.arrived_s,
+        )
 
     def process(self, item: Frames) -> Iterator[Symbols]:
         arrived_s = item.arrived_s[-1] if item.arrived_s else None

@@ -26,6 +26,15 @@ class _Inbox(queue.Queue[Any]):
         self.maxsize = _LIVE_BACKLOG if live else self._block.backlog
         self.put(item)
 
+    def take(self, timeout_s: float | None) -> Any:
+        """The next item, with any after it that the block would rather have at once."""
+        item = self.get(timeout=timeout_s)
+        while self.qsize() and self.queue[0] is not _END:
+            if (joined := self._block.join(item, self.queue[0])) is None:
+                break
+            item, _ = joined, self.get()
+        return item
+
 
 class Flowgraph:
     """A tree of blocks under one source. A full queue makes its writer wait, so nothing is lost.
@@ -111,7 +120,7 @@ class Flowgraph:
             while item is not _END:
                 try:
                     wait_s = None if deadline is None else max(0, deadline - time.monotonic())
-                    item = inbox.get(timeout=wait_s)
+                    item = inbox.take(wait_s)
                 except queue.Empty:
                     deadline, flushed = None, time.monotonic()
                     self._send(block, block.flush())

@@ -120,7 +120,7 @@ class SlotSynchroniser(Synchroniser):
         samples = self.read(starts[0], starts[-1] + self._span)
         numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
         where = torch.tensor([[start - starts[0] for start in starts], numbers], device=self.device)
-        return self._search.measure(samples, *where, lock.cfo)
+        return self._search.measure(samples, where[0], where[1], lock.cfo)
 
     def _follow(self, lock: _Lock, final: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""

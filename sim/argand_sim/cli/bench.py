@@ -1,5 +1,6 @@
 """`argand bench`"""
 
+import gc
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -37,13 +38,12 @@ def bench(
     from argand.receivers import choose_device, load_receiver
     from argand_sim.bench import Bench
 
-    cores, place, own = tune_process(), choose_device(device), load_classes(code)
+    cores, place, own = tune_process(live=True), choose_device(device), load_classes(code)
     model = load_receiver(receiver, link, place, rounds=rounds, own=own, packets_only=True)
     print(f"{waveform} on {antennas} antennas at {snr_db:g} dB, {receiver}, {place}", flush=True)
     rig = Bench(link, model, antennas, snr_db, threads or cores, latency_ms / 1e3)
-    print(
-        f"\nCPU time per frame, which lasts {1e3 * link.period_samples / link.sample_rate_hz:.3f} ms:"
-    )
+    gc.freeze()  # as in receive
+    print(f"\nCPU time per frame of {1e3 * link.period_samples / link.sample_rate_hz:.3f} ms:")
     for name, spent_ms in rig.stage_ms().items():
         print(f"  {name:<30}{spent_ms:7.3f} ms")
     rate_hz = rig.flat_out_hz()
@@ -64,7 +64,8 @@ def _show(label: str, trial: "Trial") -> None:
     print(f"  {label:<30}{trial.rate_hz / 1e6:7.2f} MS/s: {outcome}")
     if trial.packets:
         print(
-            f"    latency: median {trial.median_ms:.1f} ms, 99th percentile {trial.worst_percent_ms:.1f} ms"
+            f"    latency: median {trial.median_ms:.1f} ms, "
+            f"99th percentile {trial.worst_percent_ms:.1f} ms"
         )
     print(
         f"    packets: {trial.packets:,}, of which {trial.packets - trial.passed:,} failed",

@@ -40,7 +40,7 @@ class GraphedFirstTry(nn.Module):
     def _capture(self, y: Tensor) -> _Graph | None:
         """None, with a warning, unless a replay gives what the stage itself does.
 
-        Which solver PyTorch picks depends on its version and the sizes, and not all can be captured.
+        PyTorch picks its solvers by version and size, and not all can be captured.
         """
         expected, _ = self.stage(y)  # this also compiles and plans, which a capture must not
         graph = torch.cuda.CUDAGraph()

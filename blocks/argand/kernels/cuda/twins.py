@@ -1,7 +1,7 @@
 """Modules that stand in for PyTorch stages on a GPU, and launch their kernels."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,12 @@ _jit = cache(cuda.jit)
 
 def _launch(function: Callable[..., None], blocks: Any, threads: Any, *arguments: Any) -> None:
     """On PyTorch's stream, so that neither library waits for the other."""
+    view: Callable[[Tensor], Any]
     if config.ENABLE_CUDASIM:
         stream, view = 0, Tensor.numpy
     else:
         stream = cuda.external_stream(torch.cuda.current_stream().cuda_stream)
-
-        def view(tensor: Tensor) -> Any:
-            return cuda.as_cuda_array(tensor, sync=False)
-
+        view = partial(cuda.as_cuda_array, sync=False)
     _jit(function)[blocks, threads, stream](
         *(view(a) if isinstance(a, Tensor) else a for a in arguments)
     )

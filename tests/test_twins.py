@@ -1,0 +1,148 @@
+"""The compiled estimator and synchronisers against their PyTorch twins."""
+
+import numpy as np
+import pytest
+import torch
+
+from argand.io.weights import load_weights
+from argand.kernels import compiled
+from argand.kernels.algebra import convolve
+from argand.kernels.first_try import CompiledFirstTry
+from argand.kernels.lanes import WIDTH
+from argand.nn import power
+from argand.phy.decoding import Collector
+from argand.phy.detection import LinearDetector
+from argand.phy.fitting import Fitter
+from argand.phy.ofdm import Demodulator
+from argand.phy.receiver import FirstTry
+from argand.phy.search import FrameSearch
+from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
+from argand_sim.channels import ChannelModel, receive_grid
+from argand_sim.datasets.responses import synchronised
+from argand_sim.training.layouts import random_layout
+from support import nr_waveform, payload_of, simulate
+from test_link import wifi_like
+
+
+def grid(seed):
+    layout = random_layout(np.random.default_rng(seed))
+    return GridWaveform(layout=layout, modulation="qam16", sample_rate_hz=5e6)
+
+
+WAVEFORMS = {
+    "burst": lambda: load_waveform("burst-2x2"),
+    "wifi": wifi_like,
+    "cover codes": nr_waveform,
+    "one block": lambda: nr_waveform(resource_blocks=1),
+    "tiles": lambda: nr_waveform(resource_blocks=51, user=[NrUser(1, [0], 12), NrUser(2, [2], 12)]),
+    "data beside pilots": lambda: nr_waveform(
+        dmrs_type=2, cdm_groups_without_data=1, dmrs_additional_position=3
+    ),
+} | {f"random {seed}": lambda seed=seed: grid(seed) for seed in range(500, 508)}
+
+
+def first_tries(waveform):
+    fitter = Fitter(waveform, load_weights().estimator_for(waveform.layout))
+    twin = compiled(FirstTry(fitter, LinearDetector()))
+    assert isinstance(twin, CompiledFirstTry)
+    return twin, FirstTry(fitter, LinearDetector())
+
+
+def received(waveform, snr_db, rng, frames=5):
+    layout = waveform.layout
+    spread_s = 0.04 * layout.guard_samples / waveform.sample_rate_hz
+    paths = ChannelModel(delay_spread_s=spread_s, doppler_hz=20).draw(
+        frames, 4, layout.streams, rng
+    )
+    h = synchronised(paths.on_grid(layout, waveform.sample_rate_hz), layout)
+    x = layout.fill(waveform.encode([payload_of(waveform)(n) for n in range(frames)]))
+    wander = torch.exp(
+        0.01j * torch.randn(frames, layout.streams, layout.symbols, 1, generator=rng).cumsum(2)
+    )
+    x = torch.from_numpy(x[..., layout.band]) * (wander if layout.tracking.any() else 1)
+    return receive_grid(h, x, 10 ** (-snr_db / 10), rng)
+
+
+@pytest.mark.parametrize("name", WAVEFORMS)
+def test_the_first_try_matches_its_twin(name, rng):
+    waveform = WAVEFORMS[name]()
+    twin, reference = first_tries(waveform)
+    # The twin's error variance is interpolated, and it works in single precision throughout.
+    for snr_db, scale, limit in ((0, 1e-5, 0.01), (20, 3e4, 0.01), (35, 1, 0.15)):
+        y = scale * received(waveform, snr_db, rng)
+        (ours, our_snr), (theirs, their_snr) = twin(y), reference(y)
+        assert (power(ours.symbols - theirs.symbols) / theirs.error_var).mean() < limit
+        assert (ours.error_var / theirs.error_var).log().abs().mean() < 0.03 + limit
+        torch.testing.assert_close(our_snr, their_snr, atol=0.2 + limit, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["burst", "cover codes"])
+def test_the_first_try_survives_no_noise_no_signal_and_a_dead_antenna(name, rng):
+    waveform = WAVEFORMS[name]()
+    (twin, reference), y = first_tries(waveform), received(waveform, 200, rng, 3)
+    y[1, 2], y[2] = 0, 0
+    (ours, snr_db), (theirs, _) = twin(y), reference(y)
+    assert all(part.isfinite().all() for part in (*ours, snr_db))
+    assert (ours.llr[:2].sign() == theirs.llr[:2].sign()).all()
+    assert not ours.llr[2, :, :2].any()
+    with pytest.raises(ValueError, match="grids must be"):
+        twin(y[..., :-1])
+
+
+@pytest.mark.parametrize("name", WAVEFORMS)
+def test_the_demodulator_matches_its_twin(name, rng):
+    waveform = WAVEFORMS[name]()
+    reference = Demodulator(waveform.layout)
+    offset = {"cfo_hz": 1.3 * waveform.spacing_hz, "delay_samples": 9}
+    samples = torch.from_numpy(simulate(waveform, 2, antennas=5, snr_db=10, **offset))
+    arguments = samples, torch.tensor([9, 11]), torch.tensor([1.1, 1.6], dtype=torch.double)
+    twin = compiled(Demodulator(waveform.layout))
+    torch.testing.assert_close(twin(*arguments), reference(*arguments), atol=2e-3, rtol=0)
+    with pytest.raises(ValueError, match="overrun"):
+        twin(samples[: reference.span_samples + 10], *arguments[1:])
+
+
+@pytest.mark.parametrize("name", ["burst", "wifi", "random 500", "random 501", "random 502"])
+@pytest.mark.parametrize("snr_db", [0, 30])
+def test_the_search_matches_its_twin(name, snr_db):
+    waveform = WAVEFORMS[name]()
+    offset = {"cfo_hz": -2.4 * waveform.spacing_hz, "delay_samples": 700.3}
+    samples = torch.from_numpy(
+        simulate(waveform, 4, "rayleigh", antennas=4, snr_db=snr_db, **offset)
+    )
+    twin, expected = (
+        compiled(FrameSearch(waveform.layout, 4)),
+        FrameSearch(waveform.layout, 4)(samples),
+    )
+    assert len(expected) >= 4
+    assert (abs(np.subtract(twin(samples), expected)) <= [1, 2e-3, 2e-3]).all()
+    # It has now seen a frame, and tries that offset first, which must not hide one with another.
+    shifted = (
+        samples
+        * torch.exp(2j * np.pi * 3 / waveform.layout.fft_size * torch.arange(len(samples)))[:, None]
+    )
+    for own, more in ((samples, 0), (shifted, 3)):
+        best = max(twin(own), key=lambda hit: hit.score)
+        assert best.cfo_subcarriers == pytest.approx(more - 2.4, abs=0.1)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_the_collector_equals_its_twin(rate, rng):
+    (user,) = BurstWaveform(streams=2, modulation="qam16", sample_rate_hz=1e6, code_rate=rate).coded
+    llr = 5 * torch.randn(2, 2, 4, 4000, generator=rng)
+    llr[0, 0, :3, 500] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert (compiled(Collector(user))(llr) == Collector(user)(llr)).all()
+
+
+@pytest.mark.parametrize("rows", [1, 4, 7])
+@pytest.mark.parametrize("vectors", [1, 2, 3])
+def test_convolve_equals_pytorchs(rows, vectors, rng):
+    weight, values = (
+        torch.randn(rows, 5, 3, generator=rng),
+        torch.randn(5, vectors * WIDTH + 4, generator=rng),
+    )
+    out = np.empty((rows, vectors * WIDTH), np.float32)
+    convolve(out, weight.permute(2, 0, 1).numpy(), values.numpy(), 2)
+    np.testing.assert_allclose(
+        out, torch.nn.functional.conv1d(values, weight, dilation=2), atol=1e-5
+    )
