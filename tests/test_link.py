@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
@@ -27,9 +28,9 @@ def error_rate(waveform, samples, receiver="neural"):
 
 def assert_delivered(waveform, packets, numbers):
     sent = payload_of(waveform)
-    assert [(p.frame, p.crc_ok, p.payload) for p in packets] == [
-        (n, True, sent(n)) for n in numbers
-    ]
+    assert len(packets) == len(numbers)
+    for packet, n in zip(packets, numbers, strict=True):
+        assert (packet.frame, packet.crc_ok, packet.payload) == (n, True, sent(n))
 
 
 def test_ten_thousand_bursts_in_random_chunks_arrive_exactly_once():
@@ -38,7 +39,7 @@ def test_ten_thousand_bursts_in_random_chunks_arrive_exactly_once():
     sent = Transmitter(waveform, gap_samples=0).run(batches(payload_of(waveform), 10_000))
     packets = receive(waveform, cut(sent, 20_000))
     assert_delivered(waveform, packets, range(10_000))
-    assert [p.sample for p in packets] == [n * waveform.layout.frame_samples for n in range(10_000)]
+    assert {p.sample - p.frame * waveform.layout.frame_samples for p in packets} == {0}
 
 
 def test_searching_after_every_chunk_finds_the_same_frames():
@@ -215,9 +216,19 @@ def test_two_transmitters_with_their_own_oscillators_are_tracked(receiver):
 def test_glitches_are_cancelled():
     waveform = wifi_like()
     y = through_air(transmitted(waveform, 6)).reshape(6, -1, 4)
-    y[:, 400:2700:240] += 1.5 * np.exp(2j * np.pi * np.random.default_rng(0).random((6, 10, 4)))
+    y[:, 440:2700:240] += 1.5 * np.exp(2j * np.pi * np.random.default_rng(0).random((6, 10, 4)))
     y = y.reshape(-1, 4)
     assert error_rate(waveform, y) < 0.1 * error_rate(waveform, y, "ls-lmmse")
+
+
+def test_uncoded_frames_go_round_again_only_when_their_pilots_misled():
+    waveform = wifi_like()
+    x = transmitted(waveform, 6).reshape(6, -1, 2)
+    (clean,) = detect(waveform, through_air(x.reshape(-1, 2), 22))
+    assert clean.rounds == [1] * 6
+    x[:, 320:] /= np.maximum(1, abs(x[:, 320:]) / 0.25)  # an amplifier that clips only the data
+    y, once = through_air(x.reshape(-1, 2), 22), load_receiver("neural", waveform, rounds=1)
+    assert error_rate(waveform, y) < 0.5 * error_rate(waveform, y, once)
 
 
 def test_a_strong_interferer_from_one_direction_is_nulled():

@@ -14,7 +14,7 @@ from argand.nn import real_parameters
 from argand.phy.denoising import Cnn, Mlp
 from argand.phy.ep import LearnedEpDetector
 from argand.phy.receiver import Receiver
-from argand.receivers import CODED_ROUNDS, load_receiver
+from argand.receivers import ROUNDS, load_receiver
 from argand_sim.cli.train import train
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.evaluation import needed_snr_db, sweep
@@ -70,7 +70,7 @@ def main() -> None:
     for label, make in makers.items():
         cells = [label]
         for points in sweep(
-            recipe, {str(n): make(n) for n in (0, CODED_ROUNDS)}, SNRS_DB, args.slots
+            recipe, {str(n): make(n) for n in (0, ROUNDS)}, SNRS_DB, args.slots
         ).values():
             needed = needed_snr_db(points)
             near = min(points, key=lambda own: abs(own.snr_db - (needed or SNRS_DB[-1])))

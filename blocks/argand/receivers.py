@@ -18,7 +18,7 @@ from argand.phy.receiver import Receiver
 from argand.phy.search_detection import KBestDetector, MaximumLikelihoodDetector
 from argand.waveform import Waveform
 
-CODED_ROUNDS = 8
+ROUNDS = 8
 
 
 def choose_device(name: str) -> torch.device:
@@ -69,7 +69,7 @@ def load_receiver(
             f"as in ls-lmmse, got {name!r}"
         )
     if rounds is None:
-        rounds = (CODED_ROUNDS if waveform.coded else 1) * whole
+        rounds = ROUNDS * whole
     quick = LinearDetector() if packets_only and rounds and waveform.coded else None
     receiver = Receiver(waveform, estimators[first](), detectors[second](), rounds, quick)
     return placed(receiver.eval(), device)

@@ -46,7 +46,8 @@ def spill_table(lags: np.ndarray, guard_samples: int) -> np.ndarray:
 
     It is little while the echo stays within half a prefix either way, and then rises steeply.
     """
-    return np.minimum((2 * (lags[:, None] - lags) / guard_samples) ** 12, 30).astype(np.float32)
+    apart = 2 * (lags[:, None] - lags) / guard_samples
+    return np.minimum(0.003 * apart**2 + apart**12, 30).astype(np.float32)
 
 
 def best_lag(profile: Tensor, floor: Tensor, spill: Tensor) -> Tensor:

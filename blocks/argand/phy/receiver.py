@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from argand.nn import power
 from argand.phy.decoding import Decoding, UserDecoder
 from argand.phy.detection import Detection
 from argand.phy.fitting import Fit, Fitter
+from argand.phy.noise import whitener
 from argand.phy.transfers import download
 from argand.waveform import Waveform
 from argand.waveform.coding import Checked
@@ -17,6 +19,7 @@ from argand.waveform.coding import Checked
 Allow = Callable[[int], bool]
 """Says whether there is time to take so many frames round again."""
 _Parts = TypeVar("_Parts", bound=tuple[Any, ...])
+_SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
 _STUCK = 0.005  # a round that changes the decoder's doubt by less than this share is the last
 
 
@@ -62,7 +65,7 @@ class Receiver(nn.Module):
     """Estimate, detect and decode; and go round again for frames that have a failed block.
 
     In a further round the decoder's soft bits are priors for the detector and pilots for the
-    estimator. An uncoded frame has only the detector's own to offer, and takes every round.
+    estimator. An uncoded frame has only the detector's own to offer.
 
     Args:
         estimator: see `argand.phy.fitting`.
@@ -90,9 +93,9 @@ class Receiver(nn.Module):
         rounds = torch.zeros(len(y), dtype=torch.int)
         if self.rounds and not self.decoders and allow(len(y)):
             state = self._detect(self.fitter(y), None, ())
-            for _ in range(self.rounds):
-                state, rounds = self._round(state, None), rounds + 1
-            return _reception(download([*state.detection, state.fit.snr_db()]), [], rounds)
+            taken = self._settle(state, allow)
+            *results, rounds = download([*state.detection, state.fit.snr_db(), taken])
+            return _reception(results, [], rounds)
 
         detection, snr_db = self.first_try(y)
         results = download([*detection, snr_db, *(own(detection.llr) for own in self.decoders)])
@@ -119,6 +122,26 @@ class Receiver(nn.Module):
 
     def _check(self, words: list[Tensor]) -> list[Checked]:
         return [own.coding.check(w.numpy()) for own, w in zip(self.decoders, words, strict=True)]
+
+    def _settle(self, state: _State, allow: Allow) -> Tensor:
+        """Update uncoded frames in place. Returns the rounds that each took.
+
+        One round is all that helps, unless it finds other noise on the data than the pilots had.
+        """
+        rounds = torch.zeros(len(state.fit.y), dtype=torch.int, device=state.fit.y.device)
+        frames = torch.arange(len(rounds), device=rounds.device)
+        own = _take(state, frames)
+        for number in range(self.rounds):
+            before, own = own.fit.estimate.noise_cov, self._round(own, None)
+            whiten = whitener(before)
+            change = whiten @ (own.fit.estimate.noise_cov - before) @ whiten.mH
+            going = power(change).sum((1, 2)).sqrt() > (_SETTLED if number else _SURPRISE)
+            _put(state, frames, own)
+            rounds[frames] += 1
+            if number + 1 == self.rounds or not (count := int(going.sum())) or not allow(count):
+                break
+            frames, own = _take((frames, own), going)
+        return rounds
 
     def _mend(self, state: _State, allow: Allow) -> Tensor:
         """Update the failed frames in place, until they decode or are stuck. Returns the rounds."""

@@ -13,7 +13,7 @@ from argand.kernels import compiled
 from argand.nn import bit_cross_entropy
 from argand.phy.networks import Networks
 from argand.phy.receiver import Receiver
-from argand.receivers import CODED_ROUNDS
+from argand.receivers import ROUNDS
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import load_waveform
 from argand_sim.examples import Examples
@@ -47,7 +47,7 @@ class LabelledRecordings:
         self.files = [*link.files, *(path for source in sources for path in source.files)]
         if len({source.antennas for source in sources}) > 1:
             raise ArgandError("the recordings differ in their number of antennas")
-        receiver = Equaliser(self._receiver(networks, CODED_ROUNDS if link.coded else 1))
+        receiver = Equaliser(self._receiver(networks, ROUNDS))
         grids, sent, labelled = [], [], []
         for frames in (own for source in sources for own in synchroniser_for(link).run(source)):
             packets = next(Deframer(link).process(next(receiver.process(frames))))
