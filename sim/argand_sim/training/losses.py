@@ -44,7 +44,7 @@ def bit_signs(x: Tensor, constellations: Sequence[Constellation]) -> Tensor:
 
 
 def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Generator) -> Tensor:
-    """Cross-entropy in bits, with a little likelihood to keep the soft symbols unbiased.
+    """Cross-entropy in bits, and a little more to keep the soft symbols unbiased.
 
     Half of the time, the detector is given priors such as a struggling decoder would give. Its
     soft bits are then scored added to those, or it would be rewarded for repeating them.
@@ -52,7 +52,10 @@ def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Genera
     signs = bit_signs(x, seen.constellations)
     if torch.rand((), generator=rng) < 0.5:
         symbols, error_var, llr = detector(seen)
-        return bit_cross_entropy(llr, signs) + 0.02 * gaussian_nll(symbols, error_var + 1e-3, x)
+        weight = 1 / (1 + error_var.detach())
+        bias = (weight * ((symbols - x) * x.conj()).real).sum() / weight.sum()
+        honesty = 0.02 * gaussian_nll(symbols, error_var + 1e-3, x) + 20 * bias**2
+        return bit_cross_entropy(llr, signs) + honesty
     spread = 3 * torch.rand((len(x), 1, 1, x.shape[-1]), generator=rng) ** 1.5
     spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
     noise = spread * torch.randn(signs.shape, generator=rng)
