@@ -186,6 +186,10 @@ def test_ctrl_c_closes_every_output_whole(tmp_path, stop):
         ("receive AIR -w burst-2x2 --packets no/p.jsonl", "folder no does not exist"),
         ("record AIR -o kept.sigmf-meta", "--force"),
         ("record tcp://127.0.0.1:1 -o r.sigmf-meta", "--antennas"),
+        (
+            "record ipc://nobody --antennas 1 -o kept.sigmf-meta --force --timeout 0.1",
+            "nothing came",
+        ),
         ("record tcp://nonsense --antennas 1 -o r.sigmf-meta", "cannot connect"),
         ("transmit absent.bin -w burst-1x1 -o t.sigmf-meta", "absent.bin"),
         ("simulate -w burst-1x1 -o t.sigmf-meta --channel tdl-z", "tdl-a"),
@@ -210,3 +214,9 @@ def test_a_socket_that_does_not_fit_is_refused(air, tmp_path, words, cause):
             argand("receive", url, *words.split(), "--symbols", tmp_path / "s", check=False), cause
         )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_live_run_does_not_replace_an_earlier_log(tmp_path):
+    (tmp_path / "p.jsonl").write_text("{}\n")
+    words = "receive", "ipc://nobody", *W, "--packets", "p.jsonl"
+    assert_refused(argand(*words, check=False, cwd=tmp_path), "--force")

@@ -13,6 +13,7 @@ from argand.stream import Block, Flowgraph, Samples, Source
 from argand.stream.load import LoadShedder
 from argand.stream.parallel import in_parallel
 from argand.stream.receiving import Deframer, Equaliser, connect_receiver, synchroniser_for
+from argand.stream.runtime import _Inbox
 from argand.waveform import load_waveform
 from support import ANY_PORT, DEADLINE_S, argand, cut, receive, simulate
 
@@ -90,6 +91,25 @@ def test_a_source_that_can_wait_or_is_on_time_loses_nothing(marginal, threads, l
         (p.frame, p.crc_ok) for p in receive(BURST, marginal)
     ]
     assert (load.hurried_frames, load.dropped_frames, load.dropped_samples) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("late", "waits"), [(1.5, False), (2.5, True)])
+def test_a_live_queue_is_bounded_once_its_reader_is_stuck(late, waits):
+    inbox = _Inbox(synchroniser_for(BURST, "cpu", LoadShedder(LIMIT_S)))
+    for _ in range(Block.backlog):
+        inbox.deliver(Samples(None, arrived_s=time.monotonic() - late * LIMIT_S))
+    assert inbox.full() == waits
+
+
+def test_an_exit_inside_a_block_ends_the_run():
+    class Quits(Block):
+        def process(self, item):
+            raise SystemExit(3)
+
+    graph = Flowgraph(Source(range(99)))
+    graph.connect(graph.source, Quits(), Keep())
+    with pytest.raises(SystemExit):
+        graph.run()
 
 
 def test_parallel_work_overlaps_keeps_its_order_and_passes_errors_on():

@@ -62,6 +62,16 @@ def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, monkeypatch):
     assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".png"}
 
 
+def test_a_run_does_not_resume_on_an_edited_recipe(tmp_path, monkeypatch):
+    output, data = tmp_path / "w.safetensors", [str(write_recipe(tmp_path, UPLINK))]
+    monkeypatch.setattr(Trainer, "_step", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(output, data)
+    write_recipe(tmp_path, UPLINK, snr_db=3)
+    with pytest.raises(ArgandError, match="other settings: data_recipe"):
+        train(output, data, resume=True)
+
+
 def test_both_networks_learn_from_a_data_set(tmp_path, capsys):
     dataset(write_recipe(tmp_path, UPLINK, "frames = 40", snr_db=[5, 15]))
     train(tmp_path / "w.safetensors", [str(tmp_path / "recipe")], steps=45, learning_rate=0.01)

@@ -114,6 +114,9 @@ def needed_snr_db(points: list[Point], metric: str = "bler", target: float = 0.1
     above = [n for n, value in enumerate(values) if value > target]
     if not above or above[-1] + 1 == len(points):
         return None
-    pair = slice(above[-1], above[-1] + 2)
-    logs = -np.log(np.maximum(values[pair], target / 100))
-    return float(np.interp(-np.log(target), logs, [point.snr_db for point in points[pair]]))
+    before, after = points[above[-1]], points[above[-1] + 1]
+    # No error at all shows only that the rate is below its upper limit.
+    rates = values[above[-1]], after.rates[metric].value or after.rates[metric].high
+    if rates[1] >= target:
+        return after.snr_db
+    return float(np.interp(-np.log(target), -np.log(rates), [before.snr_db, after.snr_db]))

@@ -15,7 +15,7 @@ def table(curves: Curves) -> str:
     lines = []
     for name, points in curves.items():
         needed = needed_snr_db(points)
-        lines.append(name if needed is None else f"{name}: 10% block errors at {needed:.2f} dB")
+        lines.append(name if needed is None else f"{name}: 10% block errors near {needed:.1f} dB")
         lines.append(
             f"{'SNR dB':>7}{''.join(f'{own.upper():>27}' for own in METRICS)}{'CPU ms':>8}"
         )

@@ -103,7 +103,12 @@ def receive(
     if payloads:
         packet_sinks.append(PayloadSink(None if payloads == "-" else Path(payloads)))
     written = [path for sink in symbol_sinks + packet_sinks for path in sink.files]
-    check_outputs(written, [*air.files, *link.files, Path(receiver), *filter(None, [code])], force)
+    check_outputs(
+        written,
+        [*air.files, *link.files, Path(receiver), *filter(None, [code])],
+        force,
+        air.source.live,
+    )
 
     # Everything that can be wrong has been checked before these imports, which take seconds.
     from argand.cli.tuning import tune_process

@@ -6,10 +6,12 @@ from pathlib import Path
 from argand.errors import ArgandError
 
 
-def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], force: bool) -> None:
+def check_outputs(
+    outputs: Iterable[Path], inputs: Iterable[Path], force: bool, live: bool = False
+) -> None:
     """Refuse, before anything is written, outputs that cannot be made or would replace data.
 
-    A packet log is remade by running again, so one may be replaced without `force`.
+    Running again remakes a packet log, so one may be replaced without `force`, unless `live`.
     """
     sources = [path for path in inputs if path.exists()]
     seen: set[Path] = set()
@@ -24,7 +26,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], force: bool) 
         if path.is_file():
             if any(path.samefile(source) for source in sources):
                 raise ArgandError(f"{path} is an input, and cannot be an output too")
-            if not force and path.suffix != ".jsonl":
+            if not force and (path.suffix != ".jsonl" or (live and path.stat().st_size)):
                 raise ArgandError(f"{path} exists; choose another name, or replace it with --force")
 
 

@@ -73,14 +73,15 @@ class ZmqSource(Source):
 
     def _runs(self, socket: zmq.Socket[bytes]) -> Iterator[Samples | None]:
         """Each message's samples, and None whenever the socket runs dry."""
-        first_key, woke = None, 0.0
+        first_key, woke, heard = None, 0.0, time.monotonic()
         while True:
             if self._kind == zmq.REQ:
                 socket.send(struct.pack("<I", _RUN_SAMPLES))
-            waiting_since = time.monotonic()
             while not int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
                 yield None
-                if self.timeout_s is not None and time.monotonic() - waiting_since > self.timeout_s:
+                if self.timeout_s is not None and time.monotonic() - heard > self.timeout_s:
+                    if first_key is None:
+                        raise ArgandError(f"nothing came from {self.url} in {self.timeout_s:g} s")
                     return
                 # Waking for each message would cost more than decoding it.
                 time.sleep(max(0, woke + self._gather_s - time.monotonic()))
@@ -89,7 +90,7 @@ class ZmqSource(Source):
             frames = [socket.recv(copy=False)]
             while frames[-1].more:
                 frames.append(socket.recv(copy=False))
-            keys, message = [own.bytes for own in frames[:-1]], frames[-1].bytes
+            keys, message = [own.bytes for own in frames[:-1]], frames[-1]
             if self._key and keys != [self._key]:  # ZeroMQ itself matches only a prefix
                 continue
             first_key = keys if first_key is None else first_key
@@ -97,7 +98,8 @@ class ZmqSource(Source):
                 raise ArgandError(f"{self.url} carries several keys; choose one with --key")
             if len(message) > MAX_MESSAGE_BYTES:
                 raise ArgandError(f"a message of {len(message)} bytes is over the limit of 64 MiB")
-            yield from self._decoder.decode(message)
+            yield from self._decoder.decode(message.bytes)
+            heard = time.monotonic()
 
 
 def _joined(runs: Iterator[Samples | None]) -> Iterator[Samples | None]:

@@ -22,6 +22,7 @@ from argand.phy.ldpc import LdpcDecoder
 from argand.phy.ofdm import Demodulator
 from argand.phy.receiver import FirstTry
 from argand.phy.search import FrameSearch
+from argand.phy.search_detection import SearchDetector
 
 _Stage = TypeVar("_Stage", bound=nn.Module)
 _PLAIN: dict[type, Any] = {
@@ -49,7 +50,7 @@ def placed(stage: _Stage, device: torch.device | str) -> _Stage:
     if kind == "cuda":
         if find_spec("numba_cuda"):
             stage = _replace(stage, cuda_twin)
-        stage = _replace(stage, lambda own: GraphedFirstTry(own) if type(own) is FirstTry else own)
+        stage = _replace(stage, _graphed)
     return stage.to(device)
 
 
@@ -71,6 +72,12 @@ def _cpu_twin(stage: Any) -> Any:
     if type(stage) is FirstTry and isinstance(stage.detector, CompiledDetector):
         return CompiledFirstTry(stage, stage.detector) if CompiledFirstTry.fits(stage) else stage
     return _detector(stage, CompiledDetector)
+
+
+def _graphed(stage: Any) -> Any:
+    """The search detectors are references, which copy tables up as they go."""
+    fit = type(stage) is FirstTry and not isinstance(stage.detector, SearchDetector)
+    return GraphedFirstTry(stage) if fit else stage
 
 
 def cuda_twin(stage: Any) -> Any:

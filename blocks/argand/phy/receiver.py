@@ -19,6 +19,7 @@ from argand.waveform.coding import Checked
 Allow = Callable[[int], bool]
 """Says whether there is time to take so many frames round again."""
 _Parts = TypeVar("_Parts", bound=tuple[Any, ...])
+_LARGEST_BATCH = 2**20  # values in the grids that a synchroniser gives at once
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
 _STUCK = 0.005  # a round that changes the decoder's doubt by less than this share is the last
 
@@ -118,7 +119,12 @@ class Receiver(nn.Module):
         """Run every stage, so that kernels compile now rather than while a live source waits."""
         silence = self.fitter.known.new_zeros(1, antennas, *self.fitter.known.shape[1:])
         self(silence)
-        self(silence, lambda frames: False)
+        frames = 1
+        while frames == 1 or (silence.is_cuda and frames * silence.numel() <= _LARGEST_BATCH):
+            self(
+                silence.repeat(frames, 1, 1, 1), lambda frames: False
+            )  # a GPU has a graph for each
+            frames *= 2
 
     def _check(self, words: list[Tensor]) -> list[Checked]:
         return [own.coding.check(w.numpy()) for own, w in zip(self.decoders, words, strict=True)]

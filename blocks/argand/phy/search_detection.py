@@ -35,7 +35,7 @@ def _bit_llrs(log_p: Tensor, constellation: Constellation, exact: bool) -> Tenso
     return (sides.logsumexp(-1) if exact else sides.amax(-1)).diff()[..., 0]
 
 
-class _SearchDetector(nn.Module):
+class SearchDetector(nn.Module):
     exact: bool
 
     def effort(self, axes: list[Constellation]) -> int:
@@ -75,7 +75,7 @@ class _SearchDetector(nn.Module):
         )
 
 
-class MaximumLikelihoodDetector(_SearchDetector):
+class MaximumLikelihoodDetector(SearchDetector):
     """Exact soft bits, summed over every hypothesis; at most MAX_HYPOTHESES of them."""
 
     exact = True
@@ -104,7 +104,7 @@ class MaximumLikelihoodDetector(_SearchDetector):
         return best, marginals
 
 
-class KBestDetector(_SearchDetector):
+class KBestDetector(SearchDetector):
     """A breadth-first tree search that keeps the k best branches, with max-log soft bits."""
 
     exact = False

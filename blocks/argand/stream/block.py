@@ -1,5 +1,6 @@
 """The two interfaces of a flowgraph. Neither knows of threads, so tests can call them directly."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,13 @@ class Block:
     Attributes:
         files: what the block will write on disk.
         backlog: how many items may wait for it, before their writer must wait too.
-        sheds: it drops live items that are late, so their writer need never wait.
+        max_delay_s: if it drops live items that are later than this, their writer need not wait.
         inline: it is quick and holds nothing back, so it runs in its writer's thread.
     """
 
     files: Sequence[Path] = ()
     backlog = 4
-    sheds = False
+    max_delay_s = math.inf
     inline = False
 
     def process(self, item: Any) -> Iterable[Any]:
@@ -54,7 +55,7 @@ class Block:
         """Called from another thread: give up any wait for the outside world."""
 
     def close(self, failed: bool = False) -> None:
-        """Release files and sockets. `failed` says that the run ended in an error."""
+        """Release files and sockets. `failed` says that the run ended in an error, or got nothing."""
 
     def run(self, items: Iterable[Any]) -> Iterator[Any]:
         """Pass a whole input through this block alone, in the calling thread."""

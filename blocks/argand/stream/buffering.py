@@ -28,7 +28,7 @@ class Synchroniser(Block):
     """
 
     def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
-        self.load, self.sheds = load, load.active
+        self.load, self.max_delay_s = load, load.max_delay_s
         self.waveform, self.layout, self.device = waveform, waveform.layout, torch.device(device)
         self.begin = self.end = self._examined = 0
         self._held: deque[Tensor] = deque()

@@ -1,6 +1,5 @@
 """What a receiver gives up when a live source outruns it: further rounds first, and then frames."""
 
-import math
 import threading
 import time
 
@@ -17,7 +16,7 @@ class LoadShedder:
     """
 
     def __init__(self, max_delay_s: float = MAX_DELAY_S) -> None:
-        self.max_delay_s, self.active = max_delay_s, math.isfinite(max_delay_s)
+        self.max_delay_s = max_delay_s
         self.hurried_frames = self.dropped_frames = self.dropped_samples = 0
         self._catching_up, self._lock = False, threading.Lock()
 

@@ -29,7 +29,7 @@ class _Scatter(Block):
 
 class _Gather(Block):
     def __init__(self, block: Block, threads: int) -> None:
-        self.backlog, self.sheds = threads, block.sheds
+        self.backlog, self.max_delay_s = threads, block.max_delay_s
 
     def process(self, item: _Job) -> list[Any]:
         return item.results.result()

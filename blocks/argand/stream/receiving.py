@@ -33,7 +33,7 @@ class Equaliser(Block):
 
     def __init__(self, receiver: Receiver, load: LoadShedder | None = None) -> None:
         self.receiver, self.load = receiver, load or LoadShedder()
-        self.sheds = self.load.active
+        self.max_delay_s = self.load.max_delay_s
 
     def join(self, first: Frames, second: Frames) -> Frames | None:
         """A live stream's small batches grow when it falls behind, which is how it catches up."""

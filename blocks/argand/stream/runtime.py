@@ -1,5 +1,6 @@
 """Runs blocks in threads of their own, joined by bounded queues."""
 
+import math
 import queue
 import threading
 import time
@@ -10,7 +11,6 @@ from argand.errors import ArgandError
 from argand.stream.block import Block, Source
 
 LATENCY_S = 0.003
-_LIVE_BACKLOG = 4096  # a last resort, as lateness empties such a queue long before
 _END = object()
 
 
@@ -22,8 +22,13 @@ class _Inbox(queue.Queue[Any]):
         self._block = block
 
     def deliver(self, item: Any) -> None:
-        live = self._block.sheds and getattr(item, "arrived_s", None) is not None
-        self.maxsize = _LIVE_BACKLOG if live else self._block.backlog
+        with self.mutex:
+            arrived_s = getattr(self.queue[0], "arrived_s", None) if self.queue else None
+        oldest_s = arrived_s[-1] if isinstance(arrived_s, list) else arrived_s
+        # Unbounded while lateness keeps it short. Much older items mean that the block is stuck.
+        limit_s = 2 * self._block.max_delay_s
+        free = oldest_s is not None and time.monotonic() - oldest_s < limit_s < math.inf
+        self.maxsize = 0 if free else self._block.backlog
         self.put(item)
 
     def take(self, timeout_s: float | None) -> Any:
@@ -48,6 +53,7 @@ class Flowgraph:
         self._feeds: dict[Block, Source | Block] = {}
         self._inboxes: dict[Block, _Inbox] = {}
         self._errors: list[BaseException] = []
+        self._silent = source.live  # and has given nothing yet
 
     def connect(self, first: Source | Block, *rest: Block) -> None:
         """Join a chain of blocks to the source, or to a block that is already joined."""
@@ -71,6 +77,7 @@ class Flowgraph:
                 if self._errors:
                     break
                 if item is not None:
+                    self._silent = False
                     self._send(self.source, [item])
         except BaseException as error:
             self._fail(error)
@@ -128,7 +135,7 @@ class Flowgraph:
                 if self.source.live and deadline is None and type(block).flush is not Block.flush:
                     deadline = flushed + self.latency_s / 2  # a source may gather for as long
                 self._send(block, block.finish() if item is _END else block.process(item))
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
             while item is not _END:  # the feed must not be left waiting on a full queue
                 item = inbox.get()
@@ -137,6 +144,6 @@ class Flowgraph:
     def _end(self, block: Block) -> None:
         self._send(block, [_END])
         try:
-            block.close(failed=any(isinstance(error, Exception) for error in self._errors))
-        except Exception as error:
+            block.close(self._silent or any(isinstance(own, Exception) for own in self._errors))
+        except BaseException as error:
             self._fail(error)

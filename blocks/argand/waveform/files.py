@@ -55,8 +55,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ArgandError(f"{path} is over 1 MiB, too large for a file of settings")
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ArgandError(f"{path} is not TOML in UTF-8: {error}") from None
+    except UnicodeDecodeError:
+        raise ArgandError(f"{path} is not UTF-8 text; save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ArgandError(f"{path} is not TOML: {error}") from None
 
 
 def check_keys(table: dict[str, Any], known: Collection[str]) -> None:
@@ -70,7 +72,9 @@ def check_keys(table: dict[str, Any], known: Collection[str]) -> None:
 def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> Waveform:
     if (version := table.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ArgandError(f"version is {version!r}, but this Argand reads {FORMAT_VERSION}")
-    check_choice("kind", kind := str(table.pop("kind", "none")), _KINDS)
+    if "kind" not in table:
+        raise ArgandError(f"the key kind is missing; a waveform's is one of {', '.join(_KINDS)}")
+    check_choice("kind", kind := str(table.pop("kind")), _KINDS)
     parameters = inspect.signature(_KINDS[kind]).parameters
     if sample_rate_hz and parameters["sample_rate_hz"].default is None:
         table.setdefault("sample_rate_hz", sample_rate_hz)

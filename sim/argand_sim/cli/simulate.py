@@ -15,7 +15,7 @@ def simulate(
     output: options.Destination,
     frames: Annotated[
         int | None,
-        Option(min=1, help="How many to send. [default: 100 to a file, endless to a URL]"),
+        Option(min=1, help="The most to send. [default: 100 to a file, endless to a URL]"),
     ] = None,
     message: Annotated[
         str | None, Option(help="Text for every frame. [default: random bytes]")

@@ -113,13 +113,13 @@ def train(
             raise ArgandError("--width is the estimator's; give --estimator too")
         for part in {"estimator", "detector"} - set(plan.parts):
             setattr(networks, part, getattr(load_weights(), part))
-    material, recordings, about = open_material(plan.data, waveform, networks.to(place), place)
+    material, recordings = open_material(plan.data, waveform, networks.to(place), place)
     before = recordings and recordings.score(networks)
     trainer = Trainer(networks, material, plan)
     if resume:
         trainer.resume(checkpoint)
     _run(trainer, checkpoint, picture)
-    save_weights(networks, output, plan._asdict() | about)
+    save_weights(networks, output, {**plan._asdict(), **material.about})
     checkpoint.unlink(missing_ok=True)
     if recordings and before:
         _compare(before, recordings.score(networks))

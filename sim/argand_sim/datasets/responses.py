@@ -84,7 +84,7 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
             from sionna.phy.channel import gen_single_sector_topology, tr38901
         except ImportError:
             raise ArgandError(
-                f"the channel {self.model} needs Sionna; install Argand with its sionna extra"
+                f'{self.model} needs Sionna; in Argand\'s folder, run pip install ".[sionna]"'
             ) from None
         layout, carrier_hz = waveform.layout, waveform.carrier_frequency_hz or _CARRIER_HZ
 

@@ -81,8 +81,9 @@ class Trainer:
         tensors, about = read_tensors(path)
         if about.get(_VERSION_KEY) != _VERSION:
             raise ArgandError(f"{path} is not a checkpoint that this Argand reads")
-        if about["run"] != self._identity():
-            raise ArgandError(f"{path} is from a run with other settings: {about['run']}")
+        then, now = json.loads(about["run"]), json.loads(self._identity())
+        if changed := [key for key in now if then.get(key) != now[key]]:
+            raise ArgandError(f"{path} is from a run with other settings: {', '.join(changed)}")
         weights, adam = {}, self.optimiser.state_dict()
         for key, value in tensors.items():
             kind, name = key.split(".", 1)
@@ -96,7 +97,9 @@ class Trainer:
         self.history = [Report(*report) for report in json.loads(about["history"])]
 
     def _identity(self) -> str:
-        return json.dumps(msgspec.structs.asdict(self.networks.design) | self.plan._asdict())
+        return json.dumps(
+            msgspec.structs.asdict(self.networks.design) | self.plan._asdict() | self.material.about
+        )
 
     def _loss(self, part: str, number: int, held_out: bool) -> Tensor:
         entropy = [self.plan.seed, number, held_out, part == "detector"]

@@ -1,7 +1,7 @@
 """What training draws its batches from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Generator, Tensor
@@ -21,7 +21,13 @@ _DETECTOR_SYMBOLS = 2048
 
 
 class Material(ABC):
-    """Each loss is on a batch that depends on the generator alone, which makes resuming exact."""
+    """Each loss is on a batch that depends on the generator alone, which makes resuming exact.
+
+    Attributes:
+        about: what weights files and checkpoints should say of the data.
+    """
+
+    about: Mapping[str, object] = {}
 
     @abstractmethod
     def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor: ...
@@ -34,9 +40,14 @@ class FrameMaterial(Material):
     """Frames of one waveform. The detector learns behind the estimator, errors and all."""
 
     def __init__(
-        self, networks: Networks, device: torch.device, waveform: Waveform, draw: Draw
+        self,
+        networks: Networks,
+        device: torch.device,
+        waveform: Waveform,
+        draw: Draw,
+        about: Mapping[str, object],
     ) -> None:
-        self.networks, self.device, self.draw = networks, device, draw
+        self.networks, self.device, self.draw, self.about = networks, device, draw, about
         self.fitter = Fitter(waveform, networks.estimator_for(waveform.layout)).to(device)
         self.frames = min(16, max(2, _BATCH_ELEMENTS // waveform.layout.data_elements))
 

@@ -15,15 +15,15 @@ from argand_sim.training.wide import WideMaterial
 
 def open_material(
     names: list[str], waveform: str | None, networks: Networks, device: torch.device
-) -> tuple[Material, LabelledRecordings | None, dict[str, object]]:
-    """The material, the recordings behind it if any, and what a weights file should say of it."""
+) -> tuple[Material, LabelledRecordings | None]:
+    """The material, and the recordings behind it if any."""
     if waveform:
         if not names:
             raise ArgandError("--waveform goes with recordings to fine-tune on, and none is named")
         air = LabelledRecordings(names, waveform, networks)
-        return FrameMaterial(networks, device, air.waveform, air.pick), air, {"waveform": waveform}
+        return FrameMaterial(networks, device, air.waveform, air.pick, {"waveform": waveform}), air
     if not names:
-        return WideMaterial(networks, device), None, {}
+        return WideMaterial(networks, device), None
     path = Path(names[0])
     if not path.exists():
         raise ArgandError(f"{path} does not exist")
@@ -32,5 +32,5 @@ def open_material(
             "give one data set's folder, one .toml recipe, or recordings and --waveform"
         )
     source = DataSet(path) if path.is_dir() else Recipe(path)
-    material = FrameMaterial(networks, device, source.waveform, source.pick)
-    return material, None, {"data_recipe": source.table}
+    about = {"data_recipe": source.table}
+    return FrameMaterial(networks, device, source.waveform, source.pick, about), None

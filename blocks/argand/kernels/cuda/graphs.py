@@ -45,7 +45,11 @@ class GraphedFirstTry(nn.Module):
         expected, _ = self.stage(y)  # this also compiles and plans, which a capture must not
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            # The outer context puts the stream back, which a failed capture does not.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, capture_error_mode="thread_local"),
+            ):
                 detection, snr_db = self.stage(y)
             graph.replay()
             torch.testing.assert_close(detection.llr, expected.llr, rtol=1e-2, atol=1e-2)
