@@ -55,7 +55,7 @@ class Block:
         """Called from another thread: give up any wait for the outside world."""
 
     def close(self, failed: bool = False) -> None:
-        """Release files and sockets. `failed` says that the run ended in an error, or got nothing."""
+        """Release files and sockets. `failed` says that the run had an error, or got nothing."""
 
     def run(self, items: Iterable[Any]) -> Iterator[Any]:
         """Pass a whole input through this block alone, in the calling thread."""

@@ -97,9 +97,8 @@ class Trainer:
         self.history = [Report(*report) for report in json.loads(about["history"])]
 
     def _identity(self) -> str:
-        return json.dumps(
-            msgspec.structs.asdict(self.networks.design) | self.plan._asdict() | self.material.about
-        )
+        design = msgspec.structs.asdict(self.networks.design)
+        return json.dumps({**design, **self.plan._asdict(), **self.material.about})
 
     def _loss(self, part: str, number: int, held_out: bool) -> Tensor:
         entropy = [self.plan.seed, number, held_out, part == "detector"]
