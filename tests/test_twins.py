@@ -16,6 +16,7 @@ from argand.phy.fitting import Fitter
 from argand.phy.ofdm import Demodulator
 from argand.phy.receiver import FirstTry
 from argand.phy.search import FrameSearch
+from argand.phy.slots import PilotEvidence
 from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.datasets.responses import synchronised
@@ -124,6 +125,15 @@ def test_the_search_matches_its_twin(name, snr_db):
     for own, more in ((samples, 0), (shifted, 3)):
         best = max(twin(own), key=lambda hit: hit.score)
         assert best.cfo_subcarriers == pytest.approx(more - 2.4, abs=0.1)
+
+
+def test_the_pilots_evidence_matches_its_twin(rng):
+    stage, grids = (
+        PilotEvidence(np.arange(3, 90, 2), 4),
+        torch.randn(3, 2, 5, 20, dtype=torch.cfloat, generator=rng),
+    )
+    grids[1], grids[2] = grids[1] + 1, 0
+    torch.testing.assert_close(compiled(stage)(grids), stage(grids), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

@@ -17,7 +17,7 @@ from argand.io.sigmf_files import DAMAGE, DATA, Entry, find_metadata
 from argand.stream import Samples, Source
 from argand.waveform.layout import MAX_ANTENNAS
 
-_RUN_SAMPLES = 2**16
+_RUN_SAMPLES = 2**17
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 

@@ -14,6 +14,7 @@ from argand.kernels.ep import pack_weights
 from argand.kernels.first_try import CompiledFirstTry
 from argand.kernels.ofdm import CompiledDemodulator
 from argand.kernels.search import CompiledSearch
+from argand.kernels.slots import CompiledEvidence
 from argand.kernels.twins import CompiledDecoder, CompiledDetector
 from argand.phy.decoding import Collector
 from argand.phy.detection import LinearDetector
@@ -23,6 +24,7 @@ from argand.phy.ofdm import Demodulator
 from argand.phy.receiver import FirstTry
 from argand.phy.search import FrameSearch
 from argand.phy.search_detection import SearchDetector
+from argand.phy.slots import PilotEvidence
 
 _Stage = TypeVar("_Stage", bound=nn.Module)
 _PLAIN: dict[type, Any] = {
@@ -30,6 +32,7 @@ _PLAIN: dict[type, Any] = {
     Demodulator: CompiledDemodulator,
     FrameSearch: CompiledSearch,
     LdpcDecoder: CompiledDecoder,
+    PilotEvidence: CompiledEvidence,
 }
 
 

@@ -21,7 +21,7 @@ from argand.kernels.vectors import (
 )
 from argand.phy.ofdm import Demodulator
 
-_CACHED_VALUES = 2**17  # transformed at a time
+_CACHED_VALUES = 2**16  # transformed at a time
 
 
 @kernel

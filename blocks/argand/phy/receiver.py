@@ -19,7 +19,7 @@ from argand.waveform.coding import Checked
 Allow = Callable[[int], bool]
 """Says whether there is time to take so many frames round again."""
 _Parts = TypeVar("_Parts", bound=tuple[Any, ...])
-_LARGEST_BATCH = 2**20  # values in the grids that a synchroniser gives at once
+_LARGEST_BATCH = 2**21  # values in the grids that a synchroniser gives at once
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
 _STUCK = 0.005  # a round that changes the decoder's doubt by less than this share is the last
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from argand.nn import power
 from argand.phy.ofdm import Demodulator, best_lag, spill_table, spin
@@ -46,6 +46,22 @@ class Measurement(NamedTuple):
     prefix: Tensor
 
 
+class PilotEvidence(Tables):
+    """How well the elements at flat indices `firsts` agree with those `step` bins on: [slot]."""
+
+    firsts: Tensor
+
+    def __init__(self, firsts: np.ndarray, step: int) -> None:
+        super().__init__()
+        self.step = step
+        self.keep(firsts=firsts)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        first, second = (grid.flatten(2)[..., self.firsts + n] for n in (0, self.step))
+        products = (second * first.conj()).sum(1).to(torch.cdouble)
+        return (2 * power(products.sum(1)) / (power(products).sum(1) + 1e-300)).sqrt()
+
+
 class SlotSearch(Tables):
     """
     Attributes:
@@ -56,7 +72,6 @@ class SlotSearch(Tables):
     lags: Tensor
     untwist: Tensor
     rows: Tensor
-    paired: Tensor
     tried_pairs: Tensor
     references: Tensor
     shifts: Tensor
@@ -77,6 +92,7 @@ class SlotSearch(Tables):
         )
         row, position = np.nonzero(known[..., : -self.step].any(0))
         self.pairs = row.size
+        self.evidence: nn.Module = PilotEvidence(rows[row] * known.shape[-1] + position, self.step)
         tried = np.unique(np.linspace(0, row.size - 1, _MAX_PAIRS).astype(int))
         turns = schedule.turns[:, rows]
         references = turns[:, row, position] * turns[:, row, position + self.step].conj()
@@ -94,7 +110,6 @@ class SlotSearch(Tables):
             lags=lags,
             untwist=schedule.turns.conj(),
             rows=rows,
-            paired=known[..., : -self.step].any(0).astype(complex),
             tried_pairs=np.stack([row, layout.subcarriers[position]])[:, tried],
             references=references[:, tried].T,
             shifts=np.arange(-most, most + 1),
@@ -113,9 +128,7 @@ class SlotSearch(Tables):
         if samples.shape[1] <= size:
             return None
         products = (samples[:, size:] * samples[:, :-size].conj()).sum(0).to(torch.cdouble)
-        folded = (
-            torch.nn.functional.pad(products, (0, -len(products) % period)).view(-1, period).sum(0)
-        )
+        folded = nn.functional.pad(products, (0, -len(products) % period)).view(-1, period).sum(0)
         running = (folded - folded.mean()).repeat(3).cumsum(0)  # a tone or DC is in the mean
         boxes = running[guard:] - running[:-guard]
         likeness = sum(
@@ -139,7 +152,7 @@ class SlotSearch(Tables):
         starts = origins[:, None] + origins.new_tensor(
             [self.schedule.start(n) for n in range(count)]
         )
-        padded = torch.nn.functional.pad(samples, (self.period, 3 * self.period)).unfold(1, size, 1)
+        padded = nn.functional.pad(samples, (self.period, 3 * self.period)).unfold(1, size, 1)
         turn = spin(-fraction / size * torch.arange(size, device=samples.device))
 
         def spectra(firsts: Tensor) -> Tensor:
@@ -178,13 +191,8 @@ class SlotSearch(Tables):
         """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle."""
         offset = torch.full((len(starts),), cfo, dtype=torch.double, device=starts.device)
         grid, offset = self.demodulator.transform(samples, starts, offset, self.untwist[numbers])
-        pilots = grid.index_select(2, self.rows).to(torch.cdouble)
-        products = torch.linalg.vecdot(pilots[..., : -self.step], pilots[..., self.step :], dim=1)
-        products = (products * self.paired).flatten(1)
-        chance = torch.linalg.vector_norm(torch.view_as_real(products), dim=(1, 2))
-        evidence = 2**0.5 * products.sum(1).abs() / (chance + 1e-150)
         prefix = self.demodulator.prefix_correlation(samples, starts)
-        return Measurement(grid, offset, evidence, prefix)
+        return Measurement(grid, offset, self.evidence(grid), prefix)
 
     def profile(self, grid: Tensor) -> Tensor:
         """[slot, lag]: the power at each of `lags`, adding up to one."""

@@ -15,7 +15,7 @@ from argand.stream.items import Frames, Samples
 from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
-_BATCH_VALUES = 2**19  # samples times antennas
+_BATCH_VALUES = 2**20  # samples times antennas
 
 
 class Synchroniser(Block):
@@ -25,7 +25,11 @@ class Synchroniser(Block):
 
     Attributes:
         begin, end: the samples that are held. Indices count from the stream's start.
+        hurried: somebody waits for what `find` can settle, so it should not wait for a full batch.
     """
+
+    backlog = 2
+    hurried = False
 
     def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
         self.load, self.max_delay_s = load, load.max_delay_s
@@ -58,11 +62,12 @@ class Synchroniser(Block):
             self._held.append(self._take_in(item.values[first : first + batch]))
             self.end += len(self._held[-1])
             if self.end - self._examined >= batch:
-                yield from self.flush()
+                self._examined, self.hurried = self.end, False
+                yield from self.find(final=False)
 
     def flush(self) -> Iterator[Frames]:
-        if self.end > self._examined:
-            self._examined = self.end
+        if self._antennas:
+            self._examined, self.hurried = self.end, True
             yield from self.find(final=False)
 
     def finish(self) -> Iterator[Frames]:

@@ -31,6 +31,8 @@ def synchroniser_for(
 class Equaliser(Block):
     """Runs a `Receiver`: channel estimation, detection and decoding. Threads may share one."""
 
+    backlog = 2
+
     def __init__(self, receiver: Receiver, load: LoadShedder | None = None) -> None:
         self.receiver, self.load = receiver, load or LoadShedder()
         self.max_delay_s = self.load.max_delay_s

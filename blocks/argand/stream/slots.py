@@ -10,6 +10,7 @@ import cmath
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,8 @@ _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
 
 
 class _Slot(NamedTuple):
-    grid: Tensor
+    grids: Tensor  # those measured with it
+    row: int
     start: int
     cfo: float
     number: int
@@ -94,10 +96,12 @@ class SlotSynchroniser(Synchroniser):
                 self._look_again(self.end)
             else:
                 break
-        if self._ready:
-            grids, starts, cfos, numbers, _ = zip(*self._ready, strict=True)
-            self._ready, cfo_hz = [], [own * self.waveform.spacing_hz for own in cfos]
-            yield Frames(torch.stack(grids), [*starts], cfo_hz, [*numbers], self.arrivals(starts))
+        ready, self._ready = self._ready, []
+        for _, together in groupby(ready, lambda slot: id(slot.grids)):
+            (grids, *_), rows, starts, cfos, numbers, _ = zip(*together, strict=True)
+            grid = grids if len(rows) == len(grids) else grids[list(rows)]
+            cfo_hz = [own * self.waveform.spacing_hz for own in cfos]
+            yield Frames(grid, [*starts], cfo_hz, [*numbers], self.arrivals(starts))
         # A new lock goes back three windows at most, and never over slots that are out.
         reached = min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
         self.release(max(reached - 3 * self._window, self._delivered - self.layout.fft_size))
@@ -126,7 +130,7 @@ class SlotSynchroniser(Synchroniser):
         """Take the next slots of the group. Returns whether there were any."""
         missing = _GROUP_SLOTS - sum(len(part.grid) for part in self._group)
         starts = self._starts(lock, missing, self.end + final * self.layout.guard_samples // 2)
-        if not starts:
+        if not starts or (len(starts) < missing and not final and not self.hurried):
             return False
         measured = self._measure(lock, starts)
         self._group.append(measured)
@@ -135,17 +139,14 @@ class SlotSynchroniser(Synchroniser):
             measured.evidence.tolist(),
             measured.prefix.abs().tolist(),
         )
-        for grid, start, cfo, evidence, likeness in zip(
-            measured.grid, starts, *columns, strict=True
-        ):
+        for row, (start, cfo, evidence, likeness) in enumerate(zip(starts, *columns, strict=True)):
             # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
             expected = min(max(0.7 * lock.evidence, 1), 7)
             log_odds = math.log(special.i0e(expected * evidence)) + expected * (
                 evidence - expected / 2
             )
-            self._doubtful.append(
-                _Slot(grid, start, cfo, lock.next_slot % len(self._schedule.starts), log_odds)
-            )
+            number = lock.next_slot % len(self._schedule.starts)
+            self._doubtful.append(_Slot(measured.grid, row, start, cfo, number, log_odds))
             lock.next_slot += 1
             # Pilots outlast a jump in timing that ruins the data, but the prefixes do not.
             recent = sum(slot.log_odds for slot in self._doubtful[-4:])
