@@ -114,7 +114,14 @@ class _StreamEstimator(Tables):
         )
 
     def forward(self, y: Tensor) -> Tensor:
-        return self.in_time @ (y.flatten(2)[..., self.index] * self.weight).sum(-1)
+        # Linear interpolation is poor on a phase ramp, so the stream's mean delay is taken out.
+        rough = self._at_pilot_times(y)
+        slope = (rough[..., 1:] * rough[..., :-1].conj()).sum((1, 2, 3), keepdim=True).angle()
+        ramp = torch.exp(1j * slope * torch.arange(y.shape[-1], device=y.device))
+        return self.in_time @ (self._at_pilot_times(y * ramp.conj()) * ramp)
+
+    def _at_pilot_times(self, y: Tensor) -> Tensor:
+        return (y.flatten(2)[..., self.index] * self.weight).sum(-1)
 
 
 class LeastSquaresEstimator(nn.Module):
