@@ -59,8 +59,15 @@ def lmmse(
     # Eliminate below each pivot of H^H H + noise, noting the steps: they make up L^-1 of L D L^H.
     steps: list[list[Complex]] = [[] for _ in range(streams)]
     pivots: list[Lanes] = []
+    for k, row in enumerate(lower):
+        row[k] = Complex(row[k].re + noise, row[k].im)
     for k in range(streams):
-        pivots.append(1 / (lower[k][k].re.at_least(0) + noise))
+        if k % 2 == 0:
+            pivots.append(1 / (top := lower[k][k].re.at_least(noise)))
+        if k % 2 == 0 and k + 1 < streams:  # the next pivot too, so that the divisions overlap
+            side, bottom = lower[k + 1][k], lower[k + 1][k + 1].re
+            area = top * bottom - side.re * side.re - side.im * side.im
+            pivots.append(top / area.at_least(top * noise))
         for i in range(k + 1, streams):
             factor = lower[i][k].scaled(-pivots[k])
             for j in range(k + 1, i + 1):
