@@ -118,7 +118,7 @@ def test_kernels_match_their_twins(name, antennas, bits, prior, rng):
         seen, x = problem(rng, antennas, bits, 14, count)
         y, h, noise_var, own, given = with_prior(seen, x, rng) if prior else seen
         h[..., count // 2] = 0  # a dead subcarrier
-        y, h = torch.cat([y, 2 * y]), torch.cat([h, h.conj()])
+        y, h = torch.cat([y, 2 * y.conj()]), torch.cat([h, 2 * h.conj()])
         noise_var = torch.cat([noise_var, 3 * noise_var])
         given = torch.cat([given, -given]).double() if prior else None
         expected = reference(Observation(y.cdouble(), h.cdouble(), noise_var.double(), own, given))

@@ -1,11 +1,13 @@
 """Small dense linear algebra for the other kernels."""
 
-import numba
+from functools import partial
+
 import numpy as np
 from numba import float32, intp
 
 from argand.kernels.lanes import WIDTH
-from argand.kernels.vectors import kernel, load, splat, store, times_j
+from argand.kernels.target import kernel
+from argand.kernels.vectors import load, splat, store, times_j
 from argand.phy.noise import NOISE_FLOOR
 
 PAIRS = WIDTH // 2  # complex numbers in a vector
@@ -18,7 +20,7 @@ def as_real(matrix: np.ndarray, width: int) -> np.ndarray:
     return np.stack(rows, -4).astype(np.float32)
 
 
-@numba.njit((float32[:, :], float32[:, :, :], float32[:, :], intp), nogil=True, cache=True)
+@partial(kernel, signature=(float32[:, :], float32[:, :, :], float32[:, :], intp))
 def convolve(out: np.ndarray, a: np.ndarray, b: np.ndarray, step: int) -> None:
     """out[m, n] = the sum over t and k of a[t, m, k] b[k, n + t step]; with one t, a product.
 

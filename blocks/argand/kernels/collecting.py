@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from argand.kernels.vectors import kernel
+from argand.kernels.target import kernel
 from argand.phy.decoding import Collector
 from argand.phy.ldpc import CHANNEL_LIMIT
 

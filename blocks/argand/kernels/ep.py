@@ -132,15 +132,15 @@ def learned_ep(
 
     flat = [2 * own**2 for own in unit for _ in "IQ"]
     if len(unit) == 1:
-        precision = [gram[0][0].at_least(MIN_INFORMATION * flat[0])] * 2
+        precision = trusted = [gram[0][0].at_least(MIN_INFORMATION * flat[0])] * 2
         cavity = [value / precision[0] for value in matched]
     else:
-        cavity, precision = _propagate(gram, matched, levels, flat, weights, passes)
+        cavity, precision, trusted = _propagate(gram, matched, levels, flat, weights, passes)
     for s in range(len(unit)):
         symbols.store(Complex(*cavity[2 * s :][:2]).scaled(unit[s]), s)
         error_var.store(total(unit[s] ** 2 / value for value in precision[2 * s :][:2]), s)
         for axis, i in enumerate((2 * s, 2 * s + 1)):
-            for depth, value in enumerate(levels[i].llr(cavity[i], precision[i])):
+            for depth, value in enumerate(levels[i].llr(cavity[i], trusted[i])):
                 llr.store(value, s, 2 * depth + axis)
     pad_llrs(llr, constellations, gain.like(0))
 
@@ -152,7 +152,7 @@ def _propagate(
     flat: list[float],
     weights: Array,
     passes: int,
-) -> tuple[list[Lanes], list[Lanes]]:
+) -> list[list[Lanes]]:
     size, zero = len(matched), matched[0].like(0)
     axes = [(i, i + 1) for i in range(0, size, 2)]
 
@@ -194,12 +194,12 @@ def _propagate(
                 site[i] += (new_site - site[i]) * damping
                 site_pull[i] += (new_pull - site_pull[i]) * damping
                 trusted.append(precision[i] * (2 * trust + MIN_SHARPNESS))
-        return [*site, *site_pull, *mean, *cavity, *trusted]
+        return [*site, *site_pull, *mean, *cavity, *precision, *trusted]
 
     means, variances = zip(*(own.moments(zero, zero) for own in levels), strict=True)
     site = [1 / (variances[i] + MIN_SHARPNESS / (gram[i][i] + flat[i])) for i in range(size)]
     pull = [a * b for a, b in zip(site, means, strict=True)]
-    state = zero.repeat(passes - 1, one_pass, [*site, *pull, *means, *[zero] * 2 * size])
+    state = zero.repeat(passes - 1, one_pass, [*site, *pull, *means, *[zero] * 3 * size])
     # The last pass stands apart, so that the compiler drops its unused update.
     state = one_pass(passes - 1, state)
-    return state[3 * size : 4 * size], state[4 * size :]
+    return [state[n * size :][:size] for n in (3, 4, 5)]

@@ -10,9 +10,9 @@ from argand.kernels.observing import ResponseTables, respond, response_tables, s
 from argand.kernels.pilots import PilotTables, broad_taps, mix_planes, pilot_tables, whiten_pilots
 from argand.kernels.posterior import KNOTS, PosteriorTables, fit_echoes, posterior_tables
 from argand.kernels.spectrum import SpectrumTables, predict_spectra, spectrum_tables
+from argand.kernels.target import kernel
 from argand.kernels.tracking import TrackingTables, follow_pilots, tracking_tables
 from argand.kernels.twins import CompiledDetector
-from argand.kernels.vectors import kernel
 from argand.phy.basis import TIME_ORDERS
 from argand.phy.detection import Detection
 from argand.phy.estimation import KernelEstimator, SpectrumNetwork

@@ -9,12 +9,12 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
-import numba
 import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from argand.kernels.byte_lanes import WIDTH, Bytes
+from argand.kernels.target import kernel
 from argand.phy.ldpc import KNEES, MESSAGE_LIMIT
 
 _DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 19)  # of the rows of both base graphs
@@ -116,7 +116,7 @@ def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> 
     return types.void(target, types.intp, source, types.intp, types.intp), emit
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def decode(
     llr: np.ndarray, edges: np.ndarray, row_ends: np.ndarray, iterations: int, out: np.ndarray
 ) -> None:

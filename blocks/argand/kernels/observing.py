@@ -11,7 +11,8 @@ import numpy as np
 from argand.kernels.algebra import PAIRS, as_real, convolve
 from argand.kernels.lanes import WIDTH
 from argand.kernels.posterior import knot_bins
-from argand.kernels.vectors import across, kernel, load, padded, splat, store, table, times_j
+from argand.kernels.target import kernel
+from argand.kernels.vectors import across, load, padded, splat, store, table, times_j
 from argand.phy.fitting import Fitter
 from argand.phy.regression import PilotRegression
 

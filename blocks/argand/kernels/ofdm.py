@@ -8,17 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from argand.kernels.algebra import PAIRS
-from argand.kernels.vectors import (
-    across,
-    imags,
-    kernel,
-    load,
-    load_column,
-    reals,
-    splat,
-    store,
-    times_j,
-)
+from argand.kernels.target import kernel
+from argand.kernels.vectors import across, imags, load, load_column, reals, splat, store, times_j
 from argand.phy.ofdm import Demodulator
 
 _CACHED_VALUES = 2**16  # transformed at a time

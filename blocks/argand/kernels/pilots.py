@@ -10,7 +10,8 @@ import numpy as np
 
 from argand.kernels.algebra import as_real, convolve, noise_covariance, whitener
 from argand.kernels.lanes import WIDTH
-from argand.kernels.vectors import across, kernel, load, padded, splat, store, table
+from argand.kernels.target import kernel
+from argand.kernels.vectors import across, load, padded, splat, store, table
 from argand.phy.regression import PilotRegression
 
 

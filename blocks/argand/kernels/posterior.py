@@ -12,11 +12,12 @@ import numpy as np
 
 from argand.kernels.lanes import WIDTH
 from argand.kernels.pilots import mode_basis
-from argand.kernels.vectors import at_least, kernel, load, splat, sqrt, store, table
+from argand.kernels.target import kernel
+from argand.kernels.vectors import at_least, load, splat, sqrt, store, table
 from argand.phy.regression import PilotRegression
 
 KNOTS = np.array([0, 0.03, 0.1, 0.3, 0.7, 0.9, 0.97, 1])  # across a tile; errors rise at its ends
-_RIDGE = 2e-7  # of the trace: single precision sees no deeper
+_RIDGE = 5e-8  # of the trace: single precision sees no deeper
 
 
 class PosteriorTables(NamedTuple):

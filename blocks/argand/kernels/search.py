@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from argand.kernels.algebra import PAIRS, convolve, ranked
 from argand.kernels.ofdm import cut_windows
-from argand.kernels.vectors import across, imags, kernel, load, reals, splat, store, table, times_j
+from argand.kernels.target import kernel
+from argand.kernels.vectors import across, imags, load, reals, splat, store, table, times_j
 from argand.phy.search import OVERSHADOWED, FrameSearch, Hit
 
 _CACHED_VALUES = 2**17

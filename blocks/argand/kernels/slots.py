@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from argand.kernels.vectors import kernel
+from argand.kernels.target import kernel
 from argand.phy.slots import PilotEvidence
 
 
@@ -17,7 +17,7 @@ def _evidence(grids: np.ndarray, firsts: np.ndarray, step: np.uint64) -> np.ndar
             product = np.complex64(0)
             for r in range(grids.shape[1]):
                 product += grids[f, r, n + step] * grids[f, r, n].conjugate()
-            total += product
+            total += complex(product)
             chance += np.float64(product.real) ** 2 + np.float64(product.imag) ** 2
         result[f] = np.sqrt(2 * (total.real**2 + total.imag**2) / chance)
     return result

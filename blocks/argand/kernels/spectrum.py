@@ -7,12 +7,12 @@ from torch import Tensor
 
 from argand.kernels.algebra import convolve
 from argand.kernels.lanes import WIDTH
+from argand.kernels.target import kernel
 from argand.kernels.vectors import (
     across,
     at_least,
     at_most,
     exp,
-    kernel,
     load,
     log,
     splat,

@@ -1,18 +1,15 @@
 """Turns a function on `Lanes` into a loop over arrays [frame, ..., element], compiled by Numba."""
 
-import hashlib
-import inspect
 from collections.abc import Callable, Hashable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Complex, Lanes
+from argand.kernels.target import kernel
 
 _bodies: dict[str, Callable[..., None]] = {}
 
@@ -85,13 +82,9 @@ def compile_kernel(body: Callable[..., None], *settings: Hashable) -> Callable[.
     """Compile body(*settings, *arrays), to be called with a tuple of C-contiguous arrays.
 
     The first array gives the number of frames and of elements, which must be at least WIDTH.
-    Nothing checks bounds. The code releases the GIL, and is kept on disk until its source changes.
+    Nothing checks bounds.
     """
-    folders = {Path(inspect.getfile(body)).parent, Path(__file__).parent.parent / "phy"}
-    sources = b"".join(
-        path.read_bytes() for folder in sorted(folders) for path in sorted(folder.glob("*.py"))
-    )
-    key = f"{body.__name__}{settings} {hashlib.sha256(sources).hexdigest()}"
+    key = f"{body.__name__}{settings}"
     _bodies[key] = lambda *arrays: body(*settings, *arrays)
 
     def run(arrays: tuple[np.ndarray, ...]) -> None:
@@ -100,6 +93,6 @@ def compile_kernel(body: Callable[..., None], *settings: Hashable) -> Callable[.
             for tile in range(0, elements, WIDTH):
                 _trace(key, frame, min(tile, elements - WIDTH), arrays)  # the last tile overlaps
 
-    # A cache file for each kernel, so that processes compiling different ones do not collide.
-    run.__qualname__ = f"{body.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}"
-    return numba.njit(run, nogil=True, cache=True)
+    # A cache file for each variant, so that processes compiling different ones do not collide.
+    run.__qualname__ = body.__name__
+    return kernel(run, variant=key)

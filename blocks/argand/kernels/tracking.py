@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from argand.kernels.algebra import noise_covariance, ranked, whitener
-from argand.kernels.vectors import kernel
+from argand.kernels.target import kernel
 from argand.phy.fitting import Fitter
 
 

@@ -102,7 +102,7 @@ class LearnedEpDetector(nn.Module):
     Each amplitude's discrete prior is replaced by a Gaussian site. A pass solves the linear
     model, divides each site out to get its cavity, weighs the constellation's levels against the
     cavity, and moves the site so as to match that posterior. A network adjusts the mean, variance
-    and damping of each move. The output is the last cavity, whose variance a last network scales.
+    and damping of each move. The output is the last cavity; a last network calibrates its bits.
 
     Untrained, the networks do nothing, and this is plain damped EP.
     """
@@ -118,16 +118,19 @@ class LearnedEpDetector(nn.Module):
         flat = 2 * unit**2  # the precision of a constellation's amplitudes
         if len(unit) == 1:  # with nothing to cancel, the matched filter says it all
             precision = gram[..., :1, :1].clamp(min=MIN_INFORMATION * flat).expand_as(matched)
-            cavity = matched / precision
+            cavity, trusted = matched / precision, precision
         else:
-            cavity, precision = self._propagate(gram, matched, levels, flat)
+            cavity, precision, trusted = self._propagate(gram, matched, levels, flat)
         symbols = torch.complex(*(unit * cavity).unbind(-1)).mT
-        return Detection(symbols, (unit**2 / precision).sum(-1).mT, levels.llr(cavity, precision))
+        return Detection(symbols, (unit**2 / precision).sum(-1).mT, levels.llr(cavity, trusted))
 
     def _propagate(
         self, gram: Tensor, matched: Tensor, levels: _Levels, flat: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Mean and precision [frame, element, stream, axis] of what y says about each amplitude."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Mean and precision [frame, element, stream, axis] of what y says about each amplitude.
+
+        Its errors have heavy tails, so the soft bits get a precision of their own.
+        """
         last_cavity = torch.zeros_like(matched)
         last_mean, variance = levels.moments(last_cavity, last_cavity)
         alone = gram.diagonal(dim1=-2, dim2=-1).reshape_as(matched)
@@ -158,4 +161,4 @@ class LearnedEpDetector(nn.Module):
             new_pull = target * (new_site + precision) - cavity * precision
             site, site_pull = site.lerp(new_site, damping), site_pull.lerp(new_pull, damping)
             last_mean, last_cavity = mean, cavity
-        return cavity, precision * (2 * trust + MIN_SHARPNESS)
+        return cavity, precision, precision * (2 * trust + MIN_SHARPNESS)

@@ -18,8 +18,9 @@ from argand.waveform import FrameLayout
 
 _BROAD_ORDERS = np.array([1, 0.1, 0.01, 0.001])  # power of each, under the broad kernel
 _SEEN = 0.02  # an order with less of its power on the pilots than this is not fitted
-_NOMINAL_SNRS = 10 ** np.arange(4, -1.1, -0.5)  # to regularise the fit that measures the noise
-_NOISE_SAMPLES = 0.5  # that it must leave; asking for more takes signal for noise
+# The fit that measures the noise assumes the first of these SNRs that leaves it a residual. Lower
+# ones would take too much signal for noise, which does more harm than seeing none.
+_NOMINAL_SNRS, _NOISE_SAMPLES = (1e4, 3e3, 1e3, 300, 100, 30, 10, 1e4), 0.5
 
 
 def _groups(coupling: np.ndarray) -> np.ndarray:

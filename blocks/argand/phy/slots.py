@@ -19,7 +19,8 @@ from argand.phy.tables import Tables
 from argand.waveform import FrameLayout, Schedule
 
 _MAX_PAIRS = 512  # per slot, when acquiring
-_PREFIX_GATE = 6.0  # power of the prefix correlation over what noise gives
+_GATES = 6.0, 14.0  # the power of the prefix correlation over what noise gives
+_WEAKEST_LIKENESS = 0.025  # that of a signal 16 dB below the noise
 _FALSE_ALARM = 1e-7  # per attempt
 
 
@@ -123,20 +124,26 @@ class SlotSearch(Tables):
 
     def acquire(self, samples: Tensor) -> Timing | None:
         """Search samples [time, rx], which must hold at least one whole slot to succeed."""
-        samples = samples.T.contiguous()
         size, guard, period = self.layout.fft_size, self.layout.guard_samples, self.period
-        if samples.shape[1] <= size:
+        if len(samples) <= size:
             return None
-        products = (samples[:, size:] * samples[:, :-size].conj()).sum(0).to(torch.cdouble)
-        folded = nn.functional.pad(products, (0, -len(products) % period)).view(-1, period).sum(0)
-        running = (folded - folded.mean()).repeat(3).cumsum(0)  # a tone or DC is in the mean
+        total = samples.new_zeros(period, samples.shape[1])
+        for first, again in zip(
+            samples[:-size].split(period), samples[size:].split(period), strict=True
+        ):
+            total[: len(first)].addcmul_(again, first.conj())
+        folded = total.sum(1).to(torch.cdouble)
+        folded -= folded.mean()  # a tone or DC is in the mean
+        running = folded.repeat(3).cumsum(0)
         boxes = running[guard:] - running[:-guard]
         likeness = sum(
             (boxes[start:][:period] for start in self.prefix_starts.tolist()), 0 * folded
         )
-        chance = power(products).sum() * guard * len(self.prefix_starts) / period
+        share = guard * len(self.prefix_starts) / period
         peak = power(likeness).argmax()
-        if not power(likeness[peak]) > _PREFIX_GATE * chance:
+        # With many samples, a stricter gate loses no signal, and spares an empty band the rest.
+        gate = min(max(_WEAKEST_LIKENESS**2 * share * samples.numel(), _GATES[0]), _GATES[1])
+        if not power(likeness[peak]) > gate * share * power(folded).sum():
             return None
 
         # Every symbol gives nearly the same peak, so each is tried as the first of a cycle.
@@ -144,7 +151,9 @@ class SlotSearch(Tables):
         near = peak + torch.arange(symbols, device=peak.device)[:, None] * period // symbols
         near = (near + torch.arange(-guard, guard + 1, device=peak.device)) % period
         origins = near.gather(1, power(likeness[near]).argmax(1, keepdim=True))[:, 0] + 1 - period
-        return self._identify(samples, origins, float(likeness[peak].angle()) / (2 * math.pi))
+        return self._identify(
+            samples.T.contiguous(), origins, float(likeness[peak].angle()) / (2 * math.pi)
+        )
 
     def _identify(self, samples: Tensor, origins: Tensor, fraction: float) -> Timing | None:
         size, slots = self.layout.fft_size, len(self.schedule.starts)
