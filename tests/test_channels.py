@@ -109,7 +109,7 @@ def test_the_snr_is_per_element_stream_and_antenna():
 @pytest.mark.parametrize("redraw", [None, 5000])
 def test_the_output_depends_on_the_seed_and_not_on_the_cuts(redraw):
     waveform = load_waveform("burst-2x2")
-    x = [Samples(waveform.transmit([b"a"] * 6).reshape(-1, 2))]
+    x = [Samples(np.concatenate(waveform.transmit([b"a"] * 6)))]
 
     def run(runs, seed):
         model = ChannelModel(doppler_hz=300)
