@@ -77,6 +77,19 @@ def test_the_first_try_matches_its_twin(name, rng):
         torch.testing.assert_close(our_snr, their_snr, atol=0.2 + limit, rtol=0)
 
 
+@pytest.mark.parametrize("snr_db", [30, 35, 45])
+def test_the_first_try_does_not_break_down_on_strong_flat_channels(snr_db, rng):
+    waveform = WAVEFORMS["burst"]()
+    layout, (twin, _) = waveform.layout, first_tries(waveform)
+    symbols = waveform.encode([payload_of(waveform)(n) for n in range(8)] * 12)
+    x = torch.from_numpy(layout.fill(symbols)[..., layout.band])
+    h = ChannelModel(name="awgn").draw(len(x), 2, 2, rng).on_grid(layout, 1e7)
+    found = twin(receive_grid(h, x, 10 ** (-snr_db / 10), rng))[0].symbols
+    assert power(found - torch.from_numpy(symbols).mT).mean((1, 2)).max() < 0.6 * 10 ** (
+        -snr_db / 10
+    )
+
+
 @pytest.mark.parametrize("name", ["burst", "cover codes"])
 def test_the_first_try_survives_no_noise_no_signal_and_a_dead_antenna(name, rng):
     waveform = WAVEFORMS[name]()

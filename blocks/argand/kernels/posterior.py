@@ -17,7 +17,7 @@ from argand.kernels.vectors import at_least, load, splat, sqrt, store, table
 from argand.phy.regression import PilotRegression
 
 KNOTS = np.array([0, 0.03, 0.1, 0.3, 0.7, 0.9, 0.97, 1])  # across a tile; errors rise at its ends
-_RIDGE = 5e-8  # of the trace: single precision sees no deeper
+_RIDGE = 4e-7  # of the trace; at a quarter of this, rounding starts to break flat channels
 
 
 class PosteriorTables(NamedTuple):
