@@ -10,6 +10,7 @@ from argand.io.zmq_sinks import ZmqSampleSink
 from argand.io.zmq_source import ZmqSource
 from argand.receivers import load_receiver
 from argand.stream import Block, Flowgraph, Samples, Source
+from argand.stream.buffering import Synchroniser
 from argand.stream.load import LoadShedder
 from argand.stream.parallel import in_parallel
 from argand.stream.receiving import Deframer, Equaliser, connect_receiver, synchroniser_for
@@ -96,7 +97,7 @@ def test_a_source_that_can_wait_or_is_on_time_loses_nothing(marginal, threads, l
 @pytest.mark.parametrize(("late", "waits"), [(1.5, False), (2.5, True)])
 def test_a_live_queue_is_bounded_once_its_reader_is_stuck(late, waits):
     inbox = _Inbox(synchroniser_for(BURST, "cpu", LoadShedder(LIMIT_S)))
-    for _ in range(Block.backlog):
+    for _ in range(Synchroniser.backlog):
         inbox.deliver(Samples(None, arrived_s=time.monotonic() - late * LIMIT_S))
     assert inbox.full() == waits
 

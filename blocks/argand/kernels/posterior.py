@@ -91,7 +91,7 @@ def _eliminate(
                 store(value * pivot, lower, k if n > 1 else i, j, n % 2)
     for i in range(modes, known):
         left = _products(scaled, i, i, i, columns)[0] - _products(lower, i, i, i, modes)[0]
-        store(at_least(left, 0), variance, i - modes)
+        store(at_least(left, 0) / noise, variance, i - modes)
 
 
 @kernel
