@@ -157,4 +157,5 @@ def test_a_rep_sender_is_asked_for_items(bound):
 
 def test_a_silent_sender_ends_the_source_after_its_timeout(bound):
     _socket, url = bound(zmq.PUB)
-    assert 0 < len(list(islice(ZmqSource(url, 2, timeout_s=0.1), 1000))) < 1000
+    with pytest.raises(ArgandError, match="nothing came"):
+        list(islice(ZmqSource(url, 2, timeout_s=0.1), 1000))
