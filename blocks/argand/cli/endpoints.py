@@ -63,9 +63,10 @@ def open_sample_output(
     socket: str,
     tags: bool,
     paced: bool,
+    recorded: bool = False,
 ) -> Block:
     if is_url(target):
-        sender = ZmqSampleSink(target, socket, tags=tags, paced=paced)
+        sender = ZmqSampleSink(target, socket, tags=tags, paced=paced, recorded=recorded)
         print(f"Sending on {sender.url}", flush=True)
         return sender
     writer = SigmfSink(Path(target), channels)

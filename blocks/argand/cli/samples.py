@@ -66,7 +66,7 @@ def replay(
         raise ArgandError("replay takes recordings, and then a URL such as tcp://127.0.0.1:5555")
     air = open_input(recordings, antennas, None, samples)
     sink = open_sample_output(
-        url, air.antennas, [], force=False, socket=socket, tags=tags, paced=paced
+        url, air.antennas, [], force=False, socket=socket, tags=tags, paced=paced, recorded=True
     )
     run_chain(air.source, [sink], air.samples)
 

@@ -72,14 +72,21 @@ class ZmqSampleSink(_Sink):
     What has been sent is passed on, to be counted.
 
     Args:
-        paced: send no faster than the sample rate.
+        paced: send no faster than the sample rate, as a radio would.
+        recorded: even so, tell readers that they may take their time and need drop nothing.
     """
 
     def __init__(
-        self, url: str, socket: str = "pub", *, tags: bool = True, paced: bool = False
+        self,
+        url: str,
+        socket: str = "pub",
+        *,
+        tags: bool = True,
+        paced: bool = False,
+        recorded: bool = False,
     ) -> None:
         super().__init__(url, socket)
-        self._tags, self._paced = tags, paced
+        self._tags, self._paced, self._waits = tags, paced, recorded or not paced
         self._announced: tuple[object, ...] = ()
         self._due = 0.0
 
@@ -105,7 +112,7 @@ class ZmqSampleSink(_Sink):
             "antennas": item.values.shape[1],
             "rx_rate": item.sample_rate_hz,
             "rx_freq": item.frequency_hz,
-            WAITS_TAG: not self._paced,
+            WAITS_TAG: self._waits,
         }
         last, self._announced = self._announced, (offset >> 20, *facts.values())
         return [
