@@ -13,7 +13,6 @@ from torch import Generator, Tensor
 from argand.errors import ArgandError
 from argand.io.outputs import replace_file
 from argand.io.sigmf_files import DATA, META
-from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform, load_waveform
 from argand.waveform.files import read_toml
 from argand_sim.datasets.recipes import Recipe, Sent, generator
@@ -53,7 +52,7 @@ def _turns(waveform: Waveform, numbers: np.ndarray) -> Tensor:
 
 def _samples(waveform: Waveform, sent: Sent, first_frame: int, rng: Generator) -> list[Tensor]:
     """Each frame and the gap after it: [time, antenna]."""
-    layout, gap = waveform.layout, Transmitter(waveform).gap_samples
+    layout, gap = waveform.layout, waveform.default_gap_samples
     grids = np.zeros((*sent.h.shape[:2], *layout.data.shape), np.complex64)
     grids[..., layout.band] = (sent.h * sent.x[:, None]).sum(2).numpy()
     frames = [
@@ -75,7 +74,7 @@ def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
         generator(settings.seed, number),
     )
     names = [folder / f"shard-{number:05}{part}" for part in _PARTS]
-    annotations, end, gap = [], 0, Transmitter(waveform).gap_samples
+    annotations, end, gap = [], 0, waveform.default_gap_samples
     with ExitStack() as stack:
         x_file, h_file, y_file = (
             stack.enter_context(own.with_suffix(DATA).open("wb")) for own in names
