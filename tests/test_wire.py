@@ -25,9 +25,13 @@ def bodies(case):
     return [(DATA / "zmq" / message["frames"][-1]).read_bytes() for message in case["messages"]]
 
 
+def read(messages, antennas=2, datatype="cf32_le", tags=None):
+    decoder = StreamDecoder(antennas, Datatype(datatype), tags)
+    return [run for message in messages for run in decoder.feed(message)] + decoder.release()
+
+
 def decode(case, tags):
-    decoder = StreamDecoder(case["config"]["vlen"], Datatype(case["config"]["dtype"]), tags)
-    return [run for body in bodies(case) for run in decoder.decode(body)]
+    return read(bodies(case), case["config"]["vlen"], case["config"]["dtype"], tags)
 
 
 def from_json(described):
@@ -91,10 +95,9 @@ def test_unfit_messages_are_refused_with_their_cause(name):
 
 def test_too_few_antennas_show_in_the_tags_or_else_in_the_offsets():
     with pytest.raises(ArgandError, match="--antennas 4"):
-        list(StreamDecoder(2, Datatype("cf32_le"), None).decode(bodies(STREAMS["tags_vlen4"])[0]))
-    decoder = StreamDecoder(2, Datatype("cf32_le"), None)
+        read(bodies(STREAMS["tags_vlen4"])[:1])
     with pytest.raises(ArgandError, match="--antennas"):
-        [list(decoder.decode(body)) for body in bodies(STREAMS["tags_vlen4"])[1:]]
+        read(bodies(STREAMS["tags_vlen4"])[1:])
 
 
 values = st.recursive(
@@ -131,7 +134,7 @@ def test_odd_or_damaged_messages_are_read_or_refused_cleanly(tags, data):
     for place in data.draw(st.lists(st.integers(0, len(message) - 1), max_size=3)):
         message[place] = data.draw(st.integers(0, 255))
     with suppress(ArgandError):
-        runs = list(StreamDecoder(2, Datatype("cf32_le"), True).decode(bytes(message)))
+        runs = read([bytes(message)], tags=True)
         assert all(a.end_sample <= b.first_sample for a, b in pairwise(runs))
 
 

@@ -89,7 +89,7 @@ Threads = Annotated[
     Option(
         min=1,
         max=256,
-        help="That decode frames side by side. [default: every core; one less when live]",
+        help="That share the signal processing. [default: every core; one less when live]",
     ),
 ]
 LatencyMs = Annotated[

@@ -10,7 +10,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc
 
 
 def tune_process(live: bool) -> int:
-    """Returns how many threads should decode. A live stream needs a core to keep pace with it."""
+    """Returns how many threads to use. A live stream's radio and socket need a core too."""
     torch.set_num_threads(1)  # frames run side by side instead
     if platform.libc_ver()[0] == "glibc":
         # Keep freed buffers for the next batch, which would otherwise fault in every page anew.

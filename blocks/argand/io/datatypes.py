@@ -25,9 +25,11 @@ class Datatype:
 
     def decode(self, raw: bytes | memoryview, antennas: int) -> np.ndarray:
         """-> [time, antenna], which may be a view of `raw`."""
-        parts = np.frombuffer(raw, self._part).astype(np.float32, copy=False)
-        if self._part.kind != "f":
-            parts *= np.float32(2.0 ** (1 - 8 * self._part.itemsize))
+        parts = np.frombuffer(raw, self._part)
+        if self._part.kind == "f":
+            parts = parts.astype(np.float32, copy=False)
+        else:
+            parts = np.multiply(parts, 2.0 ** (1 - 8 * self._part.itemsize), dtype=np.float32)
         if self._part.kind == "u":
             parts -= 1
         return parts.view(np.complex64).reshape(-1, antennas)

@@ -17,7 +17,7 @@ from argand.io.sigmf_files import DAMAGE, DATA, Entry, find_metadata
 from argand.stream import Samples, Source
 from argand.waveform.layout import MAX_ANTENNAS
 
-_RUN_SAMPLES = 2**17
+_RUN_VALUES = 2**19  # samples times antennas
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -169,14 +169,13 @@ class SigmfSource(Source):
 
     def __iter__(self) -> Iterator[Samples]:
         starts = {s.start for r in self._recordings for s in r.segments if s.start < self.samples}
+        most = _RUN_VALUES // self.antennas
         with ExitStack() as stack:
             opened = [(r, stack.enter_context(r.data.open())) for r in self._recordings]
             for begin, end in pairwise([*sorted(starts), self.samples]):
                 segment = self._recordings[0].segment_at(begin)
-                for first in range(begin, end, _RUN_SAMPLES):
-                    parts = [
-                        r.read(file, first, min(_RUN_SAMPLES, end - first)) for r, file in opened
-                    ]
+                for first in range(begin, end, most):
+                    parts = [r.read(file, first, min(most, end - first)) for r, file in opened]
                     values = parts[0] if len(parts) == 1 else np.hstack(parts)
                     yield Samples(
                         values, first + segment.lost, self.sample_rate_hz, segment.frequency_hz

@@ -3,8 +3,9 @@
 import math
 import struct
 import time
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -16,6 +17,7 @@ from argand.stream import Samples
 
 WAITS_TAG = "sender_waits"
 """True from a sender that has no clock to keep, and so is read as a file is: without loss."""
+RUN_SAMPLES = 2**17
 _MAGIC = b"\xf0\x5f\x01"  # 0x5FF0 and version 1, from a little-endian host
 
 
@@ -37,9 +39,9 @@ def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) ->
     return b"".join([*parts, np.asarray(values, "<c8").tobytes()])
 
 
-def split_header(message: bytes) -> tuple[int, list[Tag], memoryview]:
+def split_header(message: bytes | memoryview) -> tuple[int, list[Tag], memoryview]:
     """-> the offset of the first item, the tags, and the payload."""
-    if not message.startswith(_MAGIC):
+    if message[:3] != _MAGIC:
         raise ArgandError(
             "a message has no tag header; use --no-tags, or turn Pass Tags on at the sender"
         )
@@ -55,6 +57,8 @@ def split_header(message: bytes) -> tuple[int, list[Tag], memoryview]:
 class StreamDecoder:
     """Turns one sender's messages into `Samples`, and what they say of losses into index jumps.
 
+    Messages that follow each other are held and joined, as radios send thousands a second.
+
     Args:
         tags: whether messages have a header; None takes it from the first one.
     """
@@ -67,63 +71,73 @@ class StreamDecoder:
         self._sender_waits = False
         self._rate_hz: float | None = None
         self._frequency_hz: float | None = None
+        self._step_bytes = antennas * datatype.sample_bytes
+        self._held: list[memoryview] = []
+        self._run = Samples(np.empty(0))  # the facts of what is held
 
-    def decode(self, message: bytes) -> Iterator[Samples]:
-        if not message:
-            return
+    def feed(self, message: bytes | memoryview) -> list[Samples]:
+        """Returns the runs that this message ends."""
+        if not len(message):
+            return []
         if self._has_header is None:
-            self._has_header = message.startswith(_MAGIC)
+            self._has_header = message[:3] == _MAGIC
         offset, tags, payload = (
             split_header(message) if self._has_header else (0, [], memoryview(message))
         )
-        self._check_antennas(tags)
-        for tag in tags:
-            if isinstance(tag.key, str) and tag.key == WAITS_TAG:
-                self._sender_waits = tag.value is True
-        arrived_s = None if self._sender_waits else time.monotonic()
-        if len(payload) % (self.antennas * self.datatype.sample_bytes):
-            if not self._has_header and message.startswith(_MAGIC):
-                raise ArgandError(
-                    "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
-                )
+        count, spare = divmod(len(payload), self._step_bytes)
+        events = self._read_tags(tags, range(offset, offset + count)) if tags else {0: {}}
+        if spare and not self._has_header and message[:3] == _MAGIC:
+            raise ArgandError(
+                "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
+            )
+        if spare:
             raise ArgandError(
                 f"a message of {len(payload)} bytes is not a whole number of {self.datatype.name} "
                 f"samples from {self.antennas} antennas; check --antennas and --datatype"
             )
-        values = self.datatype.decode(payload, self.antennas)
-        if not len(values):
-            return
-        restarted = bool(self._has_header) and self._follow_offsets(
-            range(offset, offset + len(values))
-        )
+        if not count:
+            return []
+        runs, expected = [], self._position
+        restarted = bool(self._has_header) and self._follow_offsets(range(offset, offset + count))
+        for begin, end in pairwise([*events, count]):
+            restarted |= bool(events[begin]) and self._follow_radio(events[begin])
+            full = self._position - self._run.first_sample >= RUN_SAMPLES
+            if restarted or events[begin] or full or self._position != expected or not self._held:
+                runs += self.release()
+                self._run = Samples(
+                    self._run.values,
+                    self._position,
+                    self._rate_hz,
+                    self._frequency_hz,
+                    restarted,
+                    None if self._sender_waits else time.monotonic(),
+                )
+            self._held.append(payload[begin * self._step_bytes : end * self._step_bytes])
+            expected = self._position = self._position + end - begin
+            restarted = False
+        return runs
 
-        inside = sorted(
-            (t for t in tags if 0 <= t.offset - offset < len(values)), key=lambda t: t.offset
-        )
-        radio = [
-            t
-            for t in inside
-            if isinstance(t.key, str) and t.key in ("rx_time", "rx_rate", "rx_freq")
-        ]
-        events: dict[int, dict[Any, Any]] = {0: {}} | {
-            at - offset: {t.key: t.value for t in same}
-            for at, same in groupby(radio, lambda t: t.offset)
-        }
-        for begin, end in zip(events, [*list(events)[1:], len(values)], strict=True):
-            restarted |= self._follow_radio(events[begin])
-            yield Samples(
-                values[begin:end],
-                self._position,
-                self._rate_hz,
-                self._frequency_hz,
-                restarted,
-                arrived_s,
-            )
-            self._position, restarted = self._position + end - begin, False
+    def release(self) -> list[Samples]:
+        """What is held, if anything."""
+        if not self._held:
+            return []
+        raw, self._held = bytearray().join(self._held), []
+        return [replace(self._run, values=self.datatype.decode(memoryview(raw), self.antennas))]
 
-    def _check_antennas(self, tags: list[Tag]) -> None:
+    def _read_tags(self, tags: list[Tag], offsets: range) -> dict[int, dict[str, Any]]:
+        """The radio's tags, by their place in the message and in order from 0."""
+        named = [tag for tag in tags if isinstance(tag.key, str)]
+        self._check_antennas(named)
+        events: dict[int, dict[str, Any]] = {0: {}}
+        for tag in sorted(named, key=lambda tag: tag.offset):
+            if tag.key == WAITS_TAG:
+                self._sender_waits = tag.value is True
+            elif tag.key in ("rx_time", "rx_rate", "rx_freq") and tag.offset in offsets:
+                events.setdefault(tag.offset - offsets.start, {})[tag.key] = tag.value
+        return events
+
+    def _check_antennas(self, named: list[Tag]) -> None:
         # Argand's senders state the count. A radio's blocks repeat their tags for each antenna.
-        named = [t for t in tags if isinstance(t.key, str)]
         rates = [t.offset for t in named if t.key == "rx_rate"]
         counts = [t.value for t in named if t.key == "antennas" and isinstance(t.value, int)]
         if rates and rates.count(rates[0]) > self.antennas:

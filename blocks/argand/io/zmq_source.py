@@ -3,20 +3,17 @@
 import struct
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
-import numpy as np
 import zmq
 
 from argand.errors import ArgandError, check_range
 from argand.io.datatypes import Datatype
-from argand.io.wire import StreamDecoder
+from argand.io.wire import RUN_SAMPLES, StreamDecoder
 from argand.stream import Samples, Source
 from argand.waveform.layout import MAX_ANTENNAS
 
 MAX_MESSAGE_BYTES = 2**26
 _SOCKETS = {"sub": zmq.SUB, "pull": zmq.PULL, "req": zmq.REQ}
-_RUN_SAMPLES = 2**17
 _POLL_MS = 50
 
 
@@ -69,15 +66,20 @@ class ZmqSource(Source):
                     f"cannot connect to {self.url}: {zmq.strerror(error.errno or 0)}; "
                     "a URL looks like tcp://127.0.0.1:5555"
                 ) from None
-            yield from _joined(self._runs(socket))
+            try:
+                yield from self._runs(socket)
+            except ArgandError:
+                yield from self._decoder.release()
+                raise
 
     def _runs(self, socket: zmq.Socket[bytes]) -> Iterator[Samples | None]:
-        """Each message's samples, and None whenever the socket runs dry."""
-        first_key, woke, heard = None, 0.0, time.monotonic()
+        """What was waiting, and then None, whenever the socket runs dry."""
+        first_key, woke, heard, asking = None, 0.0, time.monotonic(), self._kind == zmq.REQ
         while True:
-            if self._kind == zmq.REQ:
-                socket.send(struct.pack("<I", _RUN_SAMPLES))
-            while not int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            if asking:
+                socket.send(struct.pack("<I", RUN_SAMPLES))
+            while (frames := receive_waiting(socket)) is None:
+                yield from self._decoder.release()
                 yield None
                 if self.timeout_s is not None and time.monotonic() - heard > self.timeout_s:
                     if first_key is None:
@@ -87,48 +89,24 @@ class ZmqSource(Source):
                 time.sleep(max(0, woke + self._gather_s - time.monotonic()))
                 socket.poll(_POLL_MS)
                 woke = time.monotonic()
-            frames = [socket.recv(copy=False)]
-            while frames[-1].more:
-                frames.append(socket.recv(copy=False))
-            keys, message = [own.bytes for own in frames[:-1]], frames[-1]
+            *keys, message = frames
             if self._key and keys != [self._key]:  # ZeroMQ itself matches only a prefix
                 continue
             first_key = keys if first_key is None else first_key
             if keys != first_key:
                 raise ArgandError(f"{self.url} carries several keys; choose one with --key")
-            if len(message) > MAX_MESSAGE_BYTES:
-                raise ArgandError(f"a message of {len(message)} bytes is over the limit of 64 MiB")
-            yield from self._decoder.decode(message.bytes)
+            yield from self._decoder.feed(message)
             heard = time.monotonic()
 
 
-def _joined(runs: Iterator[Samples | None]) -> Iterator[Samples | None]:
-    """Join the runs that were already waiting, so that blocks see few large items under load."""
-    held: list[Samples] = []
-
-    def release() -> Samples | None:
-        if not held:
-            return None
-        joined = replace(held[0], values=np.concatenate([run.values for run in held]))
-        held.clear()
-        return joined
-
+def receive_waiting(socket: zmq.Socket[bytes]) -> list[memoryview] | None:
+    """The parts of the next message, if one has come."""
     try:
-        for run in runs:
-            if run is None or (held and not _extends(held, run)):
-                yield release()
-            if run is not None:
-                held.append(run)
-    except ArgandError:
-        yield release()
-        raise
-    yield release()
-
-
-def _extends(held: list[Samples], run: Samples) -> bool:
-    first = held[0]
-    return (
-        run.first_sample == held[-1].end_sample < first.first_sample + _RUN_SAMPLES
-        and not run.restarted
-        and (run.sample_rate_hz, run.frequency_hz) == (first.sample_rate_hz, first.frequency_hz)
-    )
+        frames = [socket.recv(zmq.NOBLOCK, copy=False)]
+    except zmq.Again:
+        return None
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    if len(frames[-1]) > MAX_MESSAGE_BYTES:
+        raise ArgandError(f"a message of {len(frames[-1])} bytes is over the limit of 64 MiB")
+    return [frame.buffer for frame in frames]

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from argand.kernels import fft
 from argand.kernels.collecting import CompiledCollector
 from argand.kernels.cuda.graphs import GraphedFirstTry
 from argand.kernels.ep import pack_weights
 from argand.kernels.first_try import CompiledFirstTry
 from argand.kernels.ofdm import CompiledDemodulator
 from argand.kernels.search import CompiledSearch
-from argand.kernels.slots import CompiledEvidence
+from argand.kernels.slots import CompiledEvidence, CompiledProfile
 from argand.kernels.twins import CompiledDecoder, CompiledDetector
 from argand.phy.decoding import Collector
 from argand.phy.detection import LinearDetector
@@ -24,11 +25,12 @@ from argand.phy.ofdm import Demodulator
 from argand.phy.receiver import FirstTry
 from argand.phy.search import FrameSearch
 from argand.phy.search_detection import SearchDetector
-from argand.phy.slots import PilotEvidence
+from argand.phy.slots import DelayProfile, PilotEvidence
 
 _Stage = TypeVar("_Stage", bound=nn.Module)
 _PLAIN: dict[type, Any] = {
     Collector: CompiledCollector,
+    DelayProfile: CompiledProfile,
     Demodulator: CompiledDemodulator,
     FrameSearch: CompiledSearch,
     LdpcDecoder: CompiledDecoder,
@@ -71,7 +73,7 @@ def _detector(stage: Any, kind: Callable[[np.ndarray | None], nn.Module]) -> Any
 
 def _cpu_twin(stage: Any) -> Any:
     if twin := _PLAIN.get(type(stage)):
-        return twin(stage)
+        return twin(stage) if not hasattr(stage, "fft_size") or fft.fits(stage.fft_size) else stage
     if type(stage) is FirstTry and isinstance(stage.detector, CompiledDetector):
         return CompiledFirstTry(stage, stage.detector) if CompiledFirstTry.fits(stage) else stage
     return _detector(stage, CompiledDetector)

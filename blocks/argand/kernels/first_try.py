@@ -13,6 +13,7 @@ from argand.kernels.spectrum import SpectrumTables, predict_spectra, spectrum_ta
 from argand.kernels.target import kernel
 from argand.kernels.tracking import TrackingTables, follow_pilots, tracking_tables
 from argand.kernels.twins import CompiledDetector
+from argand.kernels.vectors import aligned, padded
 from argand.phy.basis import TIME_ORDERS
 from argand.phy.detection import Detection
 from argand.phy.estimation import KernelEstimator, SpectrumNetwork
@@ -22,10 +23,10 @@ _MAX_MODES = 128  # larger systems would not fit the cache, and suit PyTorch's s
 
 
 @kernel
-def _estimate(
-    y: np.ndarray, pilots: PilotTables, network: SpectrumTables, fit: PosteriorTables
-) -> tuple:
+def _estimate(y: np.ndarray, tables: tuple) -> tuple:
     """All frames together, so that their problems fill the solver's lanes."""
+    pilots, network = PilotTables(*tables[0]), SpectrumTables(*tables[1])
+    fit = PosteriorTables(*tables[2])
     (frames, antennas, _, _), (tiles, groups, modes) = y.shape, pilots.gain.shape
     members, streams, delays = fit.grouped.shape[1], len(network.place), len(network.mask)
     z = np.empty((frames, tiles * groups, antennas, 2, modes), np.float32)
@@ -52,20 +53,13 @@ def _estimate(
 
 
 @kernel
-def _observe(
-    y: np.ndarray,
-    f: int,
-    estimates: tuple,
-    response: ResponseTables,
-    tracking: TrackingTables,
-    count: float,
-    room: tuple,
-) -> float:
+def _observe(y: np.ndarray, f: int, estimates: tuple, tables: tuple, room: tuple) -> float:
     """Fill the detector's inputs in `room` for frame f, and return its SNR."""
+    response, tracking, count = ResponseTables(*tables[0]), TrackingTables(*tables[1]), tables[2]
     echoes, variance, spectra, roots, scales, levels = estimates
     parts, white, errors, grid, out_y, out_h, noise_var = room
     (_, antennas, symbols, bins), root = y.shape, roots[f]
-    mix_planes(root, echoes[f])
+    mix_planes(root, echoes[f], echoes[f])
     rows = echoes[f].reshape(variance.shape[1], -1, 2 * echoes.shape[4])
     signal = respond(rows, variance[f], spectra[f], response, parts, errors)
 
@@ -76,18 +70,7 @@ def _observe(
                 covariance[r, q] += root[r, k] * root[q, k].conjugate()
     phase = np.ones((len(errors), symbols), np.complex128)
     if len(tracking.bins):
-        follow_pilots(
-            y[f],
-            scales[f],
-            parts,
-            errors,
-            response.in_time,
-            count,
-            levels[f],
-            tracking,
-            covariance,
-            phase,
-        )
+        follow_pilots(y[f], scales[f], parts, errors, count, levels[f], tracking, covariance, phase)
     whitener(covariance, root, whiten)
     lower, noise = np.zeros((2, antennas, antennas), np.complex64), 0.0
     for r in range(antennas):
@@ -103,8 +86,9 @@ def _observe(
     return signal / noise
 
 
-def _with_spare(dtype: type, *shape: int) -> np.ndarray:
-    return np.zeros(np.prod(shape) + WIDTH, dtype)[:-WIDTH].reshape(shape)
+def _zeros(dtype: type, *shape: int) -> np.ndarray:
+    """With a vector to spare at the end."""
+    return aligned(np.zeros(np.prod(shape) + WIDTH, dtype))[:-WIDTH].reshape(shape)
 
 
 class CompiledFirstTry(nn.Module):
@@ -116,13 +100,13 @@ class CompiledFirstTry(nn.Module):
         )
         regression, self.detector = estimator.regression, detector
         self._fitting = (
-            pilot_tables(regression),
-            spectrum_tables(estimator.network, regression),
-            posterior_tables(regression),
+            tuple(pilot_tables(regression)),
+            tuple(spectrum_tables(estimator.network, regression)),
+            tuple(posterior_tables(regression)),
         )
         self._observing = (
-            response_tables(fitter, regression),
-            tracking_tables(fitter),
+            tuple(response_tables(fitter, regression)),
+            tuple(tracking_tables(fitter, regression)),
             float(regression.noise_samples),
         )
         self._constellations, self._orders = tuple(fitter.constellations), regression.orders
@@ -147,7 +131,7 @@ class CompiledFirstTry(nn.Module):
             y.shape[:2],
         )
         outputs = self.detector.outputs(frames, self._constellations, self._elements)
-        estimates, snr = _estimate(grids, *self._fitting), np.empty(frames, np.float32)
+        estimates, snr = _estimate(grids, self._fitting), np.empty(frames, np.float32)
         # Buffers are used again, and each thread that is in here has its own.
         spare = self._rooms.setdefault(antennas, [])
         try:
@@ -155,7 +139,7 @@ class CompiledFirstTry(nn.Module):
         except IndexError:
             room = self._room(antennas)
         for f in range(frames):
-            snr[f] = _observe(grids, f, estimates, *self._observing, room)
+            snr[f] = _observe(grids, f, estimates, self._observing, room)
             self.detector.run(self._constellations, room[-3:], [own[f : f + 1] for own in outputs])
         spare.append(room)
         return Detection(*map(torch.from_numpy, outputs)), torch.from_numpy(
@@ -164,13 +148,13 @@ class CompiledFirstTry(nn.Module):
 
     def _room(self, antennas: int) -> tuple[np.ndarray, ...]:
         streams, (symbols, bins) = len(self._constellations), self._grid
-        parts = (antennas, streams, self._orders, bins + WIDTH)
+        row = padded(bins + WIDTH)
         return (
-            np.zeros(parts, np.complex64),
-            np.zeros(parts, np.complex64),
-            np.zeros((streams, TIME_ORDERS, bins + WIDTH), np.float32),
-            np.zeros((antennas, symbols * bins + WIDTH), np.complex64),
-            _with_spare(np.complex64, 1, antennas, self._elements),
-            _with_spare(np.complex64, 1, antennas, streams, self._elements),
-            _with_spare(np.float32, 1, self._elements),
+            _zeros(np.complex64, antennas, streams, self._orders, row),
+            _zeros(np.complex64, antennas, streams, self._orders, row),
+            _zeros(np.float32, streams, TIME_ORDERS, row),
+            _zeros(np.complex64, antennas, padded(symbols * bins + WIDTH)),
+            _zeros(np.complex64, 1, antennas, self._elements),
+            _zeros(np.complex64, 1, antennas, streams, self._elements),
+            _zeros(np.float32, 1, self._elements),
         )

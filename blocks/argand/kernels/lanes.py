@@ -117,17 +117,22 @@ class Lanes:
             write(step(loop.index, [Lanes(builder, builder.load(cell)) for cell in cells]))
         return [Lanes(builder, builder.load(cell)) for cell in cells]
 
-    # These three take the lanes as complex numbers, with real and imaginary parts in turn.
+    # These take the lanes as complex numbers, with real and imaginary parts in turn.
 
     def times_j(self) -> "Lanes":
         order = [WIDTH + lane + 1 if lane % 2 == 0 else lane - 1 for lane in range(WIDTH)]
         return self._shuffle(order, -self)
 
-    def reals(self) -> "Lanes":
-        return self._shuffle([lane & ~1 for lane in range(WIDTH)], self)
+    def times(self, other: "Lanes") -> "Lanes":
+        reals, imags = (
+            other._shuffle([lane & ~1 | part for lane in range(WIDTH)], other) for part in (0, 1)
+        )
+        return self * reals + self.times_j() * imags
 
-    def imags(self) -> "Lanes":
-        return self._shuffle([lane | 1 for lane in range(WIDTH)], self)
+    def weave(self, other: "Lanes") -> list["Lanes"]:
+        """The numbers of both, in turn."""
+        order = [n // 4 * 2 + n % 2 + n // 2 % 2 * WIDTH for n in range(2 * WIDTH)]
+        return [self._shuffle(half, other) for half in (order[:WIDTH], order[WIDTH:])]
 
     def _shuffle(self, order: list[int], other: "Lanes") -> "Lanes":
         return Lanes(

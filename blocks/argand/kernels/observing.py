@@ -11,7 +11,7 @@ import numpy as np
 from argand.kernels.algebra import PAIRS, as_real, convolve
 from argand.kernels.lanes import WIDTH
 from argand.kernels.posterior import knot_bins
-from argand.kernels.target import kernel
+from argand.kernels.target import kernel, lean
 from argand.kernels.vectors import across, load, padded, splat, store, table, times_j
 from argand.phy.fitting import Fitter
 from argand.phy.regression import PilotRegression
@@ -37,7 +37,7 @@ def response_tables(fitter: Fitter, regression: PilotRegression) -> ResponseTabl
     starts = np.flatnonzero(np.r_[True, (np.diff(position) != 1) | (np.diff(symbol) != 0)])
     runs = [symbol[starts], position[starts], np.diff(np.r_[starts, len(symbol)]), starts]
     return ResponseTables(
-        to_shapes=as_real(echoes, padded(shapes)).reshape(2 * padded(delays), -1),
+        to_shapes=table(as_real(echoes, padded(shapes)).reshape(2 * padded(delays), -1)),
         shapes=table(basis.shapes.T, pad=True),
         between=table(
             [np.interp(range(width), knots, own) for own in np.eye(len(knots))], pad=True
@@ -106,7 +106,7 @@ def respond(
     return across(power) / (antennas * streams * bins)
 
 
-@kernel
+@lean
 def spread_out(
     grid: np.ndarray,
     bins: int,

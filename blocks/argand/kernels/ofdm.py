@@ -1,18 +1,31 @@
-"""The twin of `Demodulator`. The FFT between its two kernels is PyTorch's."""
+"""The twin of `Demodulator`."""
 
 import cmath
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from argand.kernels.algebra import PAIRS
-from argand.kernels.target import kernel
-from argand.kernels.vectors import across, imags, load, load_column, reals, splat, store, times_j
+from argand.kernels.algebra import PAIRS, energy, inner, multiply
+from argand.kernels.fft import fft, plan
+from argand.kernels.target import kernel, lean
+from argand.kernels.vectors import across, aligned, load, load_every, splat, store, times, times_j
 from argand.phy.ofdm import Demodulator
 
-_CACHED_VALUES = 2**16  # transformed at a time
+
+class _Tables(NamedTuple):
+    opens: np.ndarray
+    first_bin: int
+    ramp: np.ndarray  # [symbol, bin], with the FFT's scale
+    pairs: np.ndarray  # [pair, (earlier symbol, later symbol, bin)]
+    pair_factor: np.ndarray
+    pair_gap: np.ndarray
+    gaps: np.ndarray
+    repeated: int
+    twiddles: np.ndarray
+    last: np.ndarray
 
 
 @kernel
@@ -29,160 +42,162 @@ def is_finite(samples: np.ndarray) -> bool:
 
 
 @kernel
-def _correlate(
-    samples: np.ndarray, starts: np.ndarray, repeated: np.ndarray, size: int
-) -> np.ndarray:
+def _correlate(samples: np.ndarray, starts: np.ndarray, runs: np.ndarray, size: int) -> np.ndarray:
     result = np.empty(len(starts), np.complex64)
     for f, start in enumerate(starts):
-        product, energy = 0j, 1e-37
-        for n in repeated:
-            for r in range(samples.shape[1]):
-                first, again = (
-                    np.complex128(samples[start + n, r]),
-                    np.complex128(samples[start + n + size, r]),
-                )
-                product += first.conjugate() * again
-                energy += first.real**2 + first.imag**2 + again.real**2 + again.imag**2
-        result[f] = product * (2 / energy)
+        product, total = 0j, 1e-37
+        for run in range(len(runs)):
+            begin, end = start + runs[run, 0], start + runs[run, 1]
+            first, again = samples[begin:end].ravel(), samples[begin + size : end + size].ravel()
+            product, total = product + inner(first, again), total + energy(first) + energy(again)
+        result[f] = product * (2 / total)
     return result
 
 
-@kernel
-def cut_windows(
-    samples: np.ndarray, starts: np.ndarray, opens: np.ndarray, cfo: np.ndarray, out: np.ndarray
-) -> None:
-    """Fill out [frame, rx, symbol, sample], with the offsets taken out from each window's start."""
-    size = out.shape[3]
-    turns = np.empty(size, np.complex64)
-    for f in range(len(out)):
-        turn, step = 1 + 0j, cmath.rect(1.0, -2 * math.pi * cfo[f] / size)
-        for n in range(size):
-            turns[n], turn = turn, turn * step
-        for t in range(len(opens)):
-            first = starts[f] + opens[t]
-            for r in range(out.shape[1]):
-                for start in range(0, size, PAIRS):
-                    n = min(start, size - PAIRS)
-                    value, by = load_column(samples, first + n, r), load(turns, n)
-                    store(value * reals(by) + times_j(value) * imags(by), out, f, r, t, n)
+@lean
+def fill_tone(cycles: float, out: np.ndarray) -> None:
+    """exp(2j pi cycles n), for a length of whole vectors."""
+    turn, step = 1 + 0j, cmath.rect(1.0, 2 * math.pi * cycles)
+    for n in range(PAIRS):
+        out[n], turn = turn, turn * step
+    first, step = load(out, 0), turn
+    for n in range(PAIRS, len(out), PAIRS):
+        store(first * turn.real + times_j(first) * turn.imag, out, n)
+        turn *= step
 
 
-@kernel
-def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    """Complex rows, over the length of `out`."""
-    whole = len(out) // PAIRS * PAIRS
+@lean
+def cut_window(samples: np.ndarray, first: int, rx: int, tone: np.ndarray, out: np.ndarray) -> None:
+    if samples.shape[1] == 2:
+        for n in range(0, len(out), PAIRS):
+            store(times(load_every(2, samples, first + n, rx), load(tone, n)), out, n)
+    elif samples.shape[1] == 4:
+        for n in range(0, len(out), PAIRS):
+            store(times(load_every(4, samples, first + n, rx), load(tone, n)), out, n)
+    else:
+        column = samples[first:, rx]
+        for n in range(len(out)):
+            out[n] = column[n]
+        multiply(out, tone, out)
+
+
+@lean
+def _rotate(row: np.ndarray, turn: complex, out: np.ndarray) -> None:
+    whole = len(row) // PAIRS * PAIRS
     for n in range(0, whole, PAIRS):
-        value, by = load(a, n), load(b, n)
-        store(value * reals(by) + times_j(value) * imags(by), out, n)
-    for n in range(whole, len(out)):
-        out[n] = a[n] * b[n]
+        store(load(row, n) * turn.real + times_j(load(row, n)) * turn.imag, out, n)
+    for n in range(whole, len(row)):
+        out[n] = row[n] * turn
 
 
-@kernel
-def _pick(
-    spectra: np.ndarray,
+@lean
+def _trim(grid: np.ndarray, own: _Tables, by_gap: np.ndarray) -> float:
+    size, power = own.twiddles.size, 0.0
+    by_gap[:] = 0
+    for p in range(len(own.pairs)):
+        t, u, k = own.pairs[p, 0], own.pairs[p, 1], own.pairs[p, 2]
+        product, strength = np.complex64(0), np.float32(0)
+        for r in range(len(grid)):
+            first = grid[r, t, k]
+            product += grid[r, u, k] * first.conjugate()
+            strength += first.real * first.real + first.imag * first.imag
+        by_gap[own.pair_gap[p]] += product * own.pair_factor[p]
+        power += strength
+    moment, weight = 0.0, power / max(1, len(own.pairs)) * own.repeated + 1e-37
+    for n, gap in enumerate(own.gaps):
+        moment += abs(by_gap[n]) * gap * cmath.phase(by_gap[n])
+        weight += abs(by_gap[n]) * gap * gap
+    left = moment / weight / (2 * math.pi)
+    for t, opens in enumerate(own.opens):
+        turn = cmath.rect(1.0, -2 * math.pi * left * opens / size)
+        for r in range(len(grid)):
+            _rotate(grid[r, t], turn, grid[r, t])
+    return left
+
+
+@lean
+def _transform(
+    samples: np.ndarray,
+    starts: np.ndarray,
     cfo: np.ndarray,
-    turns: np.ndarray,
+    turning: tuple,
     tables: tuple,
-    grid: np.ndarray,
-    left: np.ndarray,
+    room: np.ndarray,
+    by_gap: np.ndarray,
+    grids: np.ndarray,
 ) -> None:
-    """Take the band, undo all that has turned it, and trim the offset on the pilots."""
-    opens, bins, ramp, pairs, pair_factor, pair_gap, gaps, repeated = tables
-    (_, antennas, symbols, size), count = spectra.shape, len(bins)
-    below = min(count, size - bins[0])  # the band wraps round the end of an FFT
-    factor, row = np.empty((symbols, count), np.complex64), np.empty(count, np.complex64)
-    for f in range(len(spectra)):
-        times = np.empty(symbols, np.complex128)
-        for t in range(symbols):
-            times[t] = cmath.rect(1.0, -2 * math.pi * cfo[f] * opens[t] / size)
-            multiply(ramp[t], turns[min(f, len(turns) - 1), t], factor[t])
-        by_gap, energy = np.zeros(len(gaps), np.complex128), 0.0
-        for p in range(len(pair_gap)):
-            t, u, k, product = pairs[p, 0], pairs[p, 1], pairs[p, 2], 0j
+    """Fill `grids`, and improve `cfo` in place."""
+    own, (turns, numbers) = _Tables(*tables), turning
+    size, (_, antennas, _, bins) = own.twiddles.size, grids.shape
+    below = min(bins, size - own.first_bin)  # the band wraps round the end of an FFT
+    window, tone, factor = room[0], room[2], room[3, :bins]
+    for f, start in enumerate(starts):
+        fill_tone(-cfo[f] / size, tone)
+        for t, opens in enumerate(own.opens):
+            _rotate(own.ramp[t], cmath.rect(1.0, -2 * math.pi * cfo[f] * opens / size), factor)
+            if len(turns):
+                multiply(factor, turns[numbers[f], t], factor)
             for r in range(antennas):
-                first = np.complex128(spectra[f, r, t, bins[k]])
-                product += spectra[f, r, u, bins[k]] * first.conjugate()
-                energy += (first.real**2 + first.imag**2) / size
-            turn = factor[u, k] * times[u] * (factor[t, k] * times[t]).conjugate()
-            by_gap[pair_gap[p]] += product * turn * pair_factor[p]
-        moment, weight = 0.0, energy / max(1, len(pair_gap)) * repeated + 1e-37
-        for product, gap in zip(by_gap, gaps):  # noqa: B905
-            moment += abs(product) * gap * cmath.phase(product)
-            weight += abs(product) * gap * gap
-        left[f] = moment / weight / (2 * math.pi)
-
-        for t in range(symbols):
-            turn = times[t] * cmath.rect(1.0, -2 * math.pi * left[f] * opens[t] / size)
-            for k in range(count):
-                row[k] = np.complex64(turn)
-            multiply(factor[t], row, row)
-            for r in range(antennas):
-                multiply(spectra[f, r, t, bins[0] :], row, grid[f, r, t, :below])
-                multiply(spectra[f, r, t], row[below:], grid[f, r, t, below:])
+                cut_window(samples, start + opens, r, tone, window)
+                spectrum = room[fft(room, own.twiddles, own.last)]
+                multiply(spectrum[own.first_bin :], factor, grids[f, r, t, :below])
+                multiply(spectrum, factor[below:], grids[f, r, t, below:])
+        cfo[f] += _trim(grids[f], own, by_gap)
 
 
 class CompiledDemodulator(nn.Module):
     def __init__(self, stage: Demodulator) -> None:
         super().__init__()
-        self.span_samples, self.fft_size, self.opens = (
-            stage.span_samples,
-            stage.fft_size,
-            stage.opens,
-        )
+        self.span_samples, self.fft_size = stage.span_samples, stage.fft_size
+        self.opens, self._shape = stage.opens, stage.ramp.shape
         symbol, position = np.divmod(stage.pairs.numpy(), len(stage.bins))
-        self._repeated, self._unturned = (
-            stage.repeated.numpy(),
-            np.ones((1, *stage.ramp.shape), np.complex64),
-        )
-        self._tables = (
-            stage.opens.numpy(),
-            stage.bins.numpy(),
-            np.ascontiguousarray(stage.ramp * stage.fft_size**-0.5),
-            np.stack([*symbol, position[0]], 1),
-            stage.pair_factor.numpy(),
-            stage.pair_gap.numpy(),
-            stage.gaps.numpy(),
-            len(stage.repeated),
+        repeated, self._gaps = stage.repeated.numpy(), len(stage.gaps)
+        runs = np.split(repeated, 1 + np.flatnonzero(np.diff(repeated) > 1))
+        self._runs = np.array([(run[0], run[-1] + 1) for run in runs])
+        self._unturned = np.ones((0, *self._shape), np.complex64), np.zeros(0, int)
+        self._tables = tuple(
+            _Tables(
+                stage.opens.numpy(),
+                int(stage.bins[0]),
+                np.ascontiguousarray(stage.ramp * stage.fft_size**-0.5),
+                np.stack([*symbol, position[0]], 1).astype(np.uint32),
+                stage.pair_factor.numpy(),
+                stage.pair_gap.numpy(),
+                stage.gaps.numpy(),
+                len(repeated),
+                *plan(stage.fft_size),
+            )
         )
 
     def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
         values, firsts = self._arrays(samples, starts)
-        cycles = np.angle(_correlate(values, firsts, self._repeated, self.fft_size)) / (2 * math.pi)
+        cycles = np.angle(_correlate(values, firsts, self._runs, self.fft_size)) / (2 * math.pi)
         cfo = cycles.astype(float) + np.rint(rough_cfo.numpy() - cycles)
-        return self._transform(values, firsts, cfo, None)
+        return self._transform(values, firsts, cfo, self._unturned)
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
         arrays = self._arrays(samples, starts)
-        return torch.from_numpy(_correlate(*arrays, self._repeated, self.fft_size))
+        return torch.from_numpy(_correlate(*arrays, self._runs, self.fft_size))
 
     def transform(
-        self, samples: Tensor, starts: Tensor, cfo: Tensor, turns: Tensor | None = None
+        self, samples: Tensor, starts: Tensor, cfo: Tensor, turns: Tensor, numbers: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._transform(*self._arrays(samples, starts), cfo.double().numpy(), turns)
+        arrays, offsets = self._arrays(samples, starts), cfo.numpy().astype(float)
+        return self._transform(*arrays, offsets, (turns.numpy(), numbers.numpy()))
 
     def _arrays(self, samples: Tensor, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The kernels check no bounds."""
-        if not all(0 <= own <= len(samples) - self.span_samples for own in starts.tolist()):
-            raise ValueError(f"frames at {starts.tolist()} overrun {len(samples)} samples")
-        return np.ascontiguousarray(samples.numpy(), np.complex64), starts.numpy()
+        values = np.ascontiguousarray(samples.numpy(), np.complex64)
+        if not all(0 <= own <= len(values) - self.span_samples for own in starts.tolist()):
+            raise ValueError(f"frames at {starts.tolist()} overrun {len(values)} samples")
+        return values, starts.numpy()
 
     def _transform(
-        self, values: np.ndarray, firsts: np.ndarray, offsets: np.ndarray, turns: Tensor | None
+        self, values: np.ndarray, firsts: np.ndarray, cfo: np.ndarray, turns: tuple
     ) -> tuple[Tensor, Tensor]:
-        shape = self._unturned.shape[1:]
-        grid, left = (
-            np.empty((len(firsts), values.shape[1], *shape), np.complex64),
-            np.empty(len(firsts)),
+        grids = np.empty((len(firsts), values.shape[1], *self._shape), np.complex64)
+        room = aligned(np.empty((4, self.fft_size), np.complex64))
+        _transform(
+            values, firsts, cfo, turns, self._tables, room, np.empty(self._gaps, complex), grids
         )
-        one = (values.shape[1], shape[0], self.fft_size)
-        step = max(1, _CACHED_VALUES // math.prod(one))
-        bodies = np.empty((min(step, len(firsts)), *one), np.complex64)
-        for first in range(0, len(firsts), step):
-            some = slice(first, first + step)
-            own = bodies[: len(firsts[some])]
-            cut_windows(values, firsts[some], self._tables[0], offsets[some], own)
-            spectra = torch.fft.fft(torch.from_numpy(own)).numpy()
-            own_turns = self._unturned if turns is None else turns.numpy()[some]
-            _pick(spectra, offsets[some], own_turns, self._tables, grid[some], left[some])
-        return torch.from_numpy(grid), torch.from_numpy(offsets + left)
+        return torch.from_numpy(grids), torch.from_numpy(cfo)

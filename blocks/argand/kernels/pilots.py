@@ -10,7 +10,7 @@ import numpy as np
 
 from argand.kernels.algebra import as_real, convolve, noise_covariance, whitener
 from argand.kernels.lanes import WIDTH
-from argand.kernels.target import kernel
+from argand.kernels.target import kernel, lean
 from argand.kernels.vectors import across, load, padded, splat, store, table
 from argand.phy.regression import PilotRegression
 
@@ -68,7 +68,9 @@ def pilot_tables(regression: PilotRegression) -> PilotTables:
         despread=table(np.stack([despread.real, despread.imag], -2), pad=True),
         starts=basis.tile_bins[:, 0].numpy().copy(),
         shapes=table(basis.shapes, pad=True),
-        to_modes=as_real(to_modes, padded(modes)).reshape(tiles, groups, -1, 2 * padded(modes)),
+        to_modes=table(
+            as_real(to_modes, padded(modes)).reshape(tiles, groups, -1, 2 * padded(modes))
+        ),
         gain=table(gain, pad=True),
         explained=table(regression.explained, pad=True),
         counted=table(counted / (gain.sum((1, 2), keepdims=True) + 1e-9), pad=True),
@@ -77,8 +79,8 @@ def pilot_tables(regression: PilotRegression) -> PilotTables:
     )
 
 
-@kernel
-def _add_scatter(values: np.ndarray, weight: np.ndarray, sign: float, scatter: np.ndarray) -> None:
+@lean
+def add_scatter(values: np.ndarray, weight: np.ndarray, sign: float, scatter: np.ndarray) -> None:
     """Add sum(weight v v^H) to a lower triangle. values: [row, rx, part, n]; weight: [row, n]."""
     for r in range(values.shape[1]):
         for q in range(r + 1):
@@ -92,7 +94,7 @@ def _add_scatter(values: np.ndarray, weight: np.ndarray, sign: float, scatter: n
                 scatter[r, q] += sign * complex(across(re), across(im))
 
 
-@kernel
+@lean
 def _despread(pilots: np.ndarray, despread: np.ndarray, out: np.ndarray) -> None:
     """pilots [row, rx, part, bin] -> out [group, rx, member, part, bin]"""
     for g in range(out.shape[0]):
@@ -108,9 +110,9 @@ def _despread(pilots: np.ndarray, despread: np.ndarray, out: np.ndarray) -> None
                     store(im, out, g, r, m, 1, n)
 
 
-@kernel
-def mix_planes(lower: np.ndarray, values: np.ndarray) -> None:
-    """Apply a triangular [rx, rx] in place to [row, rx, part, n]."""
+@lean
+def mix_planes(lower: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    """Apply a triangular [rx, rx] to [row, rx, part, n], which may be `out` too."""
     for row in range(len(values)):
         for n in range(0, values.shape[3], WIDTH):
             for r in range(len(lower) - 1, -1, -1):
@@ -118,8 +120,8 @@ def mix_planes(lower: np.ndarray, values: np.ndarray) -> None:
                 for q in range(r + 1):
                     a, b, w = load(values, row, q, 0, n), load(values, row, q, 1, n), lower[r, q]
                     re, im = re + a * w.real - b * w.imag, im + a * w.imag + b * w.real
-                store(re, values, row, r, 0, n)
-                store(im, values, row, r, 1, n)
+                store(re, out, row, r, 0, n)
+                store(im, out, row, r, 1, n)
 
 
 @kernel
@@ -164,14 +166,14 @@ def whiten_pilots(
             )
 
     scatter, covariance, inverse = np.zeros((3, antennas, antennas), np.complex128)
-    _add_scatter(pilots, own.uses, 1.0, scatter)
+    add_scatter(pilots, own.uses, 1.0, scatter)
     elements = own.uses.sum()
     for r in range(antennas):
         level[r] = scatter[r, r].real / elements
-    _add_scatter(z, own.explained.reshape(len(z), -1), -1.0, scatter)
+    add_scatter(z, own.explained.reshape(len(z), -1), -1.0, scatter)
     noise_covariance(scatter, own.noise_samples, level, covariance)
     whitener(covariance, root, inverse)
-    mix_planes(inverse, z)
+    mix_planes(inverse, z, z)
     return float(scale)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from argand.kernels.lanes import WIDTH
 from argand.kernels.pilots import mode_basis
-from argand.kernels.target import kernel
+from argand.kernels.target import kernel, lean
 from argand.kernels.vectors import at_least, load, splat, sqrt, store, table
 from argand.phy.regression import PilotRegression
 
@@ -48,7 +48,7 @@ def posterior_tables(regression: PilotRegression) -> PosteriorTables:
     return PosteriorTables(table(np.moveaxis(rows, 1, -1)), grouped, seen.shape[1])
 
 
-@kernel
+@lean
 def _products(rows: np.ndarray, i: int, k: int, j: int, count: int) -> tuple:
     """Rows i and k times the conjugate of row j, summed over `count` columns: four parts."""
     a = b = c = d = e = f = g = h = splat(0)
@@ -65,7 +65,7 @@ def _products(rows: np.ndarray, i: int, k: int, j: int, count: int) -> tuple:
     return a + b, c - d, e + f, g - h
 
 
-@kernel
+@lean
 def _eliminate(
     scaled: np.ndarray, lower: np.ndarray, pivots: np.ndarray, variance: np.ndarray
 ) -> None:
@@ -94,7 +94,7 @@ def _eliminate(
         store(at_least(left, 0) / noise, variance, i - modes)
 
 
-@kernel
+@lean
 def _back_substitute(lower: np.ndarray, pivots: np.ndarray, row: int) -> None:
     for j in range(len(pivots) - 1, -1, -1):
         re, im = load(lower, row, j, 0) * load(pivots, j), load(lower, row, j, 1) * load(pivots, j)

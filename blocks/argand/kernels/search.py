@@ -2,18 +2,19 @@
 
 import math
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from argand.kernels.algebra import PAIRS, convolve, ranked
-from argand.kernels.ofdm import cut_windows
-from argand.kernels.target import kernel
-from argand.kernels.vectors import across, imags, load, reals, splat, store, table, times_j
+from argand.kernels.algebra import PAIRS, convolve, energy, multiply, ranked
+from argand.kernels.fft import fft, plan
+from argand.kernels.ofdm import cut_window, fill_tone
+from argand.kernels.target import kernel, lean
+from argand.kernels.vectors import load, store, table
 from argand.phy.search import OVERSHADOWED, FrameSearch, Hit
 
-_CACHED_VALUES = 2**17
+_CACHED_STEPS = 128
 _AS_STRONG = 0.8  # of the last frame's score, which no wrong offset comes near
 
 
@@ -21,22 +22,23 @@ _AS_STRONG = 0.8  # of the last frame's score, which no wrong offset comes near
 def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> tuple:
     """At each stride: the squared likeness of the repeated runs, and their correlation."""
     flat, group = samples.reshape(-1), stride * samples.shape[1]
-    steps, lag = (len(samples) - size) // stride, np.uintp(size * samples.shape[1])
-    running = np.zeros((3, steps + 1))
-    re = im = energy = 0.0
-    for step in range(steps):
-        a = b = c = np.float32(0)
-        for n in range(np.uintp(step * group), np.uintp((step + 1) * group)):
-            first, again = flat[n], flat[n + lag]
-            a += again.real * first.real + again.imag * first.imag
-            b += again.imag * first.real - again.real * first.imag
-            c += (
-                first.real * first.real
-                + first.imag * first.imag
-                + (again.real * again.real + again.imag * again.imag)
-            )
-        re, im, energy = re + float(a), im + float(b), energy + float(c)
-        running[0, step + 1], running[1, step + 1], running[2, step + 1] = re, im, energy
+    steps, lag = (len(samples) - size) // stride, size * samples.shape[1]
+    running, terms = np.zeros((3, steps + 1)), np.empty((3, _CACHED_STEPS * group), np.float32)
+    re = im = power = 0.0
+    for begin in range(0, steps, _CACHED_STEPS):
+        count, firsts = min(_CACHED_STEPS, steps - begin), flat[begin * group :]
+        agains = firsts[lag:]
+        for n in range(count * group):
+            x, y = firsts[n], agains[n]
+            terms[0, n] = y.real * x.real + y.imag * x.imag
+            terms[1, n] = y.imag * x.real - y.real * x.imag
+            terms[2, n] = x.real * x.real + x.imag * x.imag + (y.real * y.real + y.imag * y.imag)
+        for step in range(begin, begin + count):
+            a = b = c = np.float32(0)
+            for n in range(np.uintp((step - begin) * group), np.uintp((step - begin + 1) * group)):
+                a, b, c = a + terms[0, n], b + terms[1, n], c + terms[2, n]
+            re, im, power = re + float(a), im + float(b), power + float(c)
+            running[0, step + 1], running[1, step + 1], running[2, step + 1] = re, im, power
     count = steps - runs[-1, 1]
     sums = np.zeros((3, count))
     for k in range(3):
@@ -85,85 +87,82 @@ def _propose(
     return starts[:found], fractions[:found]
 
 
-@kernel
-def _energy(row: np.ndarray) -> float:
-    whole, total = len(row) // PAIRS * PAIRS, splat(0)
-    for n in range(0, whole, PAIRS):
-        total += load(row, n) * load(row, n)
-    energy = across(total)
-    for n in range(whole, len(row)):
-        energy += row[n].real ** 2 + row[n].imag ** 2
-    return energy
+class _Tables(NamedTuple):
+    opens: np.ndarray
+    templates: np.ndarray
+    symbol: np.ndarray  # of each template
+    lags: np.ndarray
+    boxes: np.ndarray
+    spill: np.ndarray
+    twiddles: np.ndarray
+    last: np.ndarray
 
 
-@kernel
-def _match(
-    spectra: np.ndarray,
-    templates: np.ndarray,
-    symbol: np.ndarray,
-    shifts: np.ndarray,
-    out: np.ndarray,
+@lean
+def _profiles(
+    samples: np.ndarray, start: int, cfo: float, shifts: np.ndarray, own: _Tables, rooms: tuple
 ) -> None:
-    """spectra [proposal, rx, symbol, bin] -> out [proposal, shift, rx, template, bin]"""
-    _, antennas, symbols, size = spectra.shape
-    twice = np.empty(2 * size, np.complex64)  # so that a shift is a plain offset
-    for p in range(len(spectra)):
-        for t in range(symbols):
-            energy = 1e-37
-            for r in range(antennas):
-                energy += _energy(spectra[p, r, t])
-            scale = np.float32((energy * symbols) ** -0.5)
-            for r in range(antennas):
-                for start in range(0, size, PAIRS):
-                    n = min(start, size - PAIRS)
-                    store(load(spectra, p, r, t, n) * scale, twice, n)
-                    store(load(spectra, p, r, t, n) * scale, twice, size + n)
-                for k in range(len(templates)):
-                    for s in range(len(shifts) if symbol[k] == t else 0):
-                        shift = shifts[s] % size
-                        for start in range(0, size, PAIRS):
-                            n = min(start, size - PAIRS)
-                            value, by = load(twice, shift + n), load(templates, k, n)
-                            store(
-                                value * reals(by) + times_j(value) * imags(by), out, p, s, r, k, n
-                            )
+    """Fill out [shift, lag] with the share of the energy that the known values explain."""
+    (room, twice, squares, out), antennas, size = rooms, samples.shape[1], own.twiddles.size
+    window, tone = room[0], room[2]
+    squares[:] = 0
+    fill_tone(-cfo / size, tone)
+    for t, opens in enumerate(own.opens):
+        total = 1e-37
+        for r in range(antennas):
+            cut_window(samples, start + opens, r, tone, window)
+            spectrum = room[fft(room, own.twiddles, own.last)]
+            total += energy(spectrum)
+            for n in range(0, 2 * size, PAIRS):  # twice, so that a shift is a plain offset
+                store(load(spectrum, n if n < size else n - size), twice, r, n)
+        share = 1 / (total * len(own.opens))
+        for k in range(len(own.templates)):
+            for s in range(len(shifts) if own.symbol[k] == t else 0):
+                for r in range(antennas):
+                    multiply(twice[r, shifts[s] % size :], own.templates[k], window)
+                    echoes = room[fft(room, own.twiddles, own.last)]
+                    for n in range(0, size, PAIRS):
+                        value = load(echoes, n)
+                        store(load(squares, s, 2 * n) + value * share * value, squares, s, 2 * n)
+    for s in range(len(shifts)):
+        for n, lag in enumerate(own.lags):  # a forward transform reverses time
+            out[s, n] = squares[s, -2 * lag] + squares[s, 1 - 2 * lag]
 
 
 @kernel
-def _score(echoes: np.ndarray, lags: np.ndarray, boxes: np.ndarray, spill: np.ndarray) -> tuple:
-    """echoes [proposal, shift, row, sample] -> each proposal's score, and its shift and lag."""
-    proposals, shifts, rows, size = echoes.shape
-    squares = np.empty(2 * size, np.float32)
-    profiles = np.empty((1, shifts, len(lags)), np.float32)
-    sums, harm = (
-        np.empty((shifts, boxes.shape[1]), np.float32),
-        np.empty((1, spill.shape[1]), np.float32),
+def _verify(
+    samples: np.ndarray, starts: np.ndarray, cfo: np.ndarray, shifts: np.ndarray, tables: tuple
+) -> list[tuple]:
+    """The fields of `Hit` under the best of these whole offsets from each one's, however weak."""
+    own, hits = _Tables(*tables), []
+    profiles = np.empty((1, len(shifts), len(own.lags)), np.float32)
+    sums = np.empty((len(shifts), own.boxes.shape[1]), np.float32)
+    harm = np.empty((1, own.spill.shape[1]), np.float32)
+    rooms = (
+        np.empty((3, own.twiddles.size), np.complex64),
+        np.empty((samples.shape[1], 2 * own.twiddles.size), np.complex64),
+        np.empty((len(shifts), 2 * own.twiddles.size), np.float32),
+        profiles[0],
     )
-    scores, best = np.zeros(proposals, np.float32), np.zeros((proposals, 2), np.intp)
-    for p in range(proposals):
-        for s in range(shifts):
-            for start in range(0, size, PAIRS):
-                n, total = min(start, size - PAIRS), splat(0)
-                for row in range(rows):
-                    total += load(echoes, p, s, row, n) * load(echoes, p, s, row, n)
-                store(total, squares, 2 * n)
-            for n, lag in enumerate(lags):
-                profiles[0, s, n] = squares[2 * lag] + squares[2 * lag + 1]
-        convolve(sums, profiles, boxes, 0)
-        for s in range(shifts):
+    for p, start in enumerate(starts):
+        _profiles(samples, start, cfo[p], shifts, own, rooms)
+        convolve(sums, profiles, own.boxes, 0)
+        score, shift, lag = 0.0, 0, 0
+        for s in range(len(shifts)):
             for value in sums[s]:
-                if value > scores[p]:
-                    scores[p], best[p, 0] = value, s
-        if scores[p] > 1:
-            own = profiles[0, best[p, 0]]
-            peak, usual = own.max(), ranked(own, len(own) * 3 // 10 + 1)
+                if value > score:
+                    score, shift = value, s
+        if score > 1:
+            best = profiles[0, shift]
+            peak, usual = best.max(), ranked(best, len(best) * 3 // 10 + 1)
             floor = min(max(3 * usual, 0.02 * peak), 0.7 * peak)
-            for n in range(len(own)):
-                profiles[0, 0, n] = max(own[n] - floor, 0)
-            convolve(harm, profiles[:, :1], spill, 0)
-            for n in range(len(lags)):
-                best[p, 1] = n if harm[0, n] < harm[0, best[p, 1]] else best[p, 1]
-    return scores, best
+            for n in range(len(best)):
+                profiles[0, 0, n] = max(best[n] - floor, 0)
+            convolve(harm, profiles[:, :1], own.spill, 0)
+            for n in range(len(best)):
+                lag = n if harm[0, n] < harm[0, lag] else lag
+        hits.append((start + own.lags[lag], cfo[p] + shifts[shift], score))
+    return hits
 
 
 class CompiledSearch(nn.Module):
@@ -171,20 +170,20 @@ class CompiledSearch(nn.Module):
         super().__init__()
         self.stride, self.history_samples = stage.stride, stage.history_samples
         self.reach_samples, self.ambiguity_samples = stage.reach_samples, stage.ambiguity_samples
-        self._size, self._runs, self._room = (
-            stage.fft_size,
-            np.array(stage.runs),
-            int(stage.windows.max()) + 1,
-        )
-        self._gates = stage.gate, stage.overshadowing_cells, self._room
-        self._opens = stage.windows[:, 0].numpy().copy()
-        self._matching = stage.templates.numpy(), stage.template_symbol.numpy()
-        self._shifts = stage.shifts.numpy()
+        self._size, self._runs = stage.fft_size, np.array(stage.runs)
+        self._gates = stage.gate, stage.overshadowing_cells, int(stage.windows.max()) + 1
+        self._shifts, self._unshifted = stage.shifts.numpy(), np.zeros(1, int)
         self._last: Hit | None = None
-        self._scoring = (
-            stage.lags.numpy(),
-            table(stage.boxes, pad=True),
-            table(stage.spill, pad=True),
+        self._tables = tuple(
+            _Tables(
+                stage.windows[:, 0].numpy().copy(),
+                stage.templates.numpy(),
+                stage.template_symbol.numpy(),
+                stage.lags.numpy(),
+                table(stage.boxes, pad=True),
+                table(stage.spill, pad=True),
+                *plan(stage.fft_size),
+            )
         )
 
     def forward(self, samples: Tensor) -> list[Hit]:
@@ -195,7 +194,7 @@ class CompiledSearch(nn.Module):
         hits = []
         if self._last and len(starts):
             cfo = fractions + np.rint(self._last.cfo_subcarriers - fractions)
-            tried = self._verify(values, starts, cfo, self._shifts[:1] * 0)
+            tried = self._verify(values, starts, cfo, self._unshifted)
             settled = np.array([hit.score > max(1, _AS_STRONG * self._last.score) for hit in tried])
             hits = list(compress(tried, settled))
             # Their neighbours are those frames' own weaker images.
@@ -210,21 +209,4 @@ class CompiledSearch(nn.Module):
     def _verify(
         self, values: np.ndarray, starts: np.ndarray, cfo: np.ndarray, shifts: np.ndarray
     ) -> list[Hit]:
-        """Each proposal under the best of these whole offsets from its own, however weak."""
-        templates, antennas, hits = self._matching[0], values.shape[1], []
-        slab = max(1, _CACHED_VALUES // (len(shifts) * antennas * templates.size))
-        for first in range(0, len(starts), slab):
-            own, offsets = starts[first:][:slab], cfo[first:][:slab]
-            windows = np.empty((len(own), antennas, len(self._opens), self._size), np.complex64)
-            cut_windows(values, own, self._opens, offsets, windows)
-            matched = np.empty((len(own), len(shifts), antennas, *templates.shape), np.complex64)
-            _match(
-                torch.fft.fft(torch.from_numpy(windows)).numpy(), *self._matching, shifts, matched
-            )
-            echoes = torch.fft.ifft(torch.from_numpy(matched), norm="forward").numpy()
-            scores, best = _score(
-                echoes.reshape(len(own), len(shifts), -1, self._size), *self._scoring
-            )
-            columns = own + self._scoring[0][best[:, 1]], offsets + shifts[best[:, 0]], scores
-            hits += list(map(Hit, *(column.tolist() for column in columns)))
-        return hits
+        return list(map(Hit._make, _verify(values, starts, cfo, shifts, self._tables)))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from argand.kernels.algebra import convolve
 from argand.kernels.lanes import WIDTH
-from argand.kernels.target import kernel
+from argand.kernels.target import kernel, lean
 from argand.kernels.vectors import (
     across,
     at_least,
@@ -71,14 +71,14 @@ def spectrum_tables(network: SpectrumNetwork, regression: PilotRegression) -> Sp
     )
 
 
-@kernel
+@lean
 def _layer(out: np.ndarray, weight: np.ndarray, values: np.ndarray, dilation: int) -> None:
     """A convolution with "same" padding, between arrays that have margins."""
     reach = len(weight) // 2 * dilation
     convolve(out[:, _MARGIN:-_MARGIN], weight, values[:, _MARGIN - reach :], dilation)
 
 
-@kernel
+@lean
 def _dense(weight: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(weight)):
         total = weight[i, -1]

@@ -15,6 +15,7 @@ from numba.core.types.containers import StarArgTuple
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Lanes
+from argand.kernels.target import VECTOR_BYTES
 
 
 def padded(count: int) -> int:
@@ -25,7 +26,16 @@ def padded(count: int) -> int:
 def table(values: Any, pad: bool = False) -> np.ndarray:
     """A tensor or array as float32 for a kernel; with `pad`, its rows end on whole vectors."""
     array = np.ascontiguousarray(values, np.float32)
-    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % WIDTH * pad)])
+    margins = [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % WIDTH * pad)]
+    return aligned(np.pad(array, margins))
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that starts on a whole vector. Loads that straddle cache lines take twice as long."""
+    room = np.empty(array.nbytes + VECTOR_BYTES, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % VECTOR_BYTES)
+    copy[...] = array
+    return copy
 
 
 class _VectorType(types.Type):
@@ -65,10 +75,8 @@ for _name in ("add", "sub", "mul", "truediv"):
         _teach(getattr(operator, _prefix + _name), getattr(operator, _name), 2)
 _teach(operator.neg, operator.neg, 1)
 at_least, at_most = Lanes.at_least, Lanes.at_most
-exp, log, sqrt, times_j, reals, imags = (
-    Lanes.exp, Lanes.log, Lanes.sqrt, Lanes.times_j, Lanes.reals, Lanes.imags,
-)  # fmt: skip
-for _method in (at_least, at_most, exp, log, sqrt, times_j, reals, imags):
+exp, log, sqrt, times, times_j = Lanes.exp, Lanes.log, Lanes.sqrt, Lanes.times, Lanes.times_j
+for _method in (at_least, at_most, exp, log, sqrt, times, times_j):
     _teach(_method, _method, _method.__code__.co_argcount)
 
 
@@ -85,6 +93,15 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, kinds: Any, inde
 @intrinsic
 def splat(_: Any, number: Any) -> Any:
     return _vector(number), lambda c, b, _, values: _lanes(c, b, number, values[0]).value
+
+
+@intrinsic
+def weave(_: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        halves = Lanes(builder, values[0]).weave(Lanes(builder, values[1]))
+        return cgutils.pack_array(builder, [half.value for half in halves])
+
+    return types.UniTuple(_vector, 2)(first, second), emit
 
 
 @intrinsic
@@ -107,27 +124,19 @@ def store(_: Any, value: Any, array: Any, *index: Any) -> Any:
     return types.void(value, array, StarArgTuple.from_types(index)), emit
 
 
-@intrinsic
-def load_column(_: Any, array: Any, *index: Any) -> Any:
-    """As `load`, but down the first axis of a complex64 matrix."""
+@intrinsic(prefer_literal=True)
+def load_every(_: Any, step: Any, array: Any, *index: Any) -> Any:
+    """As `load` from a complex64 array, but of every step-th number. `step` is a constant."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        number, first = (
-            ir.DoubleType(),
-            _address(context, builder, array, values[0], index, values[1]),
-        )
-        step = builder.extract_value(
-            context.make_array(array)(context, builder, values[0]).strides, 0
-        )
-        column = ir.VectorType(number, WIDTH // 2)(None)
-        for n in range(WIDTH // 2):
-            at = cgutils.pointer_add(
-                builder, first, builder.mul(step, step.type(n)), number.as_pointer()
-            )
-            column = builder.insert_element(column, builder.load(at, align=4), INT(n))
-        return builder.bitcast(column, VECTOR)
+        wanted = [n * step.literal_value for n in range(WIDTH // 2)]
+        span = ir.VectorType(ir.DoubleType(), wanted[-1] + 1)
+        first = _address(context, builder, array, values[1], index, values[2])
+        numbers = builder.load(builder.bitcast(first, span.as_pointer()), align=4)
+        mask = ir.VectorType(INT, len(wanted))(wanted)
+        return builder.bitcast(builder.shuffle_vector(numbers, numbers, mask), VECTOR)
 
-    return _vector(array, StarArgTuple.from_types(index)), emit
+    return _vector(step, array, StarArgTuple.from_types(index)), emit
 
 
 @intrinsic

@@ -125,9 +125,14 @@ class Demodulator(Tables):
         return 2 * torch.linalg.vecdot(first, again) / (energy + 1e-37)
 
     def transform(
-        self, samples: Tensor, starts: Tensor, cfo: Tensor, turns: Tensor | None = None
+        self,
+        samples: Tensor,
+        starts: Tensor,
+        cfo: Tensor,
+        turns: Tensor | None = None,
+        numbers: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Grids without the offsets and times `turns` [frame, symbol, bin]; and better offsets."""
+        """Grids without the offsets, times `turns` [number, symbol, bin]; and better offsets."""
         size = self.fft_size
         within = spin(-cfo[:, None] / size * torch.arange(size, device=cfo.device))
         bodies = samples.unfold(0, size, 1)[starts[:, None] + self.opens].transpose(1, 2)
@@ -135,7 +140,9 @@ class Demodulator(Tables):
             -1, self.bins
         )
         factor = self.ramp * spin(-cfo[:, None] * self.opens / size)[..., None]
-        grid, left = self._trim(grid * (factor if turns is None else factor * turns)[:, None])
+        grid, left = self._trim(
+            grid * (factor if turns is None else factor * turns[numbers])[:, None]
+        )
         return grid, cfo + left
 
     def _trim(self, grid: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from argand.nn import power
 from argand.phy.ofdm import Demodulator, best_lag, spill_table, spin
 from argand.phy.tables import Tables
+from argand.phy.transfers import download
 from argand.waveform import FrameLayout, Schedule
 
 _MAX_PAIRS = 512  # per slot, when acquiring
@@ -32,19 +33,19 @@ class Timing(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """For each slot.
+    """For each slot, and on the host.
 
     Attributes:
-        grid: [slot, rx, symbol, bin], as the layout has it, with the schedule's turns taken out.
         cfo: in subcarriers.
         evidence: that the pilots are there, in standard deviations of what noise gives.
         prefix: the complex correlation coefficient of the prefixes.
+        profile: [slot, lag]; see `DelayProfile`.
     """
 
-    grid: Tensor
-    cfo: Tensor
-    evidence: Tensor
-    prefix: Tensor
+    cfo: np.ndarray
+    evidence: np.ndarray
+    prefix: np.ndarray
+    profile: np.ndarray
 
 
 class PilotEvidence(Tables):
@@ -63,6 +64,26 @@ class PilotEvidence(Tables):
         return (2 * power(products.sum(1)) / (power(products).sum(1) + 1e-300)).sqrt()
 
 
+class DelayProfile(Tables):
+    """Grids -> the power of the pilots' echoes at each of `lags`, adding up to one: [slot, lag]."""
+
+    rows: Tensor
+    probes: Tensor
+    lags: Tensor
+
+    def __init__(self, layout: FrameLayout, lags: np.ndarray) -> None:
+        super().__init__()
+        self.fft_size, rows = layout.fft_size, np.flatnonzero(layout.pilots.any(1))
+        known = layout.known[:, rows, layout.band]
+        taper = np.hanning(known.shape[-1] + 2)[1:-1]  # or sidelobes would pass for faint echoes
+        self.keep(rows=rows, probes=(known.conj() * taper).astype(np.complex64), lags=lags)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        echoes = torch.fft.ifft(grid[:, :, None, self.rows] * self.probes, self.fft_size)
+        by_lag = power(echoes[..., self.lags]).sum((1, 2, 3))
+        return by_lag / (by_lag.sum(1, keepdim=True) + 1e-37)
+
+
 class SlotSearch(Tables):
     """
     Attributes:
@@ -70,15 +91,12 @@ class SlotSearch(Tables):
         lags: the delays, in samples, at which `profile` gives the power.
     """
 
-    lags: Tensor
     untwist: Tensor
     rows: Tensor
     tried_pairs: Tensor
     references: Tensor
     shifts: Tensor
     prefix_starts: Tensor
-    probes: Tensor
-    spill: Tensor
     subcarriers: Tensor
 
     def __init__(self, layout: FrameLayout, schedule: Schedule, max_cfo_subcarriers: float) -> None:
@@ -104,21 +122,16 @@ class SlotSearch(Tables):
         starts = schedule.starts[: self.period_slots, None] + layout.body_starts - guard
         stride = max(1, guard // 16)
         lags = stride * np.arange(-(guard // stride), guard // stride + 1)
-        taper = np.hanning(known.shape[-1] + 2)[1:-1]  # or sidelobes would pass for faint echoes
-        probes = taper[:, None] * np.exp(2j * np.pi * layout.subcarriers[:, None] * lags / size)
+        self.profile: nn.Module = DelayProfile(layout, lags)
+        self.lags, self._spill = lags, torch.from_numpy(spill_table(lags, guard))
         most = math.ceil(max_cfo_subcarriers)
         self.keep(
-            lags=lags,
             untwist=schedule.turns.conj(),
             rows=rows,
             tried_pairs=np.stack([row, layout.subcarriers[position]])[:, tried],
             references=references[:, tried].T,
             shifts=np.arange(-most, most + 1),
             prefix_starts=starts.ravel(),
-            probes=np.einsum("srb,bl->rbsl", known.conj(), probes)
-            .reshape(*known.shape[1:], -1)
-            .astype(np.complex64),
-            spill=spill_table(lags, guard),
             subcarriers=layout.subcarriers,
         )
 
@@ -151,21 +164,20 @@ class SlotSearch(Tables):
         near = peak + torch.arange(symbols, device=peak.device)[:, None] * period // symbols
         near = (near + torch.arange(-guard, guard + 1, device=peak.device)) % period
         origins = near.gather(1, power(likeness[near]).argmax(1, keepdim=True))[:, 0] + 1 - period
-        return self._identify(
-            samples.T.contiguous(), origins, float(likeness[peak].angle()) / (2 * math.pi)
-        )
+        return self._identify(samples, origins, float(likeness[peak].angle()) / (2 * math.pi))
 
     def _identify(self, samples: Tensor, origins: Tensor, fraction: float) -> Timing | None:
         size, slots = self.layout.fft_size, len(self.schedule.starts)
-        count = (samples.shape[1] // self.period + 2) * self.period_slots
+        count = (len(samples) // self.period + 2) * self.period_slots
         starts = origins[:, None] + origins.new_tensor(
             [self.schedule.start(n) for n in range(count)]
         )
-        padded = nn.functional.pad(samples, (self.period, 3 * self.period)).unfold(1, size, 1)
+        windows = samples.unfold(0, size, 1).movedim(1, 0)
         turn = spin(-fraction / size * torch.arange(size, device=samples.device))
 
         def spectra(firsts: Tensor) -> Tensor:
-            return torch.fft.fft(padded[:, firsts + self.period] * turn)
+            inside = firsts.clamp(0, windows.shape[1] - 1)
+            return torch.fft.fft(windows[:, inside] * (turn * (inside == firsts)[..., None]))
 
         opens = self.demodulator.opens
         row, subcarrier = self.tried_pairs
@@ -190,28 +202,27 @@ class SlotSearch(Tables):
         origin, first = divmod(int(score.amax(-1).argmax()), score.shape[1])
 
         # Neighbouring combs carry one sequence, so only the band's edges tell some shifts apart.
-        energy = power(spectra(starts[origin, :, None] + opens)).sum((0, 1, 2))
-        in_band = energy[(self.subcarriers + self.shifts[:, None]) % size].sum(1)
+        energy = torch.stack([power(spectra(own + opens)).sum((0, 1)) for own in starts[origin]])
+        in_band = energy.sum(0)[(self.subcarriers + self.shifts[:, None]) % size].sum(1)
         shift = (in_band * (score[origin, first] > 0.7 * score.max())).argmax()
         elapsed = first * self.period
         return Timing(int(origins[origin]) - elapsed, fraction + int(self.shifts[shift]))
 
-    def measure(self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float) -> Measurement:
-        """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle."""
-        offset = torch.full((len(starts),), cfo, dtype=torch.double, device=starts.device)
-        grid, offset = self.demodulator.transform(samples, starts, offset, self.untwist[numbers])
+    def measure(
+        self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float
+    ) -> tuple[Tensor, Measurement]:
+        """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle.
+
+        The grids [slot, rx, symbol, bin] have the schedule's turns taken out.
+        """
+        offset = starts.new_full(starts.shape, cfo, dtype=torch.double)
+        grid, offset = self.demodulator.transform(samples, starts, offset, self.untwist, numbers)
         prefix = self.demodulator.prefix_correlation(samples, starts)
-        return Measurement(grid, offset, self.evidence(grid), prefix)
+        facts = download([offset, self.evidence(grid), prefix, self.profile(grid)])
+        return grid, Measurement(*(own.numpy() for own in facts))
 
-    def profile(self, grid: Tensor) -> Tensor:
-        """[slot, lag]: the power at each of `lags`, adding up to one."""
-        echoes = grid.index_select(2, self.rows).permute(2, 0, 1, 3).flatten(1, 2) @ self.probes
-        by_lag = power(echoes).view(len(self.rows), len(grid), -1, len(self.lags)).sum((0, 2))
-        return by_lag / (by_lag.sum(1, keepdim=True) + 1e-37)
-
-    def timing_error(self, profile: Tensor) -> int:
+    def timing_error(self, profile: np.ndarray) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""
-        floor = torch.maximum(
-            1.5 * profile.kthvalue(len(profile) // 5 + 1).values, 0.002 * profile.max()
-        )
-        return int(best_lag(profile, floor, self.spill)) - len(self.lags) // 2
+        floor = max(1.5 * np.sort(profile)[len(profile) // 5], 0.002 * profile.max())
+        own = torch.from_numpy(profile).float()
+        return int(best_lag(own, own.new_tensor(floor), self._spill)) - len(self.lags) // 2

@@ -25,11 +25,9 @@ class Synchroniser(Block):
 
     Attributes:
         begin, end: the samples that are held. Indices count from the stream's start.
-        hurried: somebody waits for what `find` can settle, so it should not wait for a full batch.
     """
 
     backlog = 2
-    hurried = False
 
     def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
         self.load, self.max_delay_s = load, load.max_delay_s
@@ -42,8 +40,15 @@ class Synchroniser(Block):
     def start_run(self, restarted: bool) -> None:
         raise NotImplementedError
 
-    def find(self, final: bool) -> Iterator[Frames]:
-        """Emit what the samples held so far settle; everything, if the run has ended."""
+    @property
+    def batch_samples(self) -> int:
+        return max(_BATCH_VALUES // self._antennas, 2 * self.waveform.period_samples)
+
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
+        """Emit what the samples held so far settle; everything, if the run has ended.
+
+        Unless it is hurried, it may wait for a fuller batch.
+        """
         raise NotImplementedError
 
     def process(self, item: Samples) -> Iterator[Frames]:
@@ -57,22 +62,22 @@ class Synchroniser(Block):
             self.start_run(item.restarted)
         if item.arrived_s is not None:
             self._arrivals.append((item.end_sample, item.arrived_s))
-        batch = max(_BATCH_VALUES // self._antennas, 2 * self.layout.frame_samples)
+        batch = self.batch_samples
         for first in range(0, len(item.values), batch):
             self._held.append(self._take_in(item.values[first : first + batch]))
             self.end += len(self._held[-1])
             if self.end - self._examined >= batch:
-                self._examined, self.hurried = self.end, False
-                yield from self.find(final=False)
+                self._examined = self.end
+                yield from self.find(final=False, hurried=False)
 
     def flush(self) -> Iterator[Frames]:
         if self._antennas:
-            self._examined, self.hurried = self.end, True
-            yield from self.find(final=False)
+            self._examined = self.end
+            yield from self.find(final=False, hurried=True)
 
     def finish(self) -> Iterator[Frames]:
         if self._antennas:
-            yield from self.find(final=True)
+            yield from self.find(final=True, hurried=True)
             self._held.clear()
             self._arrivals.clear()
             self._antennas, self._examined = 0, self.end

@@ -26,7 +26,7 @@ class BurstSynchroniser(Synchroniser):
     def start_run(self, restarted: bool) -> None:
         self._earliest = self.begin - self.layout.guard_samples
 
-    def find(self, final: bool) -> Iterator[Frames]:
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
         search, span = self._search, self._demodulate.span_samples
         lookahead = search.reach_samples + search.ambiguity_samples
         # A frame is timed on its echoes' centre, so the last one may seem to overrun the end.

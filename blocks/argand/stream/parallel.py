@@ -36,5 +36,8 @@ class _Gather(Block):
 
 
 def in_parallel(block: Block, threads: int) -> list[Block]:
-    """A chain that does what `block` does."""
-    return [block] if threads == 1 else [_Scatter(block, threads), _Gather(block, threads)]
+    """A chain that does what `block` does. With no thread of its own, it runs in its writer's."""
+    if threads > 1:
+        return [_Scatter(block, threads), _Gather(block, threads)]
+    block.inline = threads == 0
+    return [block]

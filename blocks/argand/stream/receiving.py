@@ -106,7 +106,8 @@ def connect_receiver(
 ) -> tuple[Block, Block]:
     """Join the whole chain to the graph's source. Returns the blocks that give symbols and packets.
 
-    Every kernel is compiled by then, so that no live source has to wait for one.
+    Every kernel is compiled by then, so that no live source has to wait for one. The first of
+    the `threads` synchronises; alone, it decodes too.
     """
     device, deframer = receiver.fitter.known.device, Deframer(waveform)
     receiver.warm_up(antennas)
@@ -115,6 +116,6 @@ def connect_receiver(
     sent = Samples(np.pad(x, [(0, 0), (0, antennas - x.shape[1])]))
     for _ in synchroniser_for(waveform, device).run([sent]):
         pass
-    equalisers = in_parallel(Equaliser(receiver, load), threads)
+    equalisers = in_parallel(Equaliser(receiver, load), threads - 1)
     graph.connect(graph.source, synchroniser_for(waveform, device, load), *equalisers, deframer)
     return equalisers[-1], deframer

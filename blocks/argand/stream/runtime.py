@@ -51,19 +51,23 @@ class Flowgraph:
     def __init__(self, source: Source, latency_s: float = LATENCY_S) -> None:
         self.source, self.latency_s = source, latency_s
         self._feeds: dict[Block, Source | Block] = {}
+        self._readers: dict[Source | Block, list[Block]] = {source: []}
         self._inboxes: dict[Block, _Inbox] = {}
         self._errors: list[BaseException] = []
         self._silent = source.live  # and has given nothing yet
 
     def connect(self, first: Source | Block, *rest: Block) -> None:
         """Join a chain of blocks to the source, or to a block that is already joined."""
-        if first is not self.source and first not in self._feeds:
+        if first not in self._readers:
             raise ArgandError(f"{type(first).__name__} is not connected to the source")
         for feed, block in zip((first, *rest), rest, strict=False):
             if self._feeds.setdefault(block, feed) is not feed:
                 raise ArgandError(f"{type(block).__name__} already has an input")
-            if not block.inline:
-                self._inboxes[block] = _Inbox(block)
+            if block not in self._readers:
+                self._readers[feed].append(block)
+                self._readers[block] = []
+                if not block.inline:
+                    self._inboxes[block] = _Inbox(block)
 
     def run(self) -> None:
         """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""
@@ -83,7 +87,7 @@ class Flowgraph:
             self._fail(error)
 
         # A first Ctrl-C during the drain still lets it finish; a second abandons it.
-        unended = self._readers(self.source)
+        unended = list(self._readers[self.source])
         while True:
             try:
                 while unended:
@@ -99,12 +103,9 @@ class Flowgraph:
         if self._errors:
             raise next((e for e in self._errors if isinstance(e, Exception)), self._errors[0])
 
-    def _readers(self, feed: Source | Block) -> list[Block]:
-        return [block for block, own in self._feeds.items() if own is feed]
-
     def _send(self, feed: Source | Block, items: Iterable[Any]) -> None:
         for item in items:
-            for block in self._readers(feed):
+            for block in self._readers[feed]:
                 self._pass(block, item)
 
     def _pass(self, block: Block, item: Any) -> None:

@@ -20,14 +20,14 @@ from torch import Tensor
 
 from argand.kernels import placed
 from argand.phy.slots import Measurement, SlotSearch, Timing
+from argand.phy.transfers import upload
 from argand.stream.buffering import Synchroniser
 from argand.stream.items import Frames
 from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
-_GROUP_SLOTS = 8  # timing and offset are updated after this many, however they were batched
+_GROUP_SLOTS = 16  # timing and offset are updated after this many, however they were batched
 _WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a search looks at
-_TIMING_PAIRS = 256  # a band with n times as many pilot pairs is timed on every n-th slot
 _HOLD_WINDOWS = 8
 _CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
 _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
@@ -52,7 +52,7 @@ class _Lock:
     evidence: float = 0.0
     likeness: float = 0.0
     prefix: complex = 0j
-    profile: Tensor | float = 0.0
+    profile: np.ndarray | float = 0.0
 
 
 class SlotSynchroniser(Synchroniser):
@@ -78,11 +78,12 @@ class SlotSynchroniser(Synchroniser):
         if self._lock:  # the gap's length is known, so the timing still holds
             self._go_to(self._lock, self.begin)
 
-    def find(self, final: bool) -> Iterator[Frames]:
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
         while True:
             lock = self._lock
             overdue = lock and not self._group and len(self._doubtful) >= self._window_slots
-            if lock and not overdue and self._follow(lock, final):
+            if lock and not overdue and self._follow(lock, final, hurried):
+                yield from self._deliver()
                 continue
             end = (
                 self._start(lock, lock.next_slot)
@@ -96,15 +97,18 @@ class SlotSynchroniser(Synchroniser):
                 self._look_again(self.end)
             else:
                 break
+        yield from self._deliver()
+        # A new lock goes back three windows at most, and never over slots that are out.
+        reached = min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
+        self.release(max(reached - 3 * self._window, self._delivered - self.layout.fft_size))
+
+    def _deliver(self) -> Iterator[Frames]:
         ready, self._ready = self._ready, []
         for _, together in groupby(ready, lambda slot: id(slot.grids)):
             (grids, *_), rows, starts, cfos, numbers, _ = zip(*together, strict=True)
             grid = grids if len(rows) == len(grids) else grids[list(rows)]
             cfo_hz = [own * self.waveform.spacing_hz for own in cfos]
             yield Frames(grid, [*starts], cfo_hz, [*numbers], self.arrivals(starts))
-        # A new lock goes back three windows at most, and never over slots that are out.
-        reached = min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
-        self.release(max(reached - 3 * self._window, self._delivered - self.layout.fft_size))
 
     def _start(self, lock: _Lock, slot: int) -> int:
         return lock.origin + self._schedule.start(slot)
@@ -120,25 +124,23 @@ class SlotSynchroniser(Synchroniser):
         starts = (self._start(lock, lock.next_slot + n) for n in range(most))
         return [start for start in starts if start + self._span <= end]
 
-    def _measure(self, lock: _Lock, starts: list[int]) -> Measurement:
+    def _measure(self, lock: _Lock, starts: list[int]) -> tuple[Tensor, Measurement]:
         samples = self.read(starts[0], starts[-1] + self._span)
         numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
-        where = torch.tensor([[start - starts[0] for start in starts], numbers], device=self.device)
-        return self._search.measure(samples, where[0], where[1], lock.cfo)
+        where = np.subtract(starts, starts[0]), np.array(numbers)
+        tensors = (upload(torch.from_numpy(own), self.device) for own in where)
+        return self._search.measure(samples, *tensors, lock.cfo)
 
-    def _follow(self, lock: _Lock, final: bool) -> bool:
+    def _follow(self, lock: _Lock, final: bool, hurried: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""
-        missing = _GROUP_SLOTS - sum(len(part.grid) for part in self._group)
-        starts = self._starts(lock, missing, self.end + final * self.layout.guard_samples // 2)
-        if not starts or (len(starts) < missing and not final and not self.hurried):
+        missing = _GROUP_SLOTS - sum(len(part.cfo) for part in self._group)
+        wanted = min(missing, self.batch_samples // self.waveform.period_samples)
+        starts = self._starts(lock, wanted, self.end + final * self.layout.guard_samples // 2)
+        if not starts or (len(starts) < wanted and not hurried):
             return False
-        measured = self._measure(lock, starts)
+        grids, measured = self._measure(lock, starts)
         self._group.append(measured)
-        columns = (
-            measured.cfo.tolist(),
-            measured.evidence.tolist(),
-            measured.prefix.abs().tolist(),
-        )
+        columns = (own.tolist() for own in (measured.cfo, measured.evidence, abs(measured.prefix)))
         for row, (start, cfo, evidence, likeness) in enumerate(zip(starts, *columns, strict=True)):
             # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
             expected = min(max(0.7 * lock.evidence, 1), 7)
@@ -146,7 +148,7 @@ class SlotSynchroniser(Synchroniser):
                 evidence - expected / 2
             )
             number = lock.next_slot % len(self._schedule.starts)
-            self._doubtful.append(_Slot(measured.grid, row, start, cfo, number, log_odds))
+            self._doubtful.append(_Slot(grids, row, start, cfo, number, log_odds))
             lock.next_slot += 1
             # Pilots outlast a jump in timing that ruins the data, but the prefixes do not.
             recent = sum(slot.log_odds for slot in self._doubtful[-4:])
@@ -158,30 +160,23 @@ class SlotSynchroniser(Synchroniser):
 
     def _learn(self, lock: _Lock) -> None:
         """Move the lock towards what the group's slots with signal show."""
-        grids = [grid for part in self._group for grid in part.grid]
-        evidence, prefix = (
-            np.concatenate([part[n].numpy(force=True) for part in self._group]) for n in (2, 3)
-        )
+        _, evidence, prefix, profiles = map(np.concatenate, zip(*self._group, strict=True))
         self._group = []
         present = np.flatnonzero(evidence > min(4, 0.5 * max(lock.evidence, evidence.mean())))
         if not len(present):
             return
         # Slowly, so that a jump is still plain when the search for it starts.
-        rate = 0.2 * len(present) / _GROUP_SLOTS if lock.evidence else 1.0
-        timed = present[:: max(1, self._search.pairs // _TIMING_PAIRS) if lock.evidence else 1]
+        rate = 0.3 * len(present) / _GROUP_SLOTS if lock.evidence else 1.0
         lock.evidence += rate * (evidence[present].mean() - lock.evidence)
         likeness = abs(prefix[present]).mean()
         lock.likeness += rate / (4 if lock.likeness else 1) * (likeness - lock.likeness)
-        lock.prefix = 0.8 * lock.prefix + complex(prefix[present].sum())
+        lock.prefix = 0.7 * lock.prefix + complex(prefix[present].sum())
         fraction = cmath.phase(lock.prefix) / (2 * math.pi)
         lock.cfo = fraction + round(lock.cfo - fraction)
-        profiles = self._search.profile(torch.stack([grids[n] for n in timed]))
-        profile = 0.5 * lock.profile + profiles.new_tensor(evidence[timed]) @ profiles
+        profile = 0.5 * lock.profile + (evidence[:, None] * profiles)[present].sum(0)
         steps = self._search.timing_error(profile)
         lock.origin += int(self._search.lags[len(profile) // 2 + steps])
-        lock.profile = profile[
-            (torch.arange(len(profile), device=self.device) + steps).clamp(0, len(profile) - 1)
-        ]
+        lock.profile = profile.take(np.arange(len(profile)) + steps, mode="clip")
 
     def _settle(self) -> None:
         """Pass on the doubtful slots that the likeliest pattern of starts and stops includes."""
@@ -230,10 +225,12 @@ class SlotSynchroniser(Synchroniser):
         """A lock that has learnt from the window, so that the first slots fare like the rest."""
         lock = _Lock(*timing)
         self._go_to(lock, begin)
-        if starts := self._starts(
-            lock, 2 * self._window_slots, end + self.layout.guard_samples // 2
-        ):
-            self._group = [self._measure(lock, starts)]
+        starts = self._starts(lock, 2 * self._window_slots, end + self.layout.guard_samples // 2)
+        most = self.batch_samples // self.waveform.period_samples
+        for first in range(0, len(starts), most):
+            self._group.append(self._measure(lock, starts[first : first + most])[1])
+            lock.next_slot += most
+        if starts:
             self._learn(lock)
         return lock if lock.evidence else None
 

@@ -122,8 +122,8 @@ class BurstWaveform(Waveform):
         elements = -(-_HEADER_SYMBOLS // self.layout.streams)
         chips = llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
         # A product for each frame: one for all would wake BLAS's threads, which then spin.
-        words = (chips * self._chip_signs).reshape(len(llr), _CHIPS, -1)
-        headers = (_WORDS @ words).argmax(1).astype(np.uint8)
+        words = (chips * self._chip_signs).reshape(len(llr), _CHIPS, -1).mT @ _WORDS[:_CHIPS]
+        headers = np.concatenate([words, -words], 2).argmax(2).astype(np.uint8)
         if self.coded:
             bodies = [np.frombuffer(own, np.uint8) for own in decoded[0].payloads]
         else:
