@@ -1,4 +1,4 @@
-"""Stock GNU Radio blocks at the far end of our sockets. Runs under GNU Radio's own Python."""
+"""Flowgraphs with stock blocks, and with ours. Runs under GNU Radio's own Python."""
 
 import json
 import sys
@@ -6,16 +6,16 @@ import time
 
 import numpy as np
 import pmt
-from gnuradio import blocks, gr, zeromq
+from gnuradio import blocks, channels, gr, zeromq
 
 ITEM = gr.sizeof_gr_complex
 
 
-def send(path, antennas):
+def send(path, antennas, item=ITEM):
     """One file source's antennas through a tag-passing PUSH sink, until standard input closes."""
-    graph, antennas = gr.top_block(), int(antennas)
-    sink = zeromq.push_sink(ITEM, antennas, "tcp://127.0.0.1:0", 100, True)
-    graph.connect(blocks.file_source(ITEM * antennas, path), sink)
+    graph, antennas, item = gr.top_block(), int(antennas), int(item)
+    sink = zeromq.push_sink(item, antennas, "tcp://127.0.0.1:0", 100, True)
+    graph.connect(blocks.file_source(item * antennas, path), sink)
     print(sink.last_endpoint(), flush=True)
     graph.start()
     sys.stdin.read()
@@ -42,5 +42,72 @@ def listen(symbols_url, packets_url, frames):
     print(json.dumps(result))
 
 
+def stored(graph, block, port):
+    store = blocks.message_debug()
+    graph.msg_connect(block, port, store, "store")
+    return lambda: [store.get_message(n) for n in range(store.num_messages())]
+
+
+def link(through, sizes):
+    """Payloads of these sizes, from our transmitter to our receiver, until the streams end."""
+    import argand_blocks
+    from gnuradio import pdu
+
+    rng, graph = np.random.default_rng(0), gr.top_block()
+    sent = [rng.bytes(size) for size in json.loads(sizes)]
+    starts = np.cumsum([0, *map(len, sent)])
+    tags = [
+        gr.python_to_tag([int(at), pmt.intern("size"), pmt.from_long(len(own)), pmt.PMT_F])
+        for at, own in zip(starts, sent)  # noqa: B905
+    ]
+    cutter = pdu.tagged_stream_to_pdu(gr.types.byte_t, "size")
+    graph.connect(blocks.vector_source_b(list(b"".join(sent)), tags=tags), cutter)
+    transmitter, receiver = argand_blocks.Transmitter(), argand_blocks.Receiver(antennas=3)
+    graph.msg_connect(cutter, "pdus", transmitter, "in")
+    if through == "stock":
+        air = blocks.multiply_matrix_cc([[1, 0.4j], [-0.5, 0.8j], [0.3, 0.7]], gr.TPP_DONT)
+    else:
+        air = argand_blocks.Channel(antennas=3, snr_db=25, model="tdl-b", cfo_hz=3e4)
+    bursts, symbols = blocks.vector_sink_c(), blocks.vector_sink_c()
+    graph.connect((transmitter, 1), bursts)
+    graph.connect((receiver, 0), blocks.null_sink(ITEM))
+    graph.connect((receiver, 1), symbols)
+    for stream in range(2):
+        graph.connect((transmitter, stream), (air, stream))
+    for rx in range(3):
+        model = channels.channel_model(0.01, 0.003, 1 + 1e-5, [1, 0.3j * rx, -0.2], rx + 1)
+        graph.connect((air, rx), *[model] * (through == "stock"), (receiver, rx))
+    packets, measured = (stored(graph, receiver, port) for port in ("packets", "measurements"))
+    graph.run()
+    result = {
+        "intact": [bytes(pmt.u8vector_elements(pmt.cdr(own))) for own in packets()] == sent,
+        "measured": [*map(pmt.to_python, measured())],
+        "bursts": [(tag.offset, pmt.to_python(tag.value)) for tag in lengths(bursts)],
+        "symbols": [tag.offset for tag in lengths(symbols)] + [len(symbols.data())],
+        "error": transmitter.link.error,
+    }
+    print(json.dumps(result))
+
+
+def lengths(sink):
+    return [tag for tag in sink.tags() if str(tag.key) == "packet_len"]
+
+
+def replay(path, settings):
+    """Two runs, one after the other, of a recording through our receiver."""
+    import argand_blocks
+
+    graph, receiver = gr.top_block(), argand_blocks.Receiver(streams=0, **json.loads(settings))
+    source, split = blocks.file_source(2 * ITEM, path), blocks.vector_to_streams(ITEM, 2)
+    graph.connect(source, split)
+    for rx in range(2):
+        graph.connect((split, rx), (receiver, rx))
+    packets = stored(graph, receiver, "packets")
+    for _ in range(2):
+        source.seek(0, 0)
+        graph.run()
+    print(json.dumps(len(packets())))
+
+
 if __name__ == "__main__":
-    {"send": send, "listen": listen}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from argand.graphs import load_graph
 from argand.waveform import load_waveform
 from argand_sim.datasets.recipes import Recipe
 from support import ROOT
@@ -25,7 +26,10 @@ def test_python_examples_run_and_check_their_results(code):
 @pytest.mark.parametrize("text", [b for b in blocks("toml") if ".npz" not in b.values[0]])
 def test_toml_examples_load(text, tmp_path):
     (path := tmp_path / "example.toml").write_text(text)
-    assert (load_waveform(path) if "kind" in text else Recipe(path).waveform).payload_bytes
+    if "[blocks." in text:
+        load_graph(path).check()
+    else:
+        assert (load_waveform(path) if "kind" in text else Recipe(path).waveform).payload_bytes
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,12 +1,24 @@
 import json
 import os
+import select
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from argand.gnuradio.argand_link import addresses
 from argand.waveform import load_waveform
-from support import ANY_PORT, DEADLINE_S, argand, background, payload_of, read_packets, simulate
+from support import (
+    ANY_PORT,
+    DEADLINE_S,
+    ROOT,
+    argand,
+    background,
+    payload_of,
+    read_packets,
+    simulate,
+)
 
 PEER = ["/usr/bin/python3", Path(__file__).with_name("gnuradio_peer.py")]
 
@@ -68,3 +80,139 @@ def test_stock_sources_read_our_symbols_tags_and_pdus(tmp_path):
         "starts": [0, 4000, 8000, 12000, 16000],
         "power": pytest.approx(1, abs=0.1),
     }
+
+
+def test_a_stock_sink_gives_the_same_20_mhz_packets_as_the_file(tmp_path):
+    """16-bit samples on four antennas, with the waveform of the yardstick's speed case."""
+    case = (ROOT / "benchmarks/yardstick/cases/speed-20mhz.toml").read_text()
+    (waveform := tmp_path / "w.toml").write_text(
+        case.split("[waveform]")[1].replace("waveform.user", "user")
+    )
+    samples = simulate(load_waveform(waveform), 40, "tdl-b", antennas=4, snr_db=16, cfo_hz=4100)
+    (4000 * samples).view(np.float32).astype("<i2").tofile(tmp_path / "air.sigmf-data")
+    about = {"core:datatype": "ci16_le", "core:num_channels": 4}
+    (tmp_path / "air.sigmf-meta").write_text(json.dumps({"global": about}))
+    argand("receive", tmp_path / "air", "-w", waveform, "--packets", tmp_path / "file.jsonl")
+    command = [*PEER, "send", tmp_path / "air.sigmf-data", "4", "4"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+        try:
+            words = ["--socket=pull", "--antennas=4", "--datatype=ci16_le", "--max-delay-ms=inf"]
+            words += ["--samples", len(samples), "--packets", tmp_path / "socket.jsonl"]
+            argand("receive", peer.stdout.readline().strip(), "-w", waveform, *words)
+        finally:
+            peer.kill()
+    from_file, from_socket = (
+        [(p["sample"], p["payload"], p["crc_ok"]) for p in read_packets(tmp_path / name)]
+        for name in ("file.jsonl", "socket.jsonl")
+    )
+    assert [ok for *_, ok in from_file] == [True] * 80
+    assert sum(map(tuple.__eq__, from_file, from_socket)) == len(from_socket) == 80
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The environment of a user who has installed the blocks."""
+    folder = tmp_path_factory.mktemp("a user's höme")
+    unset = ("XDG_", "GRC_", "PYTHON")
+    environment = {key: own for key, own in os.environ.items() if not key.startswith(unset)}
+    environment |= {"HOME": str(folder), "QT_QPA_PLATFORM": "offscreen"}
+    argand("gnuradio", "install", env=environment)
+    return environment
+
+
+def peer(home, *words, check=True):
+    environment = home | {"PYTHONPATH": f"{home['HOME']}/.grc_gnuradio/argand"}
+    result = subprocess.run(
+        [*PEER, *map(str, words)],
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_S,
+        env=environment,
+    )
+    if not check:
+        return result
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("through", ["stock", "ours"])
+def test_bytes_pass_intact_from_our_transmitter_block_to_our_receiver_block(home, through):
+    sizes = [1, 1885, *range(7, 1800, 47)]
+    result, period = peer(home, "link", through, sizes), 6768 + 256
+    assert result["intact"]
+    assert result["bursts"] == [[n * period, period] for n in range(len(sizes))]
+    assert result["symbols"] == [4000 * n for n in range(len(sizes) + 1)]
+    assert [(own["frame"], own["crc_ok"]) for own in result["measured"]] == [
+        (n, True) for n in range(len(sizes))
+    ]
+    assert np.median([own["cfo_hz"] for own in result["measured"]]) == pytest.approx(3e4, abs=500)
+
+
+def test_an_error_in_mid_run_is_shown_and_ends_the_flowgraph(home):
+    assert "between 0 and 1885, got 1886" in peer(home, "link", "stock", [9, 1886])["error"]
+
+
+def test_an_error_at_the_start_is_raised_with_argands_words(home):
+    result = peer(home, "replay", "unread", '{"waveform": "burst-9x9"}', check=False)
+    assert "did not start: argand: waveform burst-9x9 is neither" in result.stderr.splitlines()[-1]
+
+
+def test_a_block_connects_to_an_argand_elsewhere_for_run_after_run(home, tmp_path):
+    simulate(load_waveform("burst-2x2"), 7, snr_db=30).tofile(tmp_path / "air")
+    url = f"ipc://{tmp_path}/rx"
+    with background("gnuradio", "serve", "receiver", url, "-w", "burst-2x2") as server:
+        assert "ready" in server.stdout.readline()
+        assert peer(home, "replay", tmp_path / "air", json.dumps({"address": url})) == 14
+        settings = json.dumps({"address": url, "antennas": 3})
+        assert (
+            "3 antennas, but Argand has 2" in peer(home, "replay", "", settings, check=False).stderr
+        )
+    assert addresses("tcp://far:5560")["log"] == "tcp://far:5564"
+
+
+@pytest.fixture(scope="module")
+def scripts(home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripts")
+    graphs = sorted(ROOT.glob("flowgraphs/*.grc"))
+    subprocess.run(["grcc", "-o", folder, *graphs], env=home, check=True, timeout=DEADLINE_S)
+    assert len(graphs) == 6
+    return {graph.stem: folder / f"{graph.stem}.py" for graph in graphs}
+
+
+def test_every_grc_file_compiles(scripts):
+    for script in scripts.values():
+        compile(script.read_text(), script.name, "exec")
+        assert "argand_blocks." in script.read_text()
+
+
+def test_the_replay_flowgraph_prints_its_packets_and_ends(home, scripts, tmp_path):
+    argand("simulate", "-w", "burst-2x2", "-o", tmp_path / "air.sigmf-meta", "--frames", 5)
+    command = [PEER[0], scripts["replay"]]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=DEADLINE_S, env=home, cwd=tmp_path
+    )
+    assert (result.returncode, result.stdout.count("(crc_ok . #t)")) == (0, 5), result.stderr
+
+
+def test_the_loopback_decodes_and_leaves_no_process_even_when_killed(home, scripts):
+    command, quiet = [PEER[0], scripts["loopback"]], subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdout=quiet, stderr=subprocess.PIPE, text=True, env=home
+    ) as run:
+        try:
+            assert any("CRC ok" in line for line in run.stderr)
+            own = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+            children = [os.pidfd_open(int(pid)) for pid in own]
+        finally:
+            run.kill()
+    assert len(children) == 3
+    assert all(select.select([child], [], [], DEADLINE_S)[0] for child in children)
+
+
+def test_uninstall_removes_only_what_install_wrote(tmp_path):
+    argand("gnuradio", "install", "--folder", tmp_path)
+    (tmp_path / "argand" / "mine.block.yml").write_text("")
+    argand("gnuradio", "uninstall", "--folder", tmp_path)
+    assert [path.name for path in tmp_path.rglob("*")] == ["argand", "mine.block.yml"]

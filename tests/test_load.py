@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from argand.io.zmq_sinks import ZmqSampleSink
-from argand.io.zmq_source import ZmqSource
+from argand.io.zmq_sources import ZmqSource
 from argand.receivers import load_receiver
 from argand.stream import Block, Flowgraph, Samples, Source
 from argand.stream.buffering import Synchroniser
 from argand.stream.load import LoadShedder
 from argand.stream.parallel import in_parallel
-from argand.stream.receiving import Deframer, Equaliser, connect_receiver, synchroniser_for
+from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.runtime import _Inbox
 from argand.waveform import load_waveform
 from support import ANY_PORT, DEADLINE_S, argand, cut, receive, simulate
@@ -86,7 +86,11 @@ def test_a_source_that_can_wait_or_is_on_time_loses_nothing(marginal, threads, l
         Keep(),
     )
     receiver = load_receiver("neural", BURST, packets_only=True)
-    graph.connect(connect_receiver(graph, BURST, receiver, 2, load, threads)[1], kept)
+    chain = (
+        synchroniser_for(BURST, "cpu", load),
+        *in_parallel(Equaliser(receiver, load), threads - 1),
+    )
+    graph.connect(graph.source, *chain, Deframer(BURST), kept)
     graph.run()
     assert [(p.frame, p.crc_ok) for p in kept.items] == [
         (p.frame, p.crc_ok) for p in receive(BURST, marginal)

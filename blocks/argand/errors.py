@@ -1,10 +1,24 @@
-"""The one exception that bad input raises."""
+"""The exception that bad input raises."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class ArgandError(ValueError):
     """A setting, file or message is wrong. The text is one line that names the cause."""
+
+
+class Misfit(ArgandError):
+    """A stream is sound but does not fit the settings, so skipping a message would not help."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put the subject before any error from within."""
+    try:
+        yield
+    except ArgandError as error:
+        raise ArgandError(f"{subject}: {error}") from None
 
 
 def check_range(name: str, value: float, low: float, high: float) -> None:

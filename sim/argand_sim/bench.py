@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from argand.io.zmq_source import ZmqSource
+from argand.io.zmq_sources import ZmqSource
 from argand.phy.receiver import Receiver
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
 from argand.stream.load import MAX_DELAY_S, LoadShedder
-from argand.stream.receiving import Deframer, Equaliser, connect_receiver, synchroniser_for
+from argand.stream.parallel import in_parallel
+from argand.stream.receiving import Deframer, Equaliser, synchroniser_for, warm_up_synchroniser
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform
 from argand_sim.channels import ChannelModel
@@ -81,13 +82,15 @@ class Bench:
         sent = transmitter.run(batches(random_payloads(waveform.payload_bytes, 0), self.frames))
         received = np.concatenate([run.values for run in channel.run(sent)])
         self.signal = received[: self.frames * transmitter.period_samples]
-        self._connect(Flowgraph(Source()), LoadShedder())
+        self._device = self.receiver.fitter.known.device
+        self.receiver.warm_up(self.antennas)
+        warm_up_synchroniser(waveform, self._device)
 
     def stage_ms(self) -> dict[str, float]:
         """CPU time per frame of each stage, on one thread and in a file's batches."""
         spent: dict[str, float] = defaultdict(float)
         blocks = {
-            "synchronise": synchroniser_for(self.waveform, self.receiver.fitter.known.device),
+            "synchronise": synchroniser_for(self.waveform, self._device),
             "estimate, detect and decode": Equaliser(self.receiver),
             "check and deframe": Deframer(self.waveform),
         }
@@ -140,6 +143,10 @@ class Bench:
         return Trial(rate_hz, kept_up, watch.packets, watch.passed, 1e3 * median_s, 1e3 * worst_s)
 
     def _connect(self, graph: Flowgraph, load: LoadShedder) -> Block:
-        return connect_receiver(
-            graph, self.waveform, self.receiver, self.antennas, load, self.threads
-        )[1]
+        chain = [
+            synchroniser_for(self.waveform, self._device, load),
+            *in_parallel(Equaliser(self.receiver, load), self.threads - 1),
+            Deframer(self.waveform),
+        ]
+        graph.connect(graph.source, *chain)
+        return chain[-1]

@@ -30,6 +30,8 @@ class Channel(Block):
         redraw_samples: draw a new, independent channel after every so many input samples.
     """
 
+    antennas: int
+
     def __init__(
         self,
         waveform: Waveform,
@@ -68,7 +70,8 @@ class Channel(Block):
         self.paths = self._draw()
 
         self._waiting = np.zeros((0, self.streams), np.complex64)
-        self._consumed = 0
+        self._consumed = self._early = 0  # of what waits, so many have been sent on all the same
+        self._noise = torch.zeros(0, antennas, dtype=torch.cfloat)
         # What has reached the antennas but is not yet sent on, from this output sample onwards.
         self._position = min(0, self._whole_delay - _HALF_TAPS)
         self._arriving = torch.zeros(antennas, 0, dtype=torch.cfloat)
@@ -77,12 +80,25 @@ class Channel(Block):
         self._waiting = np.concatenate([self._waiting, item.values])
         while len(self._waiting) >= self._piece:
             piece, self._waiting = self._waiting[: self._piece], self._waiting[self._piece :]
-            self._propagate(piece)
-            yield from self._emit(self._consumed + self._whole_delay - _HALF_TAPS)
+            yield from self._advance(piece)
+            self._consumed, self._early = self._consumed + len(piece), 0
+
+    def flush(self) -> Iterator[Samples]:
+        if len(self._waiting) > self._early:
+            yield from self._advance(self._waiting)
+            self._early = len(self._waiting)
 
     def finish(self) -> Iterator[Samples]:
-        self._propagate(self._waiting)
-        yield from self._emit(self._consumed + self._whole_delay - _HALF_TAPS + self._taps)
+        yield from self._advance(self._waiting, self._taps)
+
+    def _advance(self, piece: np.ndarray, tail: int = 0) -> Iterator[Samples]:
+        """Pieces and their segments lie where they do whenever a flush comes."""
+        if self._redraw and self._consumed and not self._early:
+            self.paths = self._draw()
+        skipped = self._early // self._segment * self._segment
+        fresh = np.pad(piece[self._early :], [(self._early - skipped, 0), (0, 0)])
+        self._propagate(fresh, self._consumed + skipped)
+        yield from self._emit(self._consumed + len(piece) + self._whole_delay - _HALF_TAPS + tail)
 
     def _draw(self) -> Paths:
         paths = self.model.draw(1, self.antennas, self.streams, self._channel_rng)
@@ -95,26 +111,24 @@ class Channel(Block):
         )
         return paths
 
-    def _propagate(self, piece: np.ndarray) -> None:
+    def _propagate(self, piece: np.ndarray, start: int) -> None:
         """Overlap-add. Each segment fades from the channel at its start to that at its end."""
-        if self._redraw and self._consumed:
-            self.paths = self._draw()
         segments = len(piece) // self._segment + 1
         padded = np.pad(piece, [(0, segments * self._segment - len(piece)), (0, 0)])
         x = torch.from_numpy(padded).T.reshape(self.streams, segments, -1)
-        knots = self._consumed + self._segment * torch.arange(segments + 1, dtype=torch.double)
+        knots = start + self._segment * torch.arange(segments + 1, dtype=torch.double)
         response = self.paths.gains(knots / self._rate_hz)[0] @ self._path_spectra
         late = x * torch.arange(self._segment) / self._segment
         spectra = response[:, :, :-1] * torch.fft.fft(x - late, self._size)
         spectra += response[:, :, 1:] * torch.fft.fft(late, self._size)
         echoes = torch.fft.ifft(spectra.sum(1))
 
-        first = self._consumed + self._whole_delay - _HALF_TAPS - self._position
+        first = start + self._whole_delay - _HALF_TAPS - self._position
         room = first + segments * self._segment + self._size - self._arriving.shape[1]
         self._arriving = torch.nn.functional.pad(self._arriving, (0, max(0, room)))
         for segment, echo in enumerate(echoes.unbind(1)):
-            self._arriving[:, first + segment * self._segment :][:, : self._size] += echo
-        self._consumed += len(piece)
+            at = first + segment * self._segment  # before zero, there is only what was flushed
+            self._arriving[:, max(0, at) : at + self._size] += echo[:, max(0, -at) :]
 
     def _emit(self, end: int) -> Iterator[Samples]:
         first = max(0, self._position)
@@ -122,8 +136,15 @@ class Channel(Block):
         self._arriving, self._position = self._arriving[:, end - self._position :], end
         if len(clean):
             times = torch.arange(first, end, dtype=torch.double) / self._rate_hz
-            values = self._noise_rms * torch.randn(
-                clean.shape, dtype=torch.cfloat, generator=self._noise_rng
-            )
+            while len(self._noise) < len(clean):
+                size = self._piece + (
+                    0 if first or len(self._noise) else self._whole_delay - _HALF_TAPS
+                )
+                more = torch.randn(
+                    max(1, size), self.antennas, dtype=torch.cfloat, generator=self._noise_rng
+                )
+                self._noise = torch.cat([self._noise, more])
+            noise, self._noise = self._noise[: len(clean)], self._noise[len(clean) :]
+            values = self._noise_rms * noise
             values += clean * spin(self._cfo_hz * times)[:, None]
             yield Samples(values.numpy(), first, self._rate_hz)

@@ -3,13 +3,17 @@
 Other packages add commands through the `argand.commands` entry point group.
 """
 
+import logging
 import signal
 import sys
 from importlib.metadata import entry_points
 
 import typer
 
+from argand.cli.gnuradio import gnuradio
+from argand.cli.probe import probe
 from argand.cli.receive import receive
+from argand.cli.run import run
 from argand.cli.samples import record, replay, transmit
 from argand.errors import ArgandError
 
@@ -22,10 +26,14 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (receive, record, replay, transmit):
+    for command in (receive, probe, record, replay, transmit, run):
         app.command()(command)
+    app.add_typer(gnuradio, name="gnuradio")
     for plugin in entry_points(group="argand.commands"):
         app.command(plugin.name)(plugin.load())
+    assert logging.lastResort  # it follows sys.stderr, which a status line redirects
+    logging.lastResort.setFormatter(logging.Formatter("argand: %(message)s"))
+    logging.getLogger("argand").addHandler(logging.lastResort)
     # Both signals close the outputs, even in a background job, which starts with Ctrl-C ignored.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)

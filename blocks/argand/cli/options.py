@@ -40,7 +40,9 @@ Socket = Annotated[
     InSocket, Option(help="For a URL: sub, pull or req, to read a PUB, PUSH or REP sink.")
 ]
 Antennas = Annotated[int | None, Option(help="Antennas in the source, where it does not tell.")]
-DatatypeName = Annotated[str, Option(help="For a URL: the sample format, such as ci16_le.")]
+DatatypeName = Annotated[
+    str | None, Option(help="For a URL: the sample format, such as ci16_le. [default: cf32_le]")
+]
 Key = Annotated[str | None, Option(help="For a URL: the sender's PUB key.")]
 Tags = Annotated[
     bool | None,

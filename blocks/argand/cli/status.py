@@ -10,9 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from argand.stream import Block, Flowgraph, Source
-from argand.stream.load import LoadShedder
-from argand.stream.meters import PacketMeter, SampleMeter
+from argand.cli.tuning import tune_process
+from argand.graphs import Graph
 
 _REFRESH_S = 0.25
 _LOG_PERIOD_S = 5.0  # between lines, when standard error is not a terminal
@@ -27,9 +26,11 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
         yield lambda amount: progress.advance(task, amount)
 
 
-def describe(samples: SampleMeter, packets: PacketMeter | None, load: LoadShedder | None) -> str:
-    rate_hz = samples.rate_hz
-    parts = [f"{samples.samples:,} samples" + (f" at {rate_hz / 1e6:.2f} MS/s" if rate_hz else "")]
+def describe(graph: Graph) -> str:
+    samples, packets, load, parts = graph.samples, graph.packets, graph.load, []
+    if samples:
+        rate = f" at {samples.rate_hz / 1e6:.2f} MS/s" if samples.rate_hz else ""
+        parts.append(f"{samples.samples:,} samples{rate}")
     if packets:
         parts.append(f"{packets.frames:,} frame{'s' * (packets.frames != 1)}")
         if packets.frames:
@@ -38,30 +39,32 @@ def describe(samples: SampleMeter, packets: PacketMeter | None, load: LoadShedde
             parts.append(f"CRC ok {packets.passed:,} ({packets.passed / packets.checked:.1%})")
         if packets.latency_ms is not None:
             parts.append(f"delay {packets.latency_ms:.0f} ms")
-    parts.append(f"{samples.lost_samples:,} lost")
-    if load and (load.hurried_frames or load.dropped_frames or load.dropped_samples):
+    if samples:
+        parts.append(f"{samples.lost_samples:,} lost")
+    if load.hurried_frames or load.dropped_frames or load.dropped_samples:
         parts.append(
             f"too slow: {load.hurried_frames:,} frames hurried, {load.dropped_frames:,} dropped, "
             f"{load.dropped_samples:,} samples skipped"
         )
-    if samples.restarts:
+    if samples and samples.restarts:
         parts.append(f"restarts {samples.restarts}")
-    return " | ".join(parts)
+    if graph.source.malformed:
+        parts.append(f"malformed messages {graph.source.malformed:,}")
+    return " | ".join(parts) or "no counts"
 
 
-def run_with_status(
-    graph: Flowgraph,
-    samples: SampleMeter,
-    packets: PacketMeter | None = None,
-    total: int | None = None,
-    load: LoadShedder | None = None,
-) -> None:
-    """Show progress on standard error, and a summary at the end.
+def run_graph(graph: Graph, total: int | None = None, quiet: bool = False) -> bool:
+    """Show progress towards `total` samples on standard error, and a summary at the end.
 
-    Ctrl-C is the normal end of a stream. It is passed on only when a `total` was not reached.
+    Ctrl-C is the normal end of a stream. It is passed on only when a total was not reached.
+    Returns whether the source ended by itself.
     """
+    graph.build()
+    tune_process()
+    graph.prepare()
+    total, samples = total or graph.source.samples, graph.samples
     gc.freeze()  # a full collection over PyTorch's and Numba's objects would stall a stream
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=quiet)
     text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     bar = [BarColumn(12), TaskProgressColumn(), TimeRemainingColumn()] if total else []
     progress = Progress(
@@ -78,10 +81,9 @@ def run_with_status(
     def refresh() -> None:
         logged = time.monotonic()
         while not done.wait(_REFRESH_S):
-            line = (
-                describe(samples, packets, load) if samples.samples else "waiting for the other end"
-            )
-            progress.update(task, description=line, completed=samples.samples, refresh=True)
+            count = samples.samples if samples else 0
+            line = describe(graph) if count or not samples else "waiting for the other end"
+            progress.update(task, description=line, completed=count, refresh=True)
             if not console.is_terminal and time.monotonic() - logged > _LOG_PERIOD_S:
                 console.print(line)
                 logged = time.monotonic()
@@ -97,13 +99,7 @@ def run_with_status(
         finally:
             done.set()
             display.join()
-    console.print(describe(samples, packets, load))
+    console.print(describe(graph))
     if interrupted and total:
         raise interrupted
-
-
-def run_chain(source: Source, blocks: list[Block], total: int | None = None) -> None:
-    """Run blocks that end in a sink of samples, and count what that sink has taken."""
-    graph, meter = Flowgraph(source), SampleMeter()
-    graph.connect(source, *blocks, meter)
-    run_with_status(graph, meter, total=total)
+    return not interrupted

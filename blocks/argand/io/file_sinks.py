@@ -6,7 +6,9 @@ first message neither leaves an empty file nor empties an old one.
 
 import json
 import sys
+from bisect import bisect_right
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +19,7 @@ from argand.errors import ArgandError
 from argand.io.outputs import replace_file
 from argand.io.sigmf_files import DATA, META
 from argand.stream import Block, Packet, Samples, Symbols
+from argand.waveform import Waveform
 
 
 class _FileSink(Block):
@@ -64,10 +67,12 @@ class PayloadSink(_FileSink):
 class SigmfSink(_FileSink):
     """`Samples` or `Symbols` as cf32_le. A gap, a restart or a new frequency begins a capture.
 
-    What has been written is passed on, to be counted.
+    `channels` describes an empty recording.
     """
 
-    def __init__(self, path: Path, channels: int, description: str | None = None) -> None:
+    passes_samples = True
+
+    def __init__(self, path: Path, channels: int = 1, description: str | None = None) -> None:
         if path.suffix not in (META, DATA, "") or not path.name:
             raise ArgandError(
                 f"the output {path} must end in {META}, or be a URL such as tcp://127.0.0.1:5555"
@@ -83,6 +88,7 @@ class SigmfSink(_FileSink):
             "core:description": description,
         }
         self._captures: list[dict[str, Any]] = []
+        self._annotations: list[dict[str, Any]] = []
         self._written = 0
         self._expected: tuple[int, float | None] | None = None
         self._described = 0  # captures in the metadata on disk
@@ -98,6 +104,7 @@ class SigmfSink(_FileSink):
                     "core:frequency": item.frequency_hz,
                 }
             )
+        self._about["core:num_channels"] = item.values.shape[1]
         rate_hz = self._about.get("core:sample_rate")
         if item.sample_rate_hz and rate_hz not in (None, item.sample_rate_hz):
             raise ArgandError(
@@ -128,7 +135,47 @@ class SigmfSink(_FileSink):
         metadata = {
             "global": given(self._about),
             "captures": [*map(given, self._captures)],
-            "annotations": [],
+            "annotations": self._annotations,
         }
         replace_file(self._meta, f"{json.dumps(metadata, indent=2)}\n".encode())
         self._described = len(self._captures)
+
+
+class AnnotatedSink(SigmfSink):
+    """The first antenna's `Samples`, and a mark for each frame: viewers show only one channel."""
+
+    def __init__(self, path: Path, waveform: Waveform) -> None:
+        super().__init__(path, 1, "The first antenna, with the frames that Argand found")
+        self._waveform, self._packets = waveform, list[Packet]()
+
+    def process(self, item: Samples | Symbols) -> Iterable[Samples]:
+        assert isinstance(item, Samples)
+        rate_hz = item.sample_rate_hz or self._waveform.sample_rate_hz
+        return super().process(replace(item, values=item.values[:, :1], sample_rate_hz=rate_hz))
+
+    def mark(self, packets: list[Packet]) -> None:
+        self._packets += [replace(packet, payload=b"") for packet in packets]
+
+    def write_marks(self) -> None:
+        if self._captures:
+            self._annotations = [*map(self._annotation, self._packets)]
+            self._describe()
+
+    def _annotation(self, packet: Packet) -> dict[str, Any]:
+        """SigMF counts only the samples that are in the file."""
+        waveform, key = self._waveform, "core:global_index"
+        place = bisect_right(self._captures, packet.sample, key=lambda own: own[key])
+        capture = self._captures[max(0, place - 1)]
+        centre_hz = (capture["core:frequency"] or 0) + packet.cfo_hz
+        edges_hz = (waveform.layout.subcarriers[[0, -1]] + [-0.5, 0.5]) * waveform.spacing_hz
+        seconds = waveform.layout.frame_samples / waveform.sample_rate_hz
+        outcome = {True: "ok", False: "failed", None: "found"}[packet.crc_ok]
+        return {
+            "core:sample_start": max(0, packet.sample - capture[key])
+            + capture["core:sample_start"],
+            "core:sample_count": round(seconds * self._about["core:sample_rate"]),
+            "core:freq_lower_edge": round(centre_hz + edges_hz[0]),
+            "core:freq_upper_edge": round(centre_hz + edges_hz[1]),
+            "core:label": outcome if packet.frame is None else f"{packet.frame} {outcome}",
+            "core:comment": f"user {packet.user}, SNR {packet.snr_db:.1f} dB",
+        }

@@ -14,7 +14,8 @@ import numpy as np
 from argand.errors import ArgandError, check_range
 from argand.io.datatypes import Datatype
 from argand.io.sigmf_files import DAMAGE, DATA, Entry, find_metadata
-from argand.stream import Samples, Source
+from argand.stream import Samples
+from argand.stream.block import SampleSource
 from argand.waveform.layout import MAX_ANTENNAS
 
 _RUN_VALUES = 2**19  # samples times antennas
@@ -120,7 +121,7 @@ class _Recording:
         return self.datatype.decode(raw, self.channels)
 
 
-class SigmfSource(Source):
+class SigmfSource(SampleSource):
     """One or more recordings, side by side as antennas.
 
     Args:
@@ -133,6 +134,8 @@ class SigmfSource(Source):
     """
 
     live = False
+    antennas: int
+    samples: int
 
     def __init__(self, paths: Sequence[Path | str], antennas: int | None = None) -> None:
         entries = [entry for path in paths for entry in find_metadata(Path(path))]
@@ -149,7 +152,7 @@ class SigmfSource(Source):
             *map(Path, paths),
             *(e.path for r in self._recordings for e in (r.meta, r.data)),
         ]
-        self.warnings = []
+        self.format, self.warnings = f"SigMF, {first.datatype.name}", []
         for recording in self._recordings:
             names = f"{first.meta.name} and {recording.meta.name}"
             if recording.sample_rate_hz != first.sample_rate_hz:
@@ -167,7 +170,7 @@ class SigmfSource(Source):
                     f"its last {extra} samples are left out"
                 )
 
-    def __iter__(self) -> Iterator[Samples]:
+    def runs(self) -> Iterator[Samples]:
         starts = {s.start for r in self._recordings for s in r.segments if s.start < self.samples}
         most = _RUN_VALUES // self.antennas
         with ExitStack() as stack:

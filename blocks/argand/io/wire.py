@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from argand.errors import ArgandError
+from argand.errors import ArgandError, Misfit
 from argand.io import pmt
 from argand.io.datatypes import Datatype
 from argand.stream import Samples
@@ -39,9 +39,13 @@ def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) ->
     return b"".join([*parts, np.asarray(values, "<c8").tobytes()])
 
 
+def has_header(message: bytes | memoryview) -> bool:
+    return message[:3] == _MAGIC
+
+
 def split_header(message: bytes | memoryview) -> tuple[int, list[Tag], memoryview]:
     """-> the offset of the first item, the tags, and the payload."""
-    if message[:3] != _MAGIC:
+    if not has_header(message):
         raise ArgandError(
             "a message has no tag header; use --no-tags, or turn Pass Tags on at the sender"
         )
@@ -64,7 +68,7 @@ class StreamDecoder:
     """
 
     def __init__(self, antennas: int, datatype: Datatype, tags: bool | None) -> None:
-        self.antennas, self.datatype, self._has_header = antennas, datatype, tags
+        self.antennas, self.datatype, self.has_header = antennas, datatype, tags
         self._position = 0  # ours, of the next sample
         self._offsets: range | None = None  # the sender's, of the last message
         self._clock: tuple[int, int, float] | None = None  # a position, and its rx_time
@@ -79,14 +83,14 @@ class StreamDecoder:
         """Returns the runs that this message ends."""
         if not len(message):
             return []
-        if self._has_header is None:
-            self._has_header = message[:3] == _MAGIC
+        if self.has_header is None:
+            self.has_header = has_header(message)
         offset, tags, payload = (
-            split_header(message) if self._has_header else (0, [], memoryview(message))
+            split_header(message) if self.has_header else (0, [], memoryview(message))
         )
         count, spare = divmod(len(payload), self._step_bytes)
         events = self._read_tags(tags, range(offset, offset + count)) if tags else {0: {}}
-        if spare and not self._has_header and message[:3] == _MAGIC:
+        if spare and not self.has_header and has_header(message):
             raise ArgandError(
                 "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
             )
@@ -98,7 +102,7 @@ class StreamDecoder:
         if not count:
             return []
         runs, expected = [], self._position
-        restarted = bool(self._has_header) and self._follow_offsets(range(offset, offset + count))
+        restarted = bool(self.has_header) and self._follow_offsets(range(offset, offset + count))
         for begin, end in pairwise([*events, count]):
             restarted |= bool(events[begin]) and self._follow_radio(events[begin])
             full = self._position - self._run.first_sample >= RUN_SAMPLES
@@ -143,7 +147,7 @@ class StreamDecoder:
         if rates and rates.count(rates[0]) > self.antennas:
             counts.append(rates.count(rates[0]))
         if counts and counts[0] != self.antennas:
-            raise ArgandError(
+            raise Misfit(
                 f"the sender has {counts[0]} antennas, not {self.antennas}; "
                 f"use --antennas {counts[0]}"
             )

@@ -102,7 +102,7 @@ def _trim(grid: np.ndarray, own: _Tables, by_gap: np.ndarray) -> float:
             product += grid[r, u, k] * first.conjugate()
             strength += first.real * first.real + first.imag * first.imag
         by_gap[own.pair_gap[p]] += product * own.pair_factor[p]
-        power += strength
+        power += float(strength)
     moment, weight = 0.0, power / max(1, len(own.pairs)) * own.repeated + 1e-37
     for n, gap in enumerate(own.gaps):
         moment += abs(by_gap[n]) * gap * cmath.phase(by_gap[n])

@@ -25,17 +25,17 @@ def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> 
     steps, lag = (len(samples) - size) // stride, size * samples.shape[1]
     running, terms = np.zeros((3, steps + 1)), np.empty((3, _CACHED_STEPS * group), np.float32)
     re = im = power = 0.0
-    for begin in range(0, steps, _CACHED_STEPS):
-        count, firsts = min(_CACHED_STEPS, steps - begin), flat[begin * group :]
+    for done in range(0, steps, _CACHED_STEPS):
+        count, firsts = min(_CACHED_STEPS, steps - done), flat[done * group :]
         agains = firsts[lag:]
         for n in range(count * group):
             x, y = firsts[n], agains[n]
             terms[0, n] = y.real * x.real + y.imag * x.imag
             terms[1, n] = y.imag * x.real - y.real * x.imag
             terms[2, n] = x.real * x.real + x.imag * x.imag + (y.real * y.real + y.imag * y.imag)
-        for step in range(begin, begin + count):
+        for step in range(done, done + count):
             a = b = c = np.float32(0)
-            for n in range(np.uintp((step - begin) * group), np.uintp((step - begin + 1) * group)):
+            for n in range(np.uintp((step - done) * group), np.uintp((step - done + 1) * group)):
                 a, b, c = a + terms[0, n], b + terms[1, n], c + terms[2, n]
             re, im, power = re + float(a), im + float(b), power + float(c)
             running[0, step + 1], running[1, step + 1], running[2, step + 1] = re, im, power

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.types.containers import StarArgTuple
+from numba.core.types.containers import StarArgTuple, UniTuple
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Lanes
@@ -101,7 +101,7 @@ def weave(_: Any, first: Any, second: Any) -> Any:
         halves = Lanes(builder, values[0]).weave(Lanes(builder, values[1]))
         return cgutils.pack_array(builder, [half.value for half in halves])
 
-    return types.UniTuple(_vector, 2)(first, second), emit
+    return UniTuple(_vector, 2)(first, second), emit
 
 
 @intrinsic

@@ -15,6 +15,16 @@ from argand.phy.tables import Tables
 from argand.phy.tracking import PhaseTracker
 from argand.waveform import Waveform
 
+_EXACT = 1e9  # degrees of freedom
+
+
+class KnownChannel(NamedTuple):
+    """As in `ChannelEstimate`, on the scale of the grids that it comes with."""
+
+    h: Tensor
+    error_var: Tensor | None = None
+    noise_cov: Tensor | None = None
+
 
 class Fit(NamedTuple):
     """
@@ -23,6 +33,7 @@ class Fit(NamedTuple):
         level: [frame, rx]; each antenna's power in y.
         phase: [frame, stream, symbol, 1]; the turn that the estimate's h still needs.
         clean: y less its impulses.
+        estimated: the channel is not given, so decisions may improve it.
     """
 
     y: Tensor
@@ -30,6 +41,7 @@ class Fit(NamedTuple):
     estimate: ChannelEstimate
     phase: Tensor
     clean: Tensor
+    estimated: bool = True
 
     def snr_db(self) -> Tensor:
         noise = self.estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
@@ -79,13 +91,36 @@ class Fitter(Tables):
         noise_cov = noise_covariance(scatter, estimate.noise_samples + len(rows) * len(bins), level)
         return Fit(y, level, estimate._replace(noise_cov=noise_cov), phase, y)
 
+    def given(self, y: Tensor, known: KnownChannel) -> Fit:
+        """Take the channel as it is. Noise that is not given is what it leaves on the pilots."""
+        level = power(y).mean((2, 3))
+        scale = level.mean(1, keepdim=True) + 1e-30
+        root, level = scale.rsqrt()[..., None, None], level / scale
+        y, h = y * root, known.h * root[..., None]
+        pilots = (self.known != 0).any(0)
+        if known.noise_cov is None:
+            misfit = (y - (h * self.known).sum(2))[:, :, pilots]
+            noise_cov = noise_covariance(scatter_matrix(misfit), misfit.shape[-1], level)
+        else:
+            noise_cov = noise_covariance(known.noise_cov / scale[..., None] * _EXACT, _EXACT, level)
+        error_var = 0 * h[:, 0].real if known.error_var is None else known.error_var
+        estimate = ChannelEstimate(h, error_var, noise_cov, int(pilots.sum()))
+        phase = y.new_ones(len(y), *self.known.shape[:2], 1)
+        return Fit(y, level, estimate, phase, y, estimated=False)
+
+    def export(self, y: Tensor) -> KnownChannel:
+        """The channel that `forward` finds, on the scale of y."""
+        fit, scale = self(y), power(y).mean((1, 2, 3))[:, None, None]
+        h = fit.estimate.h * (fit.phase * scale.sqrt()[..., None])[:, None]
+        return KnownChannel(h, fit.estimate.error_var, fit.estimate.noise_cov * scale)
+
     def refit(self, fit: Fit, llr: Tensor, error_var: Tensor) -> Fit:
         """Fit again, given all that is known of the bits and the detector's error variance.
 
         Pilots can be much cleaner than data, as when an amplifier compresses, so the noise is now
         measured on the data alone.
         """
-        y, level, estimate, phase, _ = fit
+        y, level, estimate, phase, *_ = fit
         mean, variance = soft_symbols(llr, self.constellations)
         # Streams that look alike are in doubt together, and their errors cancel in y. Only the
         # share of a stream's energy that sets it apart from the others leaves a trace.
@@ -96,7 +131,7 @@ class Fitter(Tables):
         x, x_var = self._fill(known, mean) * phase, self._fill(0 * known.real, variance)
         turn, residual = self._track(y, estimate.h * x[:, None], estimate.noise_cov)
         x, phase = x * turn, phase * turn
-        if refine := getattr(self.estimator, "refine", None):
+        if (refine := getattr(self.estimator, "refine", None)) and fit.estimated:
             estimate = refine(estimate, residual, x, x_var)
             residual = y - (estimate.h * x[:, None]).sum(2)
         impulses = find_impulses(residual, mix_antennas(whiten, residual), self.fft_size)
@@ -104,7 +139,8 @@ class Fitter(Tables):
         scatter = scatter_matrix(self.data(residual - impulses))
         scatter = scatter + scatter_matrix(estimate.h * x_var.sqrt()[:, None])
         noise_cov = noise_covariance(scatter, len(self.data_index), level)
-        return Fit(y, level, estimate._replace(noise_cov=noise_cov), phase, y - impulses)
+        estimate = estimate._replace(noise_cov=noise_cov)
+        return fit._replace(estimate=estimate, phase=phase, clean=y - impulses)
 
     def observe(self, fit: Fit, prior: Tensor | None = None) -> Observation:
         """The data elements, whitened for a detector."""

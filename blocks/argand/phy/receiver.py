@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from argand.nn import power
 from argand.phy.decoding import Decoding, UserDecoder
 from argand.phy.detection import Detection
-from argand.phy.fitting import Fit, Fitter
+from argand.phy.fitting import Fit, Fitter, KnownChannel
 from argand.phy.noise import whitener
 from argand.phy.transfers import download
 from argand.waveform import Waveform
@@ -89,16 +89,28 @@ class Receiver(nn.Module):
         self.decoders: Any = nn.ModuleList(UserDecoder(user) for user in waveform.coded)
 
     @torch.no_grad()
-    def forward(self, y: Tensor, allow: Allow = lambda frames: True) -> Reception:
+    def forward(
+        self, y: Tensor, allow: Allow = lambda frames: True, known: KnownChannel | None = None
+    ) -> Reception:
         """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
-        rounds = torch.zeros(len(y), dtype=torch.int)
-        if self.rounds and not self.decoders and allow(len(y)):
-            state = self._detect(self.fitter(y), None, ())
+
+        def fit(frames: Any) -> Fit:
+            if known is None:
+                return self.fitter(y[frames])
+            return self.fitter.given(y[frames], _take(known, frames))
+
+        rounds, every = torch.zeros(len(y), dtype=torch.int), slice(None)
+        if self.rounds and not self.decoders and known is None and allow(len(y)):
+            state = self._detect(fit(every), None, ())
             taken = self._settle(state, allow)
             *results, rounds = download([*state.detection, state.fit.snr_db(), taken])
-            return _reception(results, [], rounds)
+            return reception_of(results, [], rounds)
 
-        detection, snr_db = self.first_try(y)
+        if known is None:
+            detection, snr_db = self.first_try(y)
+        else:
+            given = fit(every)
+            detection, snr_db = self.detector(self.fitter.observe(given)), given.snr_db()
         results = download([*detection, snr_db, *(own(detection.llr) for own in self.decoders)])
         decoded = self._check(results[4:])
         failed = np.flatnonzero(sum(~own.right.all(1) for own in decoded))
@@ -107,12 +119,12 @@ class Receiver(nn.Module):
             for words, (_, right) in zip(results[4:], decoded, strict=True):
                 parts = words, words, torch.from_numpy(right)
                 earlier.append(Decoding(*(own[failed].to(y.device) for own in parts)))
-            state = self._detect(self.fitter(y[failed]), None, tuple(earlier))
+            state = self._detect(fit(failed), None, tuple(earlier))
             taken, better = self._mend(state, allow), [own.words for own in state.decodings]
             mended = download([*state.detection, state.fit.snr_db(), *better, taken])
             _put((*results, rounds), torch.from_numpy(failed), tuple(mended))
             decoded = self._check(results[4:])
-        return _reception(results, decoded, rounds)
+        return reception_of(results, decoded, rounds)
 
     @torch.no_grad()
     def warm_up(self, antennas: int) -> None:
@@ -185,13 +197,13 @@ class Receiver(nn.Module):
         return _State(fit, detection, tuple(own.retry(detection.llr, old) for own, old in pairs))
 
 
-def _reception(results: list[Tensor], decoded: list[Checked], rounds: Tensor) -> Reception:
+def reception_of(results: list[Tensor], decoded: list[Checked], rounds: Tensor) -> Reception:
     """`results` start with a detection's parts and the SNR."""
     symbols, error_var, llr = (part.movedim(-1, 1) for part in results[:3])
     return Reception(symbols, error_var, llr, decoded, results[3], rounds)
 
 
-def _take(parts: _Parts, frames: Tensor) -> _Parts:
+def _take(parts: _Parts, frames: Any) -> _Parts:
     """Index the first axis of every tensor in nested tuples."""
     taken = [
         _take(p, frames) if isinstance(p, tuple) else p[frames] if isinstance(p, Tensor) else p

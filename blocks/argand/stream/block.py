@@ -2,8 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from argand.errors import check_range
+from argand.stream.items import Samples
 
 
 class Source:
@@ -11,7 +15,23 @@ class Source:
 
     Attributes:
         live: items arrive in their own time, so blocks should not sit on them.
+        antennas, sample_rate_hz, samples: what is known of them beforehand.
+        files: what is read from disk.
+        url: of its socket, if it has one.
+        format, shows_loss: how it is encoded, and whether that tells of missing samples.
+        silence: what to say if it gives nothing.
+        malformed: how many messages had to be skipped.
     """
+
+    antennas: int | None = None
+    sample_rate_hz: float | None = None
+    samples: int | None = None
+    files: Sequence[Path] = ()
+    url: str | None = None
+    format = ""
+    shows_loss = True
+    silence = "no data: the source holds no samples"
+    malformed = 0
 
     def __init__(self, items: Iterable[Any] = (), live: bool = False) -> None:
         self._items, self.live = items, live
@@ -21,17 +41,45 @@ class Source:
         return iter(self._items)
 
 
+class SampleSource(Source):
+    """A source of `Samples`, which can stop early."""
+
+    _left = math.inf
+
+    def runs(self) -> Iterator[Samples | None]:
+        raise NotImplementedError
+
+    def limit(self, samples: int | None) -> Self:
+        if samples is not None:
+            check_range("samples", samples, 1, 2**62)
+            self._left, self.samples = samples, self.samples and min(self.samples, samples)
+        return self
+
+    def __iter__(self) -> Iterator[Samples | None]:
+        left = self._left
+        for run in self.runs():
+            if run is not None and len(run.values) >= left:
+                yield replace(run, values=run.values[: int(left)])
+                return
+            left -= 0 if run is None else len(run.values)
+            yield run
+
+
 class Block:
     """Turns items into zero or more others. How its input was cut must not change its output.
 
     Attributes:
         files: what the block will write on disk.
+        antennas: how many its output has, if that is not as many as its input.
+        passes_samples: it is a sink, but passes on what it has taken, to be counted.
         backlog: how many items may wait for it, before their writer must wait too.
         max_delay_s: if it drops live items that are later than this, their writer need not wait.
         inline: it is quick and holds nothing back, so it runs in its writer's thread.
     """
 
     files: Sequence[Path] = ()
+    antennas: int | None = None
+    passes_samples = False
     backlog = 4
     max_delay_s = math.inf
     inline = False

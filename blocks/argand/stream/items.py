@@ -41,6 +41,9 @@ class Frames:
 
     `number` is a frame's place in its schedule, or None for a waveform that has none.
     `arrived_s` is that of each frame's last sample.
+
+    Frames whose `channel` is known or estimated are called estimates. It, `channel_var` and
+    `noise_cov` are the h, error_var and noise_cov of `argand.phy.estimation.ChannelEstimate`.
     """
 
     grid: "Tensor"
@@ -48,6 +51,9 @@ class Frames:
     cfo_hz: list[float]
     number: list[int | None]
     arrived_s: list[float] | None = None
+    channel: "Tensor | None" = None
+    channel_var: "Tensor | None" = None
+    noise_cov: "Tensor | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)

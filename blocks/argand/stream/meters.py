@@ -1,10 +1,24 @@
-"""Blocks that only count, for status lines and summaries."""
+"""Blocks that only look or count, for status lines, summaries and reports."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from argand.stream.block import Block
 from argand.stream.items import Packet, Samples
+
+
+class Tap(Block):
+    """Shows each item to a function, which must be quick."""
+
+    inline = True
+
+    def __init__(self, see: Callable[[Any], object]) -> None:
+        self._see = see
+
+    def process(self, item: Any) -> Iterable[None]:
+        self._see(item)
+        return ()
 
 
 class SampleMeter(Block):
@@ -13,19 +27,19 @@ class SampleMeter(Block):
     inline = True
 
     def __init__(self) -> None:
-        self.samples = self.lost_samples = self.restarts = 0
+        self.samples = self.lost_samples = self.restarts = self._first_samples = 0
         self._first_time = self._last_time = 0.0
 
     @property
     def rate_hz(self) -> float | None:
         """Samples per second of wall time, once enough has passed to tell."""
         elapsed_s = self._last_time - self._first_time
-        return self.samples / elapsed_s if elapsed_s > 0.2 else None
+        return (self.samples - self._first_samples) / elapsed_s if elapsed_s > 0.2 else None
 
     def process(self, item: Samples) -> Iterable[None]:
         self._last_time = time.monotonic()
         if not self.samples:
-            self._first_time = self._last_time
+            self._first_time, self._first_samples = self._last_time, len(item.values)
         self.lost_samples = item.first_sample - self.samples
         self.samples += len(item.values)
         self.restarts += item.restarted

@@ -41,3 +41,10 @@ def in_parallel(block: Block, threads: int) -> list[Block]:
         return [_Scatter(block, threads), _Gather(block, threads)]
     block.inline = threads == 0
     return [block]
+
+
+def default_threads(live: bool) -> int:
+    """Every core, less one for a live stream's radio and socket."""
+    from numba import config  # which knows the cores that this process may use
+
+    return max(1, config.NUMBA_DEFAULT_NUM_THREADS - live)

@@ -6,15 +6,16 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from argand.phy.receiver import Receiver
+from argand.phy.fitting import KnownChannel
+from argand.phy.receiver import Receiver, Reception
+from argand.phy.transfers import upload
 from argand.stream.block import Block
 from argand.stream.buffering import Synchroniser
 from argand.stream.bursts import BurstSynchroniser
 from argand.stream.items import Frames, Packet, Samples, Symbols
 from argand.stream.load import LoadShedder
-from argand.stream.parallel import in_parallel
-from argand.stream.runtime import Flowgraph
 from argand.stream.slots import SlotSynchroniser
 from argand.waveform import Waveform
 
@@ -26,6 +27,31 @@ def synchroniser_for(
 ) -> Synchroniser:
     kind = SlotSynchroniser if waveform.schedule else BurstSynchroniser
     return kind(waveform, device, load or LoadShedder())
+
+
+def placed_frames(item: Frames, device: torch.device) -> tuple[Tensor, KnownChannel | None]:
+    """Frames that came through a socket are still on the host."""
+    grid, h, *rest = (
+        own if own is None or own.device.type == device.type else upload(own, device)
+        for own in (item.grid, item.channel, item.channel_var, item.noise_cov)
+    )
+    assert grid is not None
+    return grid, None if h is None else KnownChannel(h, *rest)
+
+
+def symbols_of(item: Frames, result: Reception) -> Symbols:
+    return Symbols(
+        values=result.symbols.numpy(),
+        error_var=result.error_var.numpy(),
+        llr=result.llr.numpy(),
+        decoded=result.decoded,
+        sample=item.sample,
+        cfo_hz=item.cfo_hz,
+        number=item.number,
+        snr_db=result.snr_db.tolist(),
+        rounds=result.rounds.tolist(),
+        arrived_s=item.arrived_s,
+    )
 
 
 class Equaliser(Block):
@@ -41,6 +67,11 @@ class Equaliser(Block):
         """A live stream's small batches grow when it falls behind, which is how it catches up."""
         if not (first.arrived_s and second.arrived_s) or first.grid.numel() > _JOINED_VALUES:
             return None
+        if (
+            first.grid.shape[1] != second.grid.shape[1]
+            or not first.channel is second.channel is None
+        ):
+            return None
         return Frames(
             torch.cat([first.grid, second.grid]),
             first.sample + second.sample,
@@ -51,22 +82,11 @@ class Equaliser(Block):
 
     def process(self, item: Frames) -> Iterator[Symbols]:
         arrived_s = item.arrived_s[-1] if item.arrived_s else None
-        if not self.load.allows_frames(arrived_s, len(item.sample)):
-            return
-        with torch.inference_mode():
-            result = self.receiver(item.grid, partial(self.load.allows_round, arrived_s))
-        yield Symbols(
-            values=result.symbols.numpy(),
-            error_var=result.error_var.numpy(),
-            llr=result.llr.numpy(),
-            decoded=result.decoded,
-            sample=item.sample,
-            cfo_hz=item.cfo_hz,
-            number=item.number,
-            snr_db=result.snr_db.tolist(),
-            rounds=result.rounds.tolist(),
-            arrived_s=item.arrived_s,
-        )
+        if self.load.allows_frames(arrived_s, len(item.sample)):
+            grid, known = placed_frames(item, self.receiver.fitter.known.device)
+            with torch.inference_mode():
+                result = self.receiver(grid, partial(self.load.allows_round, arrived_s), known)
+            yield symbols_of(item, result)
 
 
 class Deframer(Block):
@@ -96,26 +116,9 @@ class Deframer(Block):
         ]
 
 
-def connect_receiver(
-    graph: Flowgraph,
-    waveform: Waveform,
-    receiver: Receiver,
-    antennas: int,
-    load: LoadShedder,
-    threads: int = 1,
-) -> tuple[Block, Block]:
-    """Join the whole chain to the graph's source. Returns the blocks that give symbols and packets.
-
-    Every kernel is compiled by then, so that no live source has to wait for one. The first of
-    the `threads` synchronises; alone, it decodes too.
-    """
-    device, deframer = receiver.fitter.known.device, Deframer(waveform)
-    receiver.warm_up(antennas)
+def warm_up_synchroniser(waveform: Waveform, device: torch.device | str) -> None:
+    """Find a few frames, so that kernels compile now rather than while a live source waits."""
     frames = waveform.transmit([b""] * 4)
-    x = np.concatenate([*frames, np.zeros_like(frames[0])]).astype(np.complex64)
-    sent = Samples(np.pad(x, [(0, 0), (0, antennas - x.shape[1])]))
+    sent = Samples(np.concatenate([*frames, np.zeros_like(frames[0])]).astype(np.complex64))
     for _ in synchroniser_for(waveform, device).run([sent]):
         pass
-    equalisers = in_parallel(Equaliser(receiver, load), threads - 1)
-    graph.connect(graph.source, synchroniser_for(waveform, device, load), *equalisers, deframer)
-    return equalisers[-1], deframer

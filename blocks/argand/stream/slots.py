@@ -128,8 +128,8 @@ class SlotSynchroniser(Synchroniser):
         samples = self.read(starts[0], starts[-1] + self._span)
         numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
         where = np.subtract(starts, starts[0]), np.array(numbers)
-        tensors = (upload(torch.from_numpy(own), self.device) for own in where)
-        return self._search.measure(samples, *tensors, lock.cfo)
+        firsts, within = (upload(torch.from_numpy(own), self.device) for own in where)
+        return self._search.measure(samples, firsts, within, lock.cfo)
 
     def _follow(self, lock: _Lock, final: bool, hurried: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""

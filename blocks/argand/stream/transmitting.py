@@ -20,7 +20,7 @@ class Transmitter(Block):
             "this waveform's gap in samples", self.gap_samples, 0, 0 if waveform.schedule else 2**22
         )
         self.period_samples = waveform.period_samples + self.gap_samples
-        self._frames = self._samples = 0
+        self.antennas, self._frames, self._samples = waveform.layout.streams, 0, 0
 
     def process(self, item: list[bytes]) -> Iterator[Samples]:
         waveform, batch = self.waveform, max(1, 2**16 // self.period_samples)

@@ -1,18 +1,15 @@
 """Waveform files and presets."""
 
-import difflib
 import inspect
 import re
-import tomllib
 import zipfile
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from argand.errors import ArgandError, check_choice
+from argand.errors import ArgandError, about, check_choice
+from argand.settings import check_version, convert_settings, read_toml
 from argand.waveform.base import Waveform
 from argand.waveform.burst import BurstWaveform
 from argand.waveform.grid import GridWaveform
@@ -26,7 +23,6 @@ _KINDS: dict[str, type[Waveform]] = {
     "nr-pusch": NrWaveform,
 }
 _PRESETS = Path(__file__).with_name("presets")
-_MAX_FILE_BYTES = 2**20
 _MAX_LAYOUT_BYTES = 32 * MAX_STREAMS * MAX_ELEMENTS
 
 
@@ -44,52 +40,22 @@ def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Wave
         presets = ", ".join(preset_names())
         raise ArgandError(f"waveform {name} is neither a file nor a preset ({presets})")
     table = read_toml(path)
-    try:
+    with about(str(path)):
         return _build(table, path, sample_rate_hz)
-    except ArgandError as error:
-        raise ArgandError(f"{path}: {error}") from None
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise ArgandError(f"{path} is over 1 MiB, too large for a file of settings")
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ArgandError(f"{path} is not UTF-8 text; save it in that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ArgandError(f"{path} is not TOML: {error}") from None
-
-
-def check_keys(table: dict[str, Any], known: Collection[str]) -> None:
-    for key in table:
-        if key not in known:
-            near = difflib.get_close_matches(key, known, 1)
-            hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
-            raise ArgandError(f"unknown key {key!r}; {hint}")
 
 
 def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> Waveform:
-    if (version := table.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ArgandError(f"version is {version!r}, but this Argand reads {FORMAT_VERSION}")
+    check_version(table, FORMAT_VERSION)
     if "kind" not in table:
         raise ArgandError(f"the key kind is missing; a waveform's is one of {', '.join(_KINDS)}")
     check_choice("kind", kind := str(table.pop("kind")), _KINDS)
-    parameters = inspect.signature(_KINDS[kind]).parameters
+    parameters = dict(inspect.signature(_KINDS[kind]).parameters)
     if sample_rate_hz and parameters["sample_rate_hz"].default is None:
         table.setdefault("sample_rate_hz", sample_rate_hz)
     _drop_unsupported(table, _KINDS[kind].unsupported)
-    check_keys(table, parameters)
-    for key, value in table.items():
-        try:
-            table[key] = msgspec.convert(
-                value, str if key == "layout" else parameters[key].annotation
-            )
-        except msgspec.ValidationError as error:
-            raise ArgandError(f"{key}: {error}") from None
-    for key, parameter in parameters.items():
-        if key not in table and parameter.default is parameter.empty:
-            raise ArgandError(f"the key {key} is missing")
+    if "layout" in parameters:
+        parameters["layout"] = parameters["layout"].replace(annotation=str)
+    table = convert_settings(table, parameters)
     files = [path]
     if "layout" in table:
         files.append(path.parent / table["layout"])

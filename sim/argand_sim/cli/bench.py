@@ -36,9 +36,11 @@ def bench(
     from argand.cli.tuning import tune_process
     from argand.io.weights import load_classes
     from argand.receivers import choose_device, load_receiver
+    from argand.stream.parallel import default_threads
     from argand_sim.bench import Bench
 
-    cores, place, own = tune_process(live=True), choose_device(device), load_classes(code)
+    tune_process()
+    cores, place, own = default_threads(live=True), choose_device(device), load_classes(code)
     model = load_receiver(receiver, link, place, rounds=rounds, own=own, packets_only=True)
     print(f"{waveform} on {antennas} antennas at {snr_db:g} dB, {receiver}, {place}", flush=True)
     rig = Bench(link, model, antennas, snr_db, threads or cores, latency_ms / 1e3)

@@ -1,13 +1,12 @@
 """`argand simulate` and `argand demo`"""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from argand.cli import options
-from argand.errors import ArgandError, check_range
+from argand.errors import ArgandError
 
 
 def simulate(
@@ -49,63 +48,38 @@ def simulate(
     force: options.Force = False,
 ) -> None:
     """Send frames through a simulated channel, to a recording or a socket."""
-    from itertools import islice
+    from argand.cli.sourcing import send_samples
+    from argand.cli.status import run_graph
+    from argand.graphs import Graph
+    from argand.io.sockets import is_url
+    from argand_sim import blocks
 
-    import torch
-
-    from argand.cli.endpoints import open_sample_output
-    from argand.cli.samples import read_payloads
-    from argand.cli.status import run_chain
-    from argand.io.zmq_source import is_url
-    from argand.stream import Source
-    from argand.stream.transmitting import Transmitter
-    from argand.waveform import load_waveform
-    from argand_sim.channels import ChannelModel
-    from argand_sim.scoring import batches, random_payloads
-    from argand_sim.stream import Channel
-
-    torch.set_num_threads(1)
-    link = load_waveform(waveform)
-    transmitter = Transmitter(link, gap_samples)
-    model = ChannelModel(
-        name=channel.lower(),
-        delay_spread_s=delay_spread_ns * 1e-9,
-        doppler_hz=doppler_hz,
-        k_factor_db=k_factor_db,
-        correlation=correlation,
-    )
-    air = Channel(
-        link,
-        model,
-        antennas=link.layout.streams if antennas is None else antennas,
-        snr_db=snr_db,
-        cfo_hz=cfo_hz,
-        delay_samples=delay_samples,
-        redraw_samples=transmitter.period_samples if redraw else None,
-        seed=seed,
-    )
     if file and message is not None:
         raise ArgandError("give --message or --input, not both")
     if frames is None and not file and not is_url(output):
         frames = 100
-    with ExitStack() as stack:
-        if file:
-            source = Source(
-                islice(
-                    read_payloads(stack.enter_context(file.open("rb")), link.payload_bytes), frames
-                )
-            )
-        elif message is not None:
-            text = message.encode(errors="surrogateescape")
-            check_range("the message's length in bytes", len(text), 0, link.payload_bytes)
-            source = Source(batches(lambda _: text, frames))
-        else:
-            source = Source(batches(random_payloads(link.payload_bytes, seed), frames))
-        inputs = [*link.files, *([file] if file else [])]
-        sink = open_sample_output(
-            output, air.antennas, inputs, force=force, socket=socket, tags=tags, paced=paced
-        )
-        run_chain(source, [transmitter, air, sink], frames and frames * transmitter.period_samples)
+    graph = Graph(waveform)
+    if file:
+        graph.add("file", path=file, packets=frames)
+    else:
+        graph.add(blocks.payloads, message=message, frames=frames, seed=seed)
+    graph.add("transmitter", gap_samples=gap_samples)
+    graph.add(
+        blocks.channel,
+        model=channel,
+        antennas=antennas,
+        snr_db=snr_db,
+        delay_spread_ns=delay_spread_ns,
+        doppler_hz=doppler_hz,
+        k_factor_db=k_factor_db,
+        correlation=correlation,
+        redraw=redraw,
+        cfo_hz=cfo_hz,
+        delay_samples=delay_samples,
+        seed=seed,
+    )
+    send_samples(graph, output, force, socket=socket, tags=tags, paced=paced)
+    run_graph(graph, frames and frames * graph["transmitter"].period_samples)
 
 
 def demo(

@@ -1,17 +1,17 @@
 """Recipe files, and drawing frames from them."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from argand.errors import ArgandError, check_choice, check_range
+from argand.errors import about, check_choice, check_range
 from argand.nn import power
+from argand.settings import convert, read_toml
 from argand.waveform import load_waveform, preset_names
-from argand.waveform.files import check_keys, read_toml
 from argand.waveform.layout import MAX_ANTENNAS
 from argand_sim.channels import receive_grid
 from argand_sim.datasets.responses import ChannelFamily, Span, draw_from, ends, synchronised
@@ -67,11 +67,8 @@ class Recipe:
 
     def __init__(self, path: Path) -> None:
         self.table = table = read_toml(path)
-        try:
-            check_keys(table, Settings.__struct_fields__)
-            for own in channels if isinstance(channels := table.get("channel"), list) else []:
-                check_keys(own if isinstance(own, dict) else {}, ChannelFamily.__struct_fields__)
-            self.settings = settings = msgspec.convert(table, Settings)
+        with about(str(path)):
+            self.settings = settings = cast(Settings, convert(table, Settings))
             name = settings.waveform
             self.waveform = load_waveform(name if name in preset_names() else path.parent / name)
             streams = self.waveform.layout.streams
@@ -83,8 +80,6 @@ class Recipe:
                     self.files.append(path.parent / family.file)
                     family.file = str(self.files[-1])
                 family.draw(self.waveform, 1, self.antennas, Generator())  # fail now, if at all
-        except (ArgandError, msgspec.ValidationError) as error:
-            raise ArgandError(f"{path}: {error}") from None
 
     @property
     def snr_range_db(self) -> tuple[float, float]:

@@ -13,8 +13,8 @@ from torch import Generator, Tensor
 from argand.errors import ArgandError
 from argand.io.outputs import replace_file
 from argand.io.sigmf_files import DATA, META
+from argand.settings import read_toml
 from argand.waveform import Waveform, load_waveform
-from argand.waveform.files import read_toml
 from argand_sim.datasets.recipes import Recipe, Sent, generator
 from argand_sim.examples import Examples
 

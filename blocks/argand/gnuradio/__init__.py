@@ -1,0 +1,1 @@
+"""Blocks for GNU Radio Companion, and the process that they talk to. See docs/gnuradio.md."""

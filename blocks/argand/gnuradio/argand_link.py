@@ -1,0 +1,140 @@
+"""A Companion block's link to an Argand process. It runs under GNU Radio's Python, 3.8 or later."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from typing import Any
+
+import zmq
+
+PYTHON = "@PYTHON@"  # the one that has Argand, filled in by `argand gnuradio install`
+PROTOCOL = 1
+_SOCKETS = ("input", "stream", "packets", "measurements", "log")
+_CONNECT_S = 10
+
+
+def addresses(url: str) -> dict[str, str]:
+    """Each socket's URL: ports count up from the one given, and paths get a suffix."""
+    head, _, port = url.rpartition(":")
+    if url.startswith("ipc://"):
+        return {name: f"{url}-{name}" for name in _SOCKETS}
+    if not (url.startswith("tcp://") and port.isdigit() and 0 < int(port) < 65532):
+        raise ValueError(f"the address must be like tcp://127.0.0.1:5560, got {url!r}")
+    return {name: f"{head}:{int(port) + n}" for n, name in enumerate(_SOCKETS)}
+
+
+class Link:
+    """Starts Argand with `words` unless it has an `address`, and waits until that is ready.
+
+    Attributes:
+        facts: what Argand serves.
+        error: why it has stopped, if it has.
+    """
+
+    def __init__(self, role: str, address: str, words: list[str]) -> None:
+        self.role, self.error = role, ""
+        self.facts: dict[str, Any] = {}
+        self._address, self._words, self._lock = address, words, threading.Lock()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        self._process: subprocess.Popen[str] | None = None
+        self._log: zmq.Socket[bytes] | None = None
+        self._last_line = ""
+        if not address:
+            folder = tempfile.mkdtemp(prefix="argand-")  # which only this user can enter
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            address = f"ipc://{folder}/{role}"
+        self._url, self._addresses = address, addresses(address)
+        self.open()
+
+    def open(self) -> None:
+        with self._lock:
+            if self._log is not None:
+                return
+            self.error, began = "", time.monotonic()
+            if not self._address:
+                self._start()
+            log = self.connect("log", zmq.SUB)
+            log.subscribe(b"")
+            while not log.poll(100):
+                if self._has_exited():
+                    raise RuntimeError(f"Argand's {self.role} did not start: {self._last_line}")
+                if self._address and time.monotonic() - began > _CONNECT_S:
+                    raise RuntimeError(
+                        f"no Argand answers at {self._address}; start it there with: "
+                        f"argand gnuradio serve {self.role} ADDRESS --waveform W"
+                    )
+            self.facts, self._log = json.loads(log.recv()), log
+        if self.facts.get("protocol") != PROTOCOL:
+            self.refuse("the blocks are from another Argand; run argand gnuradio install again")
+        if self.facts["role"] != self.role:
+            self.refuse(f"{self._address} serves a {self.facts['role']}")
+
+    def close(self) -> None:
+        with self._lock:
+            if self._log is not None:
+                self._log.close()
+            if self._process and self._process.stdin:
+                self._process.stdin.close()  # which ends it, as our own death would
+                self._process.wait()
+            self._log = self._process = None
+
+    def expect(self, **wanted: int) -> None:
+        for name, count in wanted.items():
+            if self.facts[name] != count:
+                self.refuse(f"the block has {count} {name}, but Argand has {self.facts[name]}")
+
+    def refuse(self, cause: str) -> None:
+        self.close()
+        raise RuntimeError(f"Argand's {self.role}: {cause}")
+
+    def connect(self, name: str, kind: int, waiting_messages: int = 64) -> zmq.Socket[bytes]:
+        socket = self._context.socket(kind)
+        socket.linger, socket.sndhwm, socket.rcvhwm = 0, waiting_messages, waiting_messages
+        socket.connect(self._addresses[name])
+        return socket
+
+    def check(self) -> None:
+        """Show what an Argand elsewhere has said, and notice if either kind has stopped."""
+        while self._log is not None and self._log.poll(0):
+            said = json.loads(self._log.recv())
+            if self._address and "text" in said:
+                print(f"argand at {self._address}: {said['text']}", file=sys.stderr, flush=True)
+                self.error = said["text"] if said["fatal"] else self.error
+        if not self.error and self._has_exited():
+            self.error = self._last_line or "it was killed"
+            print(f"Argand's {self.role} has stopped.", file=sys.stderr, flush=True)
+
+    def _start(self) -> None:
+        command = [PYTHON, "-E", "-P", "-m", "argand", "gnuradio", "serve", self.role, self._url]
+        print(f"Starting Argand's {self.role}. A first start takes up to a minute.", flush=True)
+        try:
+            # -E, as a PYTHONPATH for GNU Radio would hand it another Python's packages.
+            self._process = subprocess.Popen(
+                [*command, "--attached", *self._words],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise RuntimeError(f"{error}; run argand gnuradio install again") from None
+        self._relay = threading.Thread(target=self._show, args=[self._process.stderr], daemon=True)
+        self._relay.start()
+
+    def _show(self, lines: Any) -> None:
+        for line in lines:
+            self._last_line = line.strip()
+            print(line, end="", file=sys.stderr, flush=True)
+
+    def _has_exited(self) -> bool:
+        if self._process is None or self._process.poll() is None:
+            return False
+        self._relay.join()
+        return True

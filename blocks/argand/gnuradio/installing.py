@@ -1,0 +1,41 @@
+"""Putting the blocks where GNU Radio Companion looks for its user's."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+_FILES = ["argand_blocks.py", "argand_link.py", *sorted(own.name for own in _HERE.glob("*.yml"))]
+
+
+def default_folder() -> Path:
+    """GNU Radio 3.10.11 and later prefer their state folder, if it exists."""
+    if named := os.environ.get("GRC_HIER_PATH"):
+        return Path(named)
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "gnuradio"
+    return state if state.is_dir() else Path.home() / ".grc_gnuradio"
+
+
+def install(folder: Path) -> Path:
+    """The copies know where they are, and which Python has Argand."""
+    (target := folder.absolute() / "argand").mkdir(parents=True, exist_ok=True)
+    for name in _FILES:
+        text = (_HERE / name).read_text("utf-8")
+        text = text.replace('"@FOLDER@"', json.dumps(str(target), ensure_ascii=False))
+        text = text.replace('"@PYTHON@"', repr(sys.executable))
+        (target / name).write_text(text, "utf-8")
+    return target
+
+
+def uninstall(folder: Path) -> bool:
+    """Remove only what `install` wrote. Returns whether there was any."""
+    target = folder / "argand"
+    compiled = target.glob("__pycache__/argand_*.pyc")
+    found = [own for own in (*map(target.joinpath, _FILES), *compiled) if own.is_file()]
+    for path in found:
+        path.unlink()
+    for own in (target / "__pycache__", target):
+        if own.is_dir() and not any(own.iterdir()):
+            own.rmdir()
+    return bool(found)

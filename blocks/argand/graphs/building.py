@@ -1,0 +1,212 @@
+"""From named blocks to a running `Flowgraph`, with every mistake reported before it starts."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from argand.errors import ArgandError, about, check_choice, check_range
+from argand.graphs.registry import Maker, check_settings, find_type
+from argand.graphs.setup import Setup, Shared
+from argand.io.outputs import check_outputs
+from argand.settings import nearest
+from argand.stream import Block, Flowgraph, Source
+from argand.stream.load import MAX_DELAY_S, LoadShedder
+from argand.stream.meters import PacketMeter, SampleMeter
+from argand.stream.runtime import LATENCY_S
+from argand.waveform import Waveform, load_waveform
+
+
+@dataclass(eq=False)
+class _Node:
+    name: str
+    maker: Any
+    settings: dict[str, Any]
+    setup: Setup
+    feed: "_Node | None" = None
+    chain: list[Any] = field(default_factory=list)
+
+    def upstream(self) -> Iterator["_Node"]:
+        if self.feed:
+            yield self.feed
+            yield from self.feed.upstream()
+
+    def offers(self) -> list[str]:
+        """Estimates are frames too."""
+        return self.maker.gives + ["frames"] * ("estimates" in self.maker.gives)
+
+
+class Graph:
+    """A tree of blocks under one source. It runs once.
+
+    Args:
+        threads: that share the signal processing; by default every core, or one less when live.
+        latency_ms, max_delay_ms: when live, the wait for a fuller batch, and how late is too late.
+        path: of the file that describes it, from whose folder its paths start.
+
+    Attributes:
+        samples, packets, load: counts, for those graphs that have such things.
+    """
+
+    def __init__(
+        self,
+        waveform: str | Path | Waveform | None = None,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        latency_ms: float = 1e3 * LATENCY_S,
+        max_delay_ms: float = 1e3 * MAX_DELAY_S,
+        path: Path | None = None,
+    ) -> None:
+        check_choice("device", device, ("auto", "cpu", "cuda"))
+        check_range("threads", 1 if threads is None else threads, 1, 256)
+        check_range("latency_ms", latency_ms, 0, 10_000)
+        check_range("max_delay_ms", max_delay_ms, 1, float("inf"))
+        self.load, self._path = LoadShedder(max_delay_ms / 1e3), path
+        folder = path.parent if path else Path()
+        self._shared = Shared(waveform, device, threads, latency_ms / 1e3, self.load, folder)
+        self.samples: SampleMeter | None = None
+        self.packets: PacketMeter | None = None
+        self._nodes: dict[str, _Node] = {}
+        self._flow: Flowgraph | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        """A block, once the graph is built."""
+        return self._nodes[name].chain[-1]
+
+    @property
+    def source(self) -> Source:
+        return self[next(iter(self._nodes))]
+
+    @property
+    def urls(self) -> dict[str, str]:
+        """Where its sinks send, and a source that binds listens, once the graph is built."""
+        return {name: self[name].url for name in self._nodes if getattr(self[name], "url", None)}
+
+    def add(
+        self,
+        kind: str | Maker,
+        name: str | None = None,
+        feed: str | None = None,
+        /,
+        **settings: Any,
+    ) -> "Graph":
+        """Add a block. It reads `feed`, or else the last block so far that gives what it takes."""
+        name = name or (kind if isinstance(kind, str) else kind.__name__)
+        with about(f"block {name}"):
+            if name in self._nodes:
+                raise ArgandError("that name is taken")
+            maker = find_type(kind) if isinstance(kind, str) else kind
+            node = _Node(name, maker, check_settings(maker, settings), Setup(self._shared))
+            if node.maker.takes:
+                self._wire(node, feed)
+            elif feed or self._nodes:
+                raise ArgandError("it is a source; a graph has one, which comes first")
+        self._nodes[name] = node
+        return self
+
+    def check(self) -> None:
+        if len(self._nodes) < 2:
+            raise ArgandError("a graph needs a source and at least one more block")
+        for node in self._nodes.values():  # packets are counted, so they need no reader
+            if node.maker.gives not in ([], ["packets"]) and not node.setup.readers:
+                raise ArgandError(f"block {node.name}: nothing reads its {node.maker.gives[0]}")
+
+    def build(self, force: bool = False) -> Flowgraph:
+        """Open inputs and bind sockets. `force` lets outputs replace files that are not inputs."""
+        if self._flow:
+            return self._flow
+        self.check()
+        first, *rest = self._nodes.values()
+        with ExitStack() as opened:
+            self._open_source(first)
+            # Sinks are quick to make and to check, while the stages take seconds to import.
+            for node in sorted(rest, key=lambda node: bool(node.maker.gives)):
+                for block in self._make(node):
+                    opened.callback(block.close, True)
+                    opened.callback(block.interrupt)
+                blocks = [b for own in rest for b in (*own.chain, *own.setup.taps.values())]
+                files = [path for block in blocks for path in block.files]
+                check_outputs(files, self._shared.inputs, force, self.source.live)
+            opened.pop_all()
+        self._flow = Flowgraph(self.source, self._shared.latency_s)
+        self._connect(self._flow, rest)
+        return self._flow
+
+    def prepare(self) -> None:
+        """Compile kernels, so that no live source has to wait for one."""
+        self.build()
+        while self._shared.before_start:
+            self._shared.before_start.pop(0)()
+
+    def run(self) -> None:
+        """Until the source ends. An error or Ctrl-C is raised once every output is closed."""
+        self.prepare()
+        with ExitStack() as endings:
+            for ending in reversed(self._shared.after_end):
+                endings.callback(ending)
+            try:
+                self.build().run()
+            except Exception:
+                endings.pop_all()
+                raise
+
+    def _wire(self, node: _Node, feed: str | None) -> None:
+        takes = node.maker.takes
+        if feed is not None and feed not in self._nodes:
+            hint = nearest(feed, self._nodes, "blocks")
+            raise ArgandError(f"its input {feed!r} is not a block before it; {hint}")
+        for own in [self._nodes[feed]] if feed else reversed(self._nodes.values()):
+            if kinds := [kind for kind in takes if kind in own.offers()]:
+                node.feed, node.setup.fed = own, kinds[0]
+                node.setup.upstream = own.setup.upstream | {kinds[0]}
+                own.setup.readers.append((node.maker, kinds[0]))
+                return
+        given = " or ".join(self._nodes[feed].maker.gives) if feed else ""
+        problem = f"{feed} gives {given or 'nothing'}" if feed else "no block before it gives any"
+        raise ArgandError(f"it takes {' or '.join(takes)}, but {problem}")
+
+    def _open_source(self, node: _Node) -> None:
+        shared, (source,) = self._shared, self._make(node)
+        if shared.waveform is not None and not isinstance(shared.waveform, Waveform):
+            shared.waveform = load_waveform(shared.waveform, source.sample_rate_hz)
+        shared.source = source
+        shared.inputs += [*source.files, *filter(None, [self._path])]
+        shared.inputs += shared.waveform.files if shared.waveform else ()
+
+    def _make(self, node: _Node) -> list[Any]:
+        blocks = [block for own in node.upstream() for block in reversed(own.chain)]
+        node.setup.feed = blocks[0] if node.feed and node.feed.chain else None
+        node.setup.antennas = next((own.antennas for own in blocks if own.antennas), None)
+        setup = {"setup": node.setup} if "setup" in inspect.signature(node.maker).parameters else {}
+        with self._about(node):
+            made = node.maker(**setup, **node.settings)
+        node.chain = made if isinstance(made, list) else [made]
+        return node.chain
+
+    def _about(self, node: _Node) -> AbstractContextManager[None]:
+        return about(f"{self._path}: block {node.name}") if self._path else nullcontext()
+
+    def _connect(self, flow: Flowgraph, nodes: list[_Node]) -> None:
+        counted: dict[str, Source | Block] = {}
+        for node in nodes:
+            assert node.feed
+            flow.connect(node.feed.chain[-1], *node.chain)
+            for kind, tap in node.setup.taps.items():
+                path = (own for own in (node, *node.upstream()) if own.setup.fed == kind)
+                if (reader := next(path, None)) and reader.feed:
+                    flow.connect(reader.feed.chain[-1], tap)
+            if node.setup.fed == "samples":  # what a sink has taken, if it says, is the truest
+                counted["samples"] = (node if node.chain[-1].passes_samples else node.feed).chain[
+                    -1
+                ]
+            if node.maker.gives == ["packets"]:
+                counted.setdefault("packets", node.chain[-1])
+        if "samples" in counted:
+            self.samples = SampleMeter()
+            flow.connect(counted["samples"], self.samples)
+        if "packets" in counted:
+            self.packets = PacketMeter()
+            flow.connect(counted["packets"], self.packets)

@@ -1,0 +1,42 @@
+"""Flowgraph files."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from argand.errors import ArgandError, about
+from argand.graphs.building import Graph
+from argand.settings import check_keys, check_version, convert, convert_settings, read_toml
+from argand.waveform import preset_names
+
+FORMAT_VERSION = 1
+_SETTINGS = ("device", "threads", "latency_ms", "max_delay_ms")
+
+
+def load_graph(path: Path | str) -> Graph:
+    """Its wiring and settings are checked, but no file or socket of its blocks is opened yet."""
+    table, folder = read_toml(Path(path)), Path(path).parent
+    with about(str(path)):
+        check_version(table, FORMAT_VERSION)
+        check_keys(table, ["waveform", *_SETTINGS, "blocks"])
+        blocks, waveform = table.pop("blocks", None), table.pop("waveform", None)
+        if not isinstance(blocks, dict):
+            raise ArgandError("there are no blocks; each is a table such as [blocks.air]")
+        with about("waveform"):
+            if waveform and convert(waveform, str) not in preset_names():
+                waveform = folder / Path(waveform).expanduser()
+        parameters = inspect.signature(Graph).parameters
+        settings = convert_settings(table, {key: parameters[key] for key in _SETTINGS})
+        graph = Graph(waveform, **settings, path=Path(path))
+        for name, own in blocks.items():
+            with about(f"block {name}"):
+                own = convert(own, dict[str, Any])
+                if "type" not in own:
+                    raise ArgandError("the key type is missing")
+                kind, feed = (
+                    convert(own.pop("type"), str),
+                    convert(own.pop("input", None), str | None),
+                )
+            graph.add(kind, name, feed, **own)
+        graph.check()
+    return graph

@@ -1,0 +1,48 @@
+"""Block types by name: Argand's own, and those in the `argand.blocks` entry point group."""
+
+import inspect
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from argand.errors import ArgandError
+from argand.graphs import sinks, sources, stages
+from argand.settings import convert_settings, nearest
+
+Maker = Callable[..., Any]
+_OWN: dict[str, Maker] = {
+    name.replace("_", "-"): maker
+    for module in (sources, stages, sinks)
+    for name, maker in vars(module).items()
+    if hasattr(maker, "takes") and maker.__module__ == module.__name__
+}
+
+
+def type_names() -> list[str]:
+    return [*_OWN, *sorted(entry_points(group="argand.blocks").names - _OWN.keys())]
+
+
+def find_type(name: str) -> Maker:
+    if name in _OWN:
+        return _OWN[name]
+    for plugin in entry_points(group="argand.blocks", name=name):
+        try:
+            return plugin.load()
+        except (ImportError, AttributeError) as error:
+            raise ArgandError(f"the type {name} is installed but broken: {error}") from None
+    raise ArgandError(f"unknown type {name!r}; {nearest(name, type_names(), 'types')}")
+
+
+def check_settings(maker: Maker, settings: dict[str, Any]) -> dict[str, Any]:
+    if not hasattr(maker, "takes"):
+        raise ArgandError(f"{maker!r} is not marked with argand.graphs.block_type")
+    parameters = dict(inspect.signature(maker, eval_str=True).parameters)
+    parameters.pop("setup", None)
+    return convert_settings({k: _plain(v) for k, v in settings.items()}, parameters)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return str(value) if isinstance(value, str | Path) else value

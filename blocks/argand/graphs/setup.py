@@ -1,0 +1,88 @@
+"""What makes something a block type, and what it is told of its place in a graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from argand.errors import ArgandError, check_choice
+from argand.stream import Block, Source
+from argand.stream.load import LoadShedder
+from argand.waveform import Waveform, load_waveform
+
+KINDS = ("payloads", "samples", "frames", "estimates", "symbols", "packets")
+"""What an edge can carry. Estimates are frames that have a channel."""
+_Maker = TypeVar("_Maker", bound=Callable[..., Any])
+
+
+def block_type(*, takes: str = "", gives: str = "") -> Callable[[_Maker], _Maker]:
+    """Mark a class or function that makes a `Source`, a `Block` or a chain of them.
+
+    Its parameters are its settings, but one named `setup` gets a `Setup`.
+
+    Args:
+        takes, gives: kinds, with spaces between them. A source takes none, and a sink gives none.
+    """
+
+    def mark(maker: Any) -> Any:
+        maker.takes, maker.gives = takes.split(), gives.split()
+        for kind in maker.takes + maker.gives:
+            check_choice("what a block takes or gives", kind, KINDS)
+        return maker
+
+    return mark
+
+
+@dataclass
+class Shared:
+    """What all blocks of a graph have in common."""
+
+    waveform: str | Path | Waveform | None
+    device: str
+    threads: int | None
+    latency_s: float
+    load: LoadShedder
+    folder: Path
+    source: Source = field(default_factory=Source)
+    inputs: list[Path] = field(default_factory=list)
+    before_start: list[Callable[[], object]] = field(default_factory=list)
+    after_end: list[Callable[[], object]] = field(default_factory=list)
+
+
+@dataclass
+class Setup:
+    """
+    Attributes:
+        graph: `graph.before_start` takes slow preparations, which run once all has been checked.
+            `graph.after_end` takes what should follow a run that had no error.
+        fed, feed: the kind of its input, and, except for a sink, the block that gives it.
+        antennas: how many that input has, where it is known.
+        upstream: the kinds that pass on their way here.
+        readers: the type of each block that reads this one, and the kind that it takes.
+        taps: blocks that also want to see the last of a kind in `upstream`.
+    """
+
+    graph: Shared
+    fed: str = ""
+    feed: Source | Block | None = None
+    antennas: int | None = None
+    upstream: set[str] = field(default_factory=set)
+    readers: list[tuple[Any, str]] = field(default_factory=list)
+    taps: dict[str, Block] = field(default_factory=dict)
+
+    @property
+    def waveform(self) -> Waveform:
+        if self.graph.waveform is None:
+            raise ArgandError("it needs a waveform, and the graph has none")
+        if isinstance(self.graph.waveform, Waveform):
+            return self.graph.waveform
+        return load_waveform(self.graph.waveform)
+
+    def path(self, name: str) -> Path:
+        """A file's paths start from its own folder."""
+        return self.graph.folder / Path(name).expanduser()
+
+    def input(self, name: str) -> Path:
+        """A file that is read, and that no output may replace."""
+        self.graph.inputs.append(self.path(name))
+        return self.path(name)

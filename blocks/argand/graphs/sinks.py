@@ -1,0 +1,127 @@
+"""The block types that a graph can end with."""
+
+from argand.errors import ArgandError
+from argand.graphs.setup import Setup, block_type
+from argand.inspection.watching import Watch
+from argand.io import file_sinks, zmq_sinks
+from argand.io.outputs import check_picture
+from argand.io.sockets import is_url
+from argand.stream import Block
+from argand.stream.meters import Tap
+
+
+def _lossless(setup: Setup, asked: bool | None) -> bool:
+    return not setup.graph.source.live if asked is None else asked
+
+
+def _needs_samples(setup: Setup) -> None:
+    if "samples" not in setup.upstream:
+        raise ArgandError("it needs the samples too, and these packets do not come from any")
+
+
+@block_type(takes="samples symbols")
+def sigmf(setup: Setup, path: str) -> Block:
+    if setup.fed == "samples":
+        return file_sinks.SigmfSink(setup.path(path), setup.antennas or 1)
+    layout = setup.waveform.layout
+    description = f"Soft symbols, one channel per stream, {layout.data_elements} to a frame"
+    return file_sinks.SigmfSink(setup.path(path), layout.streams, description)
+
+
+@block_type(takes="packets")
+def packet_log(setup: Setup, path: str) -> Block:
+    return file_sinks.PacketLogSink(None if path == "-" else setup.path(path))
+
+
+@block_type(takes="packets")
+def payload_file(setup: Setup, path: str) -> Block:
+    if is_url(path):
+        raise ArgandError("payloads go to a file; to send them as PDUs, give the URL to --packets")
+    return file_sinks.PayloadSink(None if path == "-" else setup.path(path))
+
+
+@block_type(takes="samples")
+def samples_out(
+    url: str,
+    socket: str = "pub",
+    tags: bool = True,
+    paced: bool = False,
+    recorded: bool = False,
+    bursts: bool = False,
+    lossless: bool = True,
+    bind: bool = True,
+    ends: bool = False,
+) -> Block:
+    shape = {"tags": tags, "paced": paced, "recorded": recorded, "bursts": bursts}
+    return zmq_sinks.ZmqSampleSink(url, socket, **shape, lossless=lossless, bind=bind, ends=ends)
+
+
+@block_type(takes="frames symbols")
+def frames_out(
+    setup: Setup,
+    url: str,
+    socket: str = "push",
+    lossless: bool | None = None,
+    bind: bool = True,
+    ends: bool = True,
+) -> Block:
+    return zmq_sinks.ZmqFrameSink(url, socket, _lossless(setup, lossless), bind=bind, ends=ends)
+
+
+@block_type(takes="symbols")
+def symbols_out(
+    setup: Setup,
+    url: str,
+    socket: str = "pub",
+    tags: bool = True,
+    lossless: bool | None = None,
+    bind: bool = True,
+    ends: bool = False,
+) -> Block:
+    lossless = _lossless(setup, lossless)
+    return zmq_sinks.ZmqSymbolSink(url, socket, tags=tags, lossless=lossless, bind=bind, ends=ends)
+
+
+@block_type(takes="packets")
+def pdus_out(
+    setup: Setup,
+    url: str,
+    socket: str = "pub",
+    measurements: bool = False,
+    lossless: bool | None = None,
+    bind: bool = True,
+    ends: bool = False,
+) -> Block:
+    kind = zmq_sinks.ZmqMeasurementSink if measurements else zmq_sinks.ZmqPacketSink
+    return kind(url, socket, _lossless(setup, lossless), bind=bind, ends=ends)
+
+
+@block_type(takes="packets")
+def diagnosis(setup: Setup) -> Block:
+    _needs_samples(setup)
+    watch = Watch(setup.waveform, setup.graph.source)
+    setup.taps["samples"] = Tap(watch.see_samples)
+    setup.graph.before_start.append(watch.start)
+    setup.graph.after_end.append(watch.conclude)
+    return watch
+
+
+@block_type(takes="packets")
+def report(setup: Setup, path: str) -> Block:
+    check_picture(setup.path(path))
+
+    from argand.inspection.report import Report
+
+    block = Report(setup.path(path), setup.waveform)
+    setup.taps["samples"], setup.taps["frames"] = Tap(block.see_samples), Tap(block.see_frames)
+    setup.taps["symbols"] = Tap(block.see_symbols)
+    setup.graph.after_end.append(block.save)
+    return block
+
+
+@block_type(takes="packets")
+def annotated(setup: Setup, path: str) -> Block:
+    _needs_samples(setup)
+    setup.taps["samples"] = sink = file_sinks.AnnotatedSink(setup.path(path), setup.waveform)
+    setup.graph.after_end.append(sink.write_marks)
+    return Tap(sink.mark)

@@ -1,0 +1,108 @@
+"""The block types that a graph can start with."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import islice
+
+from argand.errors import ArgandError, check_range
+from argand.graphs.setup import Setup, block_type
+from argand.io.sigmf_source import SigmfSource
+from argand.io.sockets import Listener
+from argand.io.zmq_sources import ZmqFrameSource, ZmqPduSource, ZmqSource
+from argand.stream import Source
+
+
+@block_type(gives="samples")
+def recording(
+    setup: Setup, path: str | list[str], antennas: int | None = None, samples: int | None = None
+) -> Source:
+    paths = [path] if isinstance(path, str) else path
+    if not paths:
+        raise ArgandError("path is an empty list")
+    source = SigmfSource([setup.path(own) for own in paths], antennas)
+    for warning in source.warnings:
+        logging.getLogger("argand").warning("warning: %s", warning)
+    return source.limit(samples)
+
+
+@block_type(gives="samples")
+def samples_in(
+    setup: Setup,
+    url: str,
+    socket: str = "sub",
+    antennas: int | None = None,
+    datatype: str = "cf32_le",
+    key: str | None = None,
+    tags: bool | None = None,
+    samples: int | None = None,
+    timeout_s: float | None = None,
+    bind: bool = False,
+    ends: bool = False,
+) -> Source:
+    if antennas is None and setup.graph.waveform is None:
+        raise ArgandError("a socket does not tell its number of antennas; give --antennas")
+    source = ZmqSource(
+        url,
+        setup.waveform.layout.streams if antennas is None else antennas,
+        datatype=datatype,
+        tags=tags,
+        socket=socket,
+        key=key,
+        bind=bind,
+        ends=ends,
+        timeout_s=timeout_s,
+        gather_s=setup.graph.latency_s,
+    )
+    return source.limit(samples)
+
+
+@block_type(gives="estimates symbols")
+def frames_in(
+    setup: Setup,
+    url: str,
+    socket: str = "pull",
+    antennas: int | None = None,
+    timeout_s: float | None = None,
+    bind: bool = False,
+    ends: bool = True,
+) -> Source:
+    """`antennas` only says what to compile for: each message tells its own."""
+    waveform, carry = setup.waveform, {kind for _, kind in setup.readers}
+    if "symbols" in carry and len(carry) > 1:
+        raise ArgandError("its readers take both symbols and frames, and a socket carries only one")
+    waveform.check_source(waveform.layout.streams if antennas is None else antennas, None)
+    listener = Listener(url, socket, bind=bind, ends=ends, timeout_s=timeout_s, backlog=4)
+    source = ZmqFrameSource(listener, waveform, carry)
+    source.antennas = antennas
+    return source
+
+
+@block_type(gives="payloads")
+def pdus_in(
+    url: str,
+    socket: str = "sub",
+    timeout_s: float | None = None,
+    bind: bool = False,
+    ends: bool = False,
+) -> Source:
+    return ZmqPduSource(Listener(url, socket, bind=bind, ends=ends, timeout_s=timeout_s))
+
+
+@block_type(gives="payloads")
+def file(
+    setup: Setup, path: str, packet_bytes: int | None = None, packets: int | None = None
+) -> Source:
+    most = setup.waveform.payload_bytes
+    size = most if packet_bytes is None else packet_bytes
+    check_range("the packet size in bytes", size, 1, most)
+    check_range("packets", packets or 0, 0, 2**62)
+    opened = nullcontext(sys.stdin.buffer) if path == "-" else setup.input(path).open("rb")
+
+    def payloads() -> Iterator[list[bytes]]:
+        with opened as data:
+            while payload := data.read(size):
+                yield [payload]
+
+    return Source(islice(payloads(), packets))

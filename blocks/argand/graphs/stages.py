@@ -1,0 +1,107 @@
+"""The block types between sources and sinks. They import PyTorch only when they are made."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from argand.errors import check_range
+from argand.graphs.setup import Setup, block_type
+from argand.stream import Block, Frames
+from argand.stream.parallel import default_threads, in_parallel
+from argand.stream.transmitting import Transmitter
+
+if TYPE_CHECKING:
+    import torch
+
+    from argand.phy.receiver import Receiver
+
+
+def _device(setup: Setup) -> "torch.device":
+    from argand.receivers import choose_device
+
+    return choose_device(setup.graph.device)
+
+
+def _antennas(setup: Setup) -> int:
+    return setup.antennas or setup.waveform.layout.streams
+
+
+def _load(setup: Setup, name: str, code: str | None, rounds: int | None = 0) -> "Receiver":
+    from argand.io.weights import load_classes
+    from argand.receivers import load_receiver
+
+    return load_receiver(
+        str(setup.input(name)) if name.endswith(".safetensors") else name,
+        setup.waveform,
+        _device(setup),
+        rounds=rounds,
+        own=load_classes(setup.input(code) if code else None),
+        packets_only=all(maker is decoder for maker, _ in setup.readers),
+    )
+
+
+def _rehearse(setup: Setup, block: Block) -> Block:
+    """Have a silent frame passed through a stage, so that its kernels compile."""
+    import torch
+
+    layout = setup.waveform.layout
+    shape = (1, _antennas(setup), layout.streams, layout.symbols, len(layout.subcarriers))
+    h = torch.zeros(shape, dtype=torch.cfloat)
+    silence = Frames(h[:, :, 0], [0], [0.0], [None], channel=h)
+    setup.graph.before_start.append(lambda: list(block.process(silence)))
+    return block
+
+
+@block_type(takes="payloads", gives="samples")
+def transmitter(setup: Setup, gap_samples: int | None = None) -> Block:
+    return Transmitter(setup.waveform, gap_samples)
+
+
+@block_type(takes="samples", gives="frames")
+def synchroniser(setup: Setup) -> Block:
+    waveform = setup.waveform
+    waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
+
+    from argand.stream.receiving import synchroniser_for, warm_up_synchroniser
+
+    setup.graph.before_start.append(partial(warm_up_synchroniser, waveform, _device(setup)))
+    return synchroniser_for(waveform, _device(setup), setup.graph.load)
+
+
+@block_type(takes="frames", gives="symbols")
+def equaliser(
+    setup: Setup, receiver: str = "neural", rounds: int | None = None, code: str | None = None
+) -> list[Block]:
+    """The first thread synchronises. Alone, it decodes too."""
+    check_range("rounds", rounds or 0, 0, 50)
+
+    from argand.stream.receiving import Equaliser
+
+    model = _load(setup, receiver, code, rounds)
+    setup.graph.before_start.append(partial(model.warm_up, _antennas(setup)))
+    threads = setup.graph.threads or default_threads(setup.graph.source.live)
+    if "samples" in setup.upstream:
+        threads -= 1
+    return in_parallel(Equaliser(model, setup.graph.load), threads)
+
+
+@block_type(takes="frames", gives="estimates")
+def estimator(setup: Setup, receiver: str = "neural", code: str | None = None) -> Block:
+    from argand.stream.stages import Estimator
+
+    return _rehearse(setup, Estimator(_load(setup, receiver, code), setup.graph.load))
+
+
+@block_type(takes="estimates", gives="symbols")
+def detector(setup: Setup, receiver: str = "neural", code: str | None = None) -> Block:
+    from argand.stream.stages import Detector
+
+    return _rehearse(setup, Detector(_load(setup, receiver, code), setup.graph.load))
+
+
+@block_type(takes="symbols", gives="packets")
+def decoder(setup: Setup) -> Block:
+    from argand.stream.stages import Decoder
+
+    block = Decoder(setup.waveform, _device(setup))
+    setup.graph.before_start.append(block.warm_up)
+    return block

@@ -1,0 +1,1 @@
+"""Seeing what a source holds and what the receiver made of it."""

@@ -1,0 +1,163 @@
+"""Why an excerpt of a stream does not decode.
+
+Faults that can be undone are named only when undoing them makes it decode.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from argand.inspection import spectra
+from argand.inspection.levels import Levels, decibels
+from argand.nn import power
+from argand.phy.ofdm import Demodulator
+from argand.receivers import load_receiver
+from argand.stream import Frames, Samples
+from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
+from argand.waveform import Waveform, load_waveform, preset_names
+
+_MOST_FRAMES, _MOST_SHIFTS = 6, 16
+_DEAD_DB = 25  # below the strongest antenna
+_CLIPPED = 0.02
+
+
+class _Outcome(NamedTuple):
+    frames: Frames | None
+    decodes: bool = False
+    bits: float = 0.0  # that a symbol could carry, in the best frame
+
+
+class _Trier:
+    """A quick receiver, which is only loaded once a frame is found."""
+
+    def __init__(self, waveform: Waveform) -> None:
+        self.waveform, self._synchroniser = waveform, synchroniser_for(waveform)
+        self.equaliser: Equaliser | None = None
+
+    def __call__(self, samples: np.ndarray) -> _Outcome:
+        found = list(
+            self._synchroniser.run([Samples(samples.astype(np.complex64), restarted=True)])
+        )
+        if not found:
+            return _Outcome(None)
+        own, some = max(found, key=lambda own: len(own.sample)), slice(_MOST_FRAMES)
+        frames = Frames(own.grid[some], own.sample[some], own.cfo_hz[some], own.number[some])
+        self.equaliser = self.equaliser or Equaliser(load_receiver("neural-lmmse", self.waveform))
+        (symbols,) = self.equaliser.process(frames)
+        (packets,) = Deframer(self.waveform).process(symbols)
+        most = [own.bits for own in self.waveform.constellations]
+        bits = np.minimum(np.log2(1 + 1 / symbols.error_var), most).mean((1, 2)).max()
+        return _Outcome(frames, any(own.crc_ok is not False for own in packets), float(bits))
+
+
+def diagnose(waveform: Waveform, samples: np.ndarray) -> str:
+    """samples: [time, antenna], at the waveform's rate. Returns the cause, a colon, and advice."""
+    levels = Levels(samples.shape[1])
+    levels.add(samples)
+    if len(samples) < max(waveform.layout.frame_samples, 2048):
+        return f"no data: only {len(samples)} samples came, too few to look at"
+    if levels.broken.sum() > 1e-3 * samples.size or levels.peak.max() > 1e12:
+        return "bad samples: many are NaN, infinite or huge; check the datatype"
+    if not levels.power.any():
+        return "no signal: every sample is the same; check that the radio is streaming"
+    samples = np.nan_to_num(samples, posinf=0, neginf=0) - levels.dc
+    samples, trier = samples / levels.power.max() ** 0.5, _Trier(waveform)
+    if (plain := trier(samples)).decodes:
+        return "lost or late samples: an unbroken excerpt does decode; try a lower sample rate"
+    causes = _undone(trier, samples), _front_end(trier, plain, levels), _rest(plain, trier, samples)
+    return next(cause for some in causes for cause in some)
+
+
+def _undone(trier: _Trier, samples: np.ndarray) -> Iterator[str]:
+    waveform, advice = trier.waveform, "swap them back, or add a Complex Conjugate block"
+    if trier(samples.conj()).decodes:
+        yield f"swapped I and Q: the mirrored signal decodes; {advice}"
+    for antenna, own in enumerate(np.eye(samples.shape[1], dtype=bool)):
+        if len(own) > 1 and trier(np.where(own, samples.conj(), samples)).decodes:
+            yield f"swapped I and Q on antenna {antenna}: it decodes with that mirrored; {advice}"
+
+    layout, rate_hz = waveform.layout, waveform.sample_rate_hz
+    centre = spectra.band_centre(samples, len(layout.subcarriers) / layout.fft_size)
+    step = 1.8 * max(waveform.max_cfo_hz, waveform.spacing_hz / 2) / rate_hz
+    for count in sorted(range(-_MOST_SHIFTS // 2, _MOST_SHIFTS // 2), key=abs):
+        shift = (
+            centre - layout.subcarriers.mean() / layout.fft_size + count * step + 0.5
+        ) % 1 - 0.5
+        outcome = trier(samples * np.exp(-2j * np.pi * shift * np.arange(len(samples)))[:, None])
+        if outcome.frames and outcome.decodes:
+            offset_hz = shift * rate_hz + np.median(outcome.frames.cfo_hz)
+            if abs(offset_hz) > waveform.max_cfo_hz:
+                yield (
+                    f"carrier offset out of range: the signal is {offset_hz / 1e3:+.0f} kHz from "
+                    f"the centre, and {waveform.max_cfo_hz / 1e3:.0f} kHz are searched; "
+                    "retune, or raise the waveform's max_cfo_hz"
+                )
+
+    for name in preset_names():
+        other = load_waveform(name)
+        if other.layout.streams <= samples.shape[1] and _Trier(other)(samples).decodes:
+            yield f"wrong waveform: the signal decodes as {name}"
+
+
+def _front_end(trier: _Trier, plain: _Outcome, levels: Levels) -> Iterator[str]:
+    level_db = decibels(levels.power)
+    dead = level_db < level_db.max() - _DEAD_DB
+    if plain.frames and trier.equaliser:  # one that has lost its cable still has its noise
+        fit = trier.equaliser.receiver.fitter(plain.frames.grid).estimate
+        snr = power(fit.h).mean((2, 3, 4)) / fit.noise_cov.diagonal(dim1=1, dim2=2).real
+        snr_db = decibels(snr.mean(0).numpy())
+        dead |= snr_db < min(-3, snr_db.max() - 15)
+    if dead.any() and (~dead).sum() < trier.waveform.layout.streams:
+        yield (
+            f"dead antenna: number {', '.join(map(str, np.flatnonzero(dead)))} has no signal, "
+            "which leaves fewer antennas than streams; check its cable, port and gain"
+        )
+    if levels.clipped.max() > _CLIPPED:
+        yield (
+            f"clipping: {levels.clipped.max():.0%} of antenna {levels.clipped.argmax()}'s samples "
+            "are at their limit; lower the gain at either end"
+        )
+
+
+def _rest(plain: _Outcome, trier: _Trier, samples: np.ndarray) -> Iterator[str]:
+    waveform, layout = trier.waveform, trier.waveform.layout
+    pilots = "check the streams and the pilots' settings, such as cell_id and dmrs_ports in NR"
+    if plain.frames and trier.equaliser:
+        coded_bits = sum(8 * own.coding.payload_bytes for own in waveform.coded)
+        most = float(np.mean([own.bits for own in waveform.constellations]))
+        needed = coded_bits / (layout.data_elements * layout.streams) or 0.98 * most
+        if plain.bits > (needed + most) / 2:
+            yield (
+                "wrong waveform: frames are found and are clean, but fail their CRC; check the "
+                "modulation and code rate, and rnti and mcs in NR"
+            )
+        snr_db = float(trier.equaliser.receiver.fitter(plain.frames.grid).snr_db().median())
+        if _prefix_snr_db(waveform, samples, plain.frames) > max(snr_db, 0) + 10:
+            yield f"wrong waveform: it is strong, but its pilots only partly match; {pilots}"
+        yield (
+            f"weak signal: frames are found at {snr_db:.0f} dB SNR, but the channel carries only "
+            f"{plain.bits:.1f} bits a symbol; raise the gain, space the antennas, or send less"
+        )
+    clean = spectra.without_tones(samples)
+    if (size := spectra.ofdm_size(clean)) == layout.fft_size:
+        yield f"wrong waveform: there is OFDM of the right size, but with other pilots; {pilots}"
+    if size:
+        yield (
+            f"wrong waveform: there is OFDM with an FFT of {size} samples, not {layout.fft_size}; "
+            "check the waveform, the sample rate and the number of antennas"
+        )
+    if spectra.is_noise(clean):
+        yield "no signal: there is only noise or a tone; check the frequency, gains and cables"
+    yield "wrong waveform: there is a signal, but not OFDM; check the frequency and the datatype"
+
+
+def _prefix_snr_db(waveform: Waveform, samples: np.ndarray, frames: Frames) -> float:
+    """From how well the prefixes repeat, which no pilot has a say in."""
+    demodulator = Demodulator(waveform.layout)
+    starts = torch.tensor(frames.sample).clamp(0, len(samples) - demodulator.span_samples)
+    likeness = float(
+        demodulator.prefix_correlation(torch.from_numpy(samples), starts).abs().median()
+    )
+    return float(decibels(likeness / (1.001 - likeness) / waveform.layout.streams))

@@ -1,0 +1,55 @@
+"""Each antenna's level, DC and clipping, over a stream of any length."""
+
+import numpy as np
+
+
+def decibels(power: np.ndarray | float) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(power)
+
+
+class Levels:
+    """Powers are of I and Q together, so a tone of amplitude one is at 0 dBFS.
+
+    Attributes:
+        samples: per antenna.
+        broken: [antenna]; how many were NaN or infinite.
+    """
+
+    def __init__(self, antennas: int) -> None:
+        self.samples, self.broken = 0, np.zeros(antennas, int)
+        self._sum, self._energy = np.zeros(antennas, complex), np.zeros(antennas)
+        self._rails = np.zeros((5, antennas))  # the largest I, -I, Q, -Q and magnitude
+        self._on_rails = np.zeros((5, antennas), int)
+
+    def add(self, values: np.ndarray) -> None:
+        """values: [time, antenna]"""
+        finite = np.isfinite(values.T)
+        x = np.where(finite, values.T, 0).astype(complex, order="C")
+        self.samples, self.broken = self.samples + x.shape[1], self.broken + (~finite).sum(1)
+        sides = np.stack([x.real, -x.real, x.imag, -x.imag, abs(x)])
+        self._sum, self._energy = self._sum + x.sum(1), self._energy + (sides[4] ** 2).sum(1)
+        rails = np.maximum(self._rails, sides.max(2, initial=0))
+        self._on_rails *= rails <= self._rails * (1 + 1e-5)
+        self._on_rails += (sides > rails[..., None] * (1 - 1e-5)).sum(2)
+        self._rails = rails
+
+    @property
+    def dc(self) -> np.ndarray:
+        return self._sum / max(1, self.samples)
+
+    @property
+    def power(self) -> np.ndarray:
+        """Without the DC."""
+        total = self._energy / max(1, self.samples)
+        return np.where((rest := total - abs(self.dc) ** 2) > 1e-12 * total, rest, 0)
+
+    @property
+    def peak(self) -> np.ndarray:
+        return self._rails[:4].max(0)
+
+    @property
+    def clipped(self) -> np.ndarray:
+        """The share of samples that sit on a limit. Every signal reaches its extremes once."""
+        beyond = np.maximum(self._on_rails - 1, 0) * (self.power > 0)
+        return np.minimum(np.maximum(beyond[:4].sum(0), beyond[4]) / max(1, self.samples), 1)

@@ -1,0 +1,65 @@
+"""What `argand probe` measures, and how it says so."""
+
+from collections.abc import Iterable, Iterator
+
+from argand.errors import ArgandError
+from argand.inspection.levels import Levels, decibels
+from argand.stream import Block, Samples, Source
+from argand.stream.meters import SampleMeter
+
+_LIVE_SHARE = 8  # one in so many live samples is measured, so that probing causes no loss itself
+
+
+class Probe(Block):
+    def __init__(self) -> None:
+        self._meter, self._gaps = SampleMeter(), 0
+        self._seen: tuple[Samples, Levels] | None = None
+
+    def process(self, item: Samples) -> Iterable[None]:
+        lost = self._meter.lost_samples
+        self._meter.process(item)
+        self._gaps += self._meter.lost_samples > lost
+        levels = self._seen[1] if self._seen else Levels(item.values.shape[1])
+        count = len(item.values) if item.arrived_s is None else 1 + len(item.values) // _LIVE_SHARE
+        levels.add(item.values[:count])
+        self._seen = item, levels
+        return ()
+
+    def describe(self, source: Source) -> Iterator[str]:
+        if not self._seen:
+            raise ArgandError(source.silence)
+        meter, (last, levels) = self._meter, self._seen
+        rates = [f"{last.sample_rate_hz / 1e6:.6g} MS/s stated"] if last.sample_rate_hz else []
+        if source.live and meter.rate_hz:
+            rates.append(f"{meter.rate_hz / 1e6:.3g} MS/s measured")
+        length = f", {meter.samples / last.sample_rate_hz:.3g} s" if last.sample_rate_hz else ""
+        share = meter.lost_samples / (meter.samples + meter.lost_samples)
+        loss = f"{meter.lost_samples:,} samples ({share:.2%}) in {self._gaps:,} gaps"
+        facts = {
+            "format": source.format,
+            "antennas": last.values.shape[1],
+            "rate": ", ".join(rates) or "not stated",
+            "frequency": f"{last.frequency_hz / 1e6:.9g} MHz"
+            if last.frequency_hz
+            else "not stated",
+            "samples": f"{meter.samples:,}{length}",
+            "lost": loss
+            if source.shows_loss
+            else "cannot be seen; turn Pass Tags on at the sender",
+            "restarts": meter.restarts,
+            "malformed": source.malformed,
+            "not finite": levels.broken.sum(),
+        }
+        yield from (f"{name:<12}{value}" for name, value in facts.items() if value)
+        yield f"\n{'antenna':<9}{'level, dBFS':>12}{'peak':>10}{'clipped':>10}{'DC, dBFS':>10}"
+        level_db, dc_db = decibels(levels.power), decibels(abs(levels.dc) ** 2)
+        for n, clipped in enumerate(levels.clipped):
+            notes = {
+                "dead?": not level_db[n] > level_db.max() - 25,
+                "lower the gain": clipped > 1e-3,
+                "strong DC": dc_db[n] > level_db[n] - 10,
+            }
+            yield (
+                f"{n:<9}{level_db[n]:>12.1f}{levels.peak[n]:>10.3g}{clipped:>10.2%}{dc_db[n]:>10.1f}"
+                f"  {', '.join(note for note, holds in notes.items() if holds)}"
+            ).rstrip()

@@ -1,0 +1,130 @@
+"""One picture of a run, in bounded memory however long that is."""
+
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from argand.inspection.levels import decibels
+from argand.inspection.spectra import power_spectrum
+from argand.stream import Block, Frames, Packet, Samples, Symbols
+from argand.waveform import Waveform
+
+_BINS, _SPECTRUM_SAMPLES, _SPECTRUM_EVERY = 512, 2**12, 2**15
+_SYMBOLS, _TIME_BINS = 2**16, 400
+
+
+class Report(Block):
+    """The spectrum and the errors are of the whole run; the rest is of its last frames."""
+
+    inline = True
+
+    def __init__(self, path: Path, waveform: Waveform) -> None:
+        self.files, self._waveform = [path], waveform
+        self._rate_hz, self._spectrum, self._spectra = waveform.sample_rate_hz, np.zeros(1), 0
+        self._excerpt: list[np.ndarray] = []
+        self._next_sample = 0
+        self._frames: Frames | None = None
+        self._symbols: deque[np.ndarray] = deque(
+            maxlen=1 + _SYMBOLS // waveform.layout.data_elements
+        )
+        self._times: dict[int, np.ndarray] = {}  # packets, failures and summed SNR in each bin
+        self._bin_samples = waveform.period_samples
+
+    def see_samples(self, item: Samples) -> None:
+        self._rate_hz = item.sample_rate_hz or self._rate_hz
+        first = max(0, self._next_sample - item.first_sample)
+        for start in range(first, len(item.values), _SPECTRUM_EVERY):
+            self._excerpt.append(item.values[start : start + _SPECTRUM_SAMPLES])
+            if sum(map(len, self._excerpt)) >= _BINS:
+                excerpt = np.nan_to_num(np.concatenate(self._excerpt), posinf=0, neginf=0)
+                self._spectrum = self._spectrum + power_spectrum(excerpt, _BINS)
+                self._spectra, self._excerpt = self._spectra + 1, []
+                self._next_sample = item.first_sample + start + _SPECTRUM_EVERY
+
+    def see_frames(self, item: Frames) -> None:
+        self._frames = item
+
+    def see_symbols(self, item: Symbols) -> None:
+        self._symbols.extend(own.copy() for own in item.values[-(self._symbols.maxlen or 1) :])
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        for packet in item:
+            self._count(
+                packet.sample // self._bin_samples, [1, packet.crc_ok is False, packet.snr_db]
+            )
+        while len(self._times) > _TIME_BINS:
+            finer, self._times, self._bin_samples = self._times, {}, 2 * self._bin_samples
+            for place, sums in finer.items():
+                self._count(place // 2, sums)
+        return ()
+
+    def save(self) -> None:
+        streams = self._waveform.layout.streams
+        rows = -(-streams // 4)
+        figure = Figure(figsize=(12, 6.2 + 3 * rows), layout="constrained")
+        parts: Any = figure.subfigures(3, height_ratios=[3.1, 3 * rows, 3.1])
+        top, middle, bottom = parts
+        spectrum, history = top.subplots(1, 2)
+        self._draw_spectrum(spectrum)
+        self._draw_history(history)
+        panels = middle.subplots(rows, min(streams, 4), squeeze=False).ravel()
+        for stream, axes in enumerate(panels):
+            axes.set_visible(stream < streams)
+            axes.set(title=f"Stream {stream}", xlabel="I", ylabel="Q", aspect="equal")
+            if self._symbols and stream < streams:
+                own = np.concatenate(self._symbols)[:, stream]
+                axes.hist2d(
+                    own.real, own.imag, 150, [(-1.5, 1.5)] * 2, cmap="magma", rasterized=True
+                )
+        self._draw_channel(*bottom.subplots(1, 2))
+        for axes in figure.get_axes():
+            if not axes.has_data():
+                axes.text(0.5, 0.5, "nothing came", ha="center", transform=axes.transAxes)
+        figure.savefig(self.files[0], dpi=90)
+
+    def _count(self, place: int, sums: Any) -> None:
+        self._times[place] = self._times.get(place, 0) + np.asarray(sums, float)
+
+    def _draw_spectrum(self, axes: Any) -> None:
+        axes.set(title="Spectrum", xlabel="MHz from the centre", ylabel="dBFS per bin")
+        if self._spectra:
+            frequencies = (np.arange(_BINS) / _BINS - 0.5) * self._rate_hz / 1e6
+            for antenna, own in enumerate(self._spectrum / self._spectra):
+                axes.plot(frequencies, decibels(own + 1e-20), lw=0.8, label=f"antenna {antenna}")
+            axes.legend(fontsize="small", ncols=4, loc="lower center")
+
+    def _draw_history(self, axes: Any) -> None:
+        axes.set(title="SNR and errors", xlabel="seconds", ylabel="SNR, dB")
+        if self._times:
+            packets, failures, snr_db = np.array([*self._times.values()]).T
+            seconds = (np.array([*self._times]) + 0.5) * self._bin_samples / self._rate_hz
+            axes.plot(seconds, snr_db / packets, ".", ms=3)
+            errors = axes.twinx()
+            errors.vlines(seconds, 0, 100 * failures / packets, color="tab:red", alpha=0.5)
+            errors.set_ylim(0, 100)
+            errors.set_ylabel("packets that failed, %", color="tab:red")
+            axes.set_title(f"SNR and errors: {failures.sum():,.0f} of {packets.sum():,.0f} failed")
+
+    def _draw_channel(self, magnitude: Any, phase: Any) -> None:
+        magnitude.set(title="Channel magnitude", xlabel="MHz from the centre", ylabel="dB")
+        phase.set(title="Channel phase", xlabel="MHz from the centre", ylabel="degrees")
+        if not self._frames:
+            return
+
+        from argand.receivers import load_receiver
+
+        layout, grid = self._waveform.layout, self._frames.grid[-1:].cpu()
+        h = load_receiver("neural", self._waveform).fitter(grid).estimate.h
+        frequencies = layout.subcarriers * self._waveform.spacing_hz / 1e6
+        for rx, stream in np.ndindex(h.shape[1:3]):
+            own = h[0, rx, stream, layout.symbols // 2].numpy(force=True)
+            style = {"color": f"C{rx}", "ls": ["-", "--", ":", "-."][stream % 4], "lw": 1}
+            label = f"stream {stream} to antenna {rx}"
+            magnitude.plot(frequencies, decibels(abs(own) ** 2 + 1e-8), label=label, **style)
+            phase.plot(frequencies, np.degrees(np.unwrap(np.angle(own))), **style)
+        if len(magnitude.lines) <= 8:
+            magnitude.legend(fontsize="x-small", ncols=2)

@@ -1,0 +1,85 @@
+"""The block that says why nothing decodes. It costs nothing once something has."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from argand.stream import Block, Packet, Samples, Source
+from argand.waveform import Waveform
+
+_FIRST_WAIT_S = 5.0
+_QUARTER_FRAMES, _QUARTER_SAMPLES, _QUARTER_VALUES = 6, 2**15, 2**20
+
+
+class Watch(Block):
+    """Keeps the strongest excerpt of the samples. A live stream is judged now and then."""
+
+    inline = True
+
+    def __init__(self, waveform: Waveform, source: Source) -> None:
+        self._waveform, self._source = waveform, source
+        self._quarters: deque[list[np.ndarray]] = deque([[]], maxlen=4)
+        self._levels: deque[float] = deque([0.0], maxlen=4)
+        self._best: tuple[float, list[np.ndarray]] = (-1.0, [])
+        self._filled, self._said = 0, ""
+        self._decoded, self._ended = False, threading.Event()
+        self._lock, self._thread = (
+            threading.Lock(),
+            threading.Thread(target=self._wait, daemon=True),
+        )
+
+    def see_samples(self, item: Samples) -> None:
+        if self._decoded:
+            self._quarters.clear()
+            self._best = (-1.0, [])
+            return
+        period, values = self._waveform.period_samples, item.values
+        wanted = max(_QUARTER_FRAMES * period, _QUARTER_SAMPLES)
+        size = max(min(wanted, _QUARTER_VALUES // values.shape[1]), period)
+        with self._lock:
+            while len(values):
+                if self._filled >= size:
+                    self._quarters.append([])
+                    self._levels.append(0.0)
+                    self._filled = 0
+                piece, values = values[: size - self._filled], values[size - self._filled :]
+                self._quarters[-1].append(piece)
+                self._levels[-1] += float(np.nan_to_num(abs(piece[::64])).sum(dtype=float))
+                self._filled += len(piece)
+                # Strength at the start counts a little more, so that a lone frame is held whole.
+                if (level := sum(self._levels) + 0.1 * self._levels[0]) >= self._best[0]:
+                    self._best = level, [own for quarter in self._quarters for own in quarter]
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        self._decoded = self._decoded or any(own.crc_ok is not False for own in item)
+        return ()
+
+    def start(self) -> None:
+        if self._source.live:
+            self._thread.start()
+
+    def close(self, failed: bool = False) -> None:
+        self._ended.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def conclude(self) -> None:
+        from argand.inspection.diagnosis import diagnose
+
+        with self._lock:
+            (_, pieces), self._best = self._best, (-1.0, [])
+        if self._decoded or (self._said and not pieces):
+            return
+        text = diagnose(self._waveform, np.concatenate(pieces)) if pieces else self._source.silence
+        if (cause := text.partition(":")[0]) != self._said and not self._decoded:
+            logging.getLogger("argand").warning("nothing decodes. %s", text[0].upper() + text[1:])
+            self._said = cause
+
+    def _wait(self) -> None:
+        wait_s = _FIRST_WAIT_S
+        while not self._ended.wait(wait_s) and not self._decoded:
+            self.conclude()
+            wait_s = min(2 * wait_s, 60)

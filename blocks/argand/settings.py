@@ -1,0 +1,82 @@
+"""Reading TOML files of settings, and checking them against the parameters that they are for."""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Mapping
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from argand.errors import ArgandError
+
+_MAX_FILE_BYTES = 2**20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ArgandError(f"{path} is over 1 MiB, too large for a file of settings")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ArgandError(f"{path} is not UTF-8 text; save it in that encoding") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ArgandError(f"{path} is not TOML: {error}") from None
+
+
+def nearest(name: str, known: Collection[str], plural: str) -> str:
+    near = difflib.get_close_matches(name.lower(), known, 1)
+    if near:
+        return f"did you mean {near[0]}?"
+    return f"the {plural} are {', '.join(known)}" if known else f"there are no {plural} here"
+
+
+def check_keys(table: Collection[str], known: Collection[str]) -> None:
+    for key in table:
+        if key not in known:
+            raise ArgandError(f"unknown key {key!r}; {nearest(key, known, 'keys')}")
+
+
+def check_version(table: dict[str, Any], readable: int) -> None:
+    """Takes the key out. A file without one is of the first version."""
+    if (version := table.pop("version", 1)) != readable:
+        raise ArgandError(f"version is {version!r}, but this Argand reads {readable}")
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """As msgspec does, but a mistyped key in a table is named with the nearest right one."""
+    _check_tables(value, msgspec.inspect.type_info(kind))
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ArgandError(str(error).replace("`$.", "`").replace("`$[", "`[")) from None
+
+
+def convert_settings(table: dict[str, Any], parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+    check_keys(table, parameters)
+    converted = {}
+    for key, value in table.items():
+        kind = parameters[key].annotation
+        try:
+            converted[key] = value if kind is Parameter.empty else convert(value, kind)
+        except ArgandError as error:
+            raise ArgandError(f"{key}: {error}") from None
+    for key, parameter in parameters.items():
+        if key not in table and parameter.default is parameter.empty:
+            raise ArgandError(f"the key {key} is missing")
+    return converted
+
+
+def _check_tables(value: Any, kind: Any) -> None:
+    if isinstance(value, dict) and isinstance(kind, msgspec.inspect.StructType):
+        fields = {field.encode_name: field.type for field in kind.fields}
+        check_keys(value, fields)
+        for key, inner in value.items():
+            _check_tables(inner, fields[key])
+    elif isinstance(value, list) and isinstance(kind, msgspec.inspect.ListType):
+        for inner in value:
+            _check_tables(inner, kind.item_type)
+    elif isinstance(kind, msgspec.inspect.UnionType):
+        for option in kind.types:
+            _check_tables(value, option)

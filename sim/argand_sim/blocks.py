@@ -1,0 +1,59 @@
+"""The simulator's block types, which reach flowgraphs as anybody's do: through entry points."""
+
+from argand.errors import check_range
+from argand.graphs import Setup, block_type
+from argand.stream import Block, Source
+from argand_sim.scoring import batches, random_payloads
+
+
+@block_type(gives="payloads")
+def payloads(
+    setup: Setup, message: str | None = None, frames: int | None = None, seed: int = 0
+) -> Source:
+    """The message, or else random bytes, for so many frames or for ever."""
+    most = setup.waveform.payload_bytes
+    check_range("the seed", seed, 0, 2**62)
+    if message is None:
+        return Source(batches(random_payloads(most, seed), frames))
+    text = message.encode(errors="surrogateescape")
+    check_range("the message's length in bytes", len(text), 0, most)
+    return Source(batches(lambda _: text, frames))
+
+
+@block_type(takes="samples", gives="samples")
+def channel(
+    setup: Setup,
+    model: str = "tdl-a",
+    antennas: int | None = None,
+    snr_db: float = 35.0,
+    delay_spread_ns: float = 100.0,
+    doppler_hz: float = 10.0,
+    k_factor_db: float = 10.0,
+    correlation: float = 0.0,
+    redraw: bool = False,
+    cfo_hz: float = 0.0,
+    delay_samples: float = 0.0,
+    seed: int = 0,
+) -> Block:
+    from argand_sim.channels import ChannelModel
+    from argand_sim.stream import Channel
+
+    waveform, streams = setup.waveform, setup.waveform.layout.streams
+    check_range("the number of channels in its input", setup.antennas or streams, streams, streams)
+    period = getattr(setup.feed, "period_samples", waveform.period_samples)
+    return Channel(
+        waveform,
+        ChannelModel(
+            name=model.lower(),
+            delay_spread_s=delay_spread_ns * 1e-9,
+            doppler_hz=doppler_hz,
+            k_factor_db=k_factor_db,
+            correlation=correlation,
+        ),
+        antennas=streams if antennas is None else antennas,
+        snr_db=snr_db,
+        cfo_hz=cfo_hz,
+        delay_samples=delay_samples,
+        redraw_samples=period if redraw else None,
+        seed=seed,
+    )
