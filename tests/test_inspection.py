@@ -60,12 +60,12 @@ FAULTS = {
 @pytest.mark.parametrize("waveform", [BURST, nr_waveform()], ids=["burst", "nr"])
 @pytest.mark.parametrize("cause", FAULTS)
 def test_each_fault_gets_its_own_diagnosis(waveform, cause):
-    assert diagnose(waveform, FAULTS[cause](sent(waveform))).startswith(cause)
+    assert diagnose(waveform, Samples(FAULTS[cause](sent(waveform)))).startswith(cause)
 
 
 def test_an_offset_is_measured():
     x = sent(BURST)
-    assert "+1700 kHz" in diagnose(BURST, x * tone(x, 0.17))
+    assert "+1700 kHz" in diagnose(BURST, Samples(x * tone(x, 0.17)))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,9 @@ def test_an_offset_is_measured():
     ],
 )
 def test_a_wrong_waveform_is_told_apart(expected, actual, detail):
-    text = diagnose(expected, simulate(actual, 24, "tdl-a", antennas=2, snr_db=30, redraw=True))
+    text = diagnose(
+        expected, Samples(simulate(actual, 24, "tdl-a", antennas=2, snr_db=30, redraw=True))
+    )
     assert text.startswith("wrong waveform") and detail in text
 
 

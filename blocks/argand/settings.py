@@ -25,6 +25,15 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ArgandError(f"{path} is not TOML: {error}") from None
 
 
+def parse_setting(text: str) -> tuple[str, Any]:
+    """KEY=VALUE. A value that is not TOML is text, so that names need no quotes."""
+    key, _, value = text.partition("=")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), value
+
+
 def nearest(name: str, known: Collection[str], plural: str) -> str:
     near = difflib.get_close_matches(name.lower(), known, 1)
     if near:

@@ -1,7 +1,11 @@
 """The simulator's block types, which reach flowgraphs as anybody's do: through entry points."""
 
+import inspect
+from typing import Any
+
 from argand.errors import check_range
 from argand.graphs import Setup, block_type
+from argand.settings import convert_settings
 from argand.stream import Block, Source
 from argand_sim.scoring import batches, random_payloads
 
@@ -57,3 +61,11 @@ def channel(
         redraw_samples=period if redraw else None,
         seed=seed,
     )
+
+
+@block_type(takes="samples", gives="samples")
+def radio(setup: Setup, faults: dict[str, Any]) -> Block:
+    from argand_sim.radio.stream import Faults, Radio
+
+    checked = Faults(**convert_settings(faults, inspect.signature(Faults).parameters))
+    return Radio(setup.waveform, setup.antennas or setup.waveform.layout.streams, checked)

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import tomllib
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,11 +63,12 @@ def serve(
     from argand.cli.status import run_graph
     from argand.gnuradio.serving import Announcer, serving_graph
     from argand.graphs import Graph
+    from argand.settings import parse_setting
     from argand.waveform import load_waveform
 
     if attached:
         threading.Thread(target=_end_with_input, daemon=True).start()
-    link, own = load_waveform(waveform), dict(map(_setting, settings or []))
+    link, own = load_waveform(waveform), dict(map(parse_setting, settings or []))
     facts: dict[str, Any] = {"live": live, "symbols": symbols}
     facts["antennas"] = link.layout.streams if antennas is None else antennas
     announcer, ended = None, True
@@ -90,15 +90,6 @@ def serve(
     finally:
         if announcer:
             announcer.close()
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    """A value that is not TOML is text, so that names need no quotes."""
-    key, _, value = text.partition("=")
-    try:
-        return key.strip(), tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key.strip(), value
 
 
 def _keep_greeting(announcer: Any) -> None:

@@ -26,9 +26,7 @@ class Device(StrEnum):
 
 Sources = Annotated[
     list[str],
-    Argument(
-        metavar="SOURCE...", help="A SigMF recording (several: one per antenna), or a ZeroMQ URL."
-    ),
+    Argument(metavar="SOURCE...", help="A recording or a ZeroMQ URL. Several: one per antenna."),
 ]
 WaveformName = Annotated[
     str,
@@ -41,7 +39,12 @@ Socket = Annotated[
 ]
 Antennas = Annotated[int | None, Option(help="Antennas in the source, where it does not tell.")]
 DatatypeName = Annotated[
-    str | None, Option(help="For a URL: the sample format, such as ci16_le. [default: cf32_le]")
+    str | None,
+    Option(help="Of a URL or a raw file, such as ci16_le. [default: cf32_le, or by suffix]"),
+]
+SampleRate = Annotated[
+    float | None,
+    Option("--sample-rate-hz", "--sample-rate", help="Of a source that does not tell its own."),
 ]
 Key = Annotated[str | None, Option(help="For a URL: the sender's PUB key.")]
 Tags = Annotated[

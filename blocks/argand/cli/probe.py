@@ -16,6 +16,7 @@ def probe(
     socket: options.Socket = options.InSocket.sub,
     antennas: options.Antennas = None,
     datatype: options.DatatypeName = None,
+    sample_rate_hz: options.SampleRate = None,
     key: options.Key = None,
     tags: options.Tags = None,
     samples: options.SampleLimit = None,
@@ -35,7 +36,9 @@ def probe(
             notes.append("A stream without tags does not tell its antennas; give --antennas.")
         antennas = antennas or 1
     graph = Graph()
-    add_source(graph, sources, socket, antennas, datatype, key, tags, samples, timeout)
+    add_source(
+        graph, sources, socket, antennas, datatype, key, tags, samples, timeout, sample_rate_hz
+    )
     graph.add(block_type(takes="samples")(Probe), "probe")
     graph.build()
     seen: Probe = graph["probe"]

@@ -52,6 +52,11 @@ def receive(
     socket: options.Socket = options.InSocket.sub,
     antennas: options.Antennas = None,
     datatype: options.DatatypeName = None,
+    sample_rate_hz: options.SampleRate = None,
+    offset_hz: Annotated[
+        float | None,
+        Option(help="How far the signal lies above the centre. [default: as the frequencies tell]"),
+    ] = None,
     key: options.Key = None,
     tags: options.Tags = None,
     samples: options.SampleLimit = None,
@@ -75,9 +80,12 @@ def receive(
     graph = Graph(
         waveform, device=device, threads=threads, latency_ms=latency_ms, max_delay_ms=max_delay_ms
     )
-    add_source(graph, sources, socket, antennas, datatype, key, tags, samples, timeout)
-    graph.add("synchroniser").add("equaliser", receiver=receiver, rounds=rounds, code=code)
-    graph.add("decoder").add("diagnosis")
+    add_source(
+        graph, sources, socket, antennas, datatype, key, tags, samples, timeout, sample_rate_hz
+    )
+    graph.add("synchroniser", offset_hz=offset_hz)
+    graph.add("equaliser", receiver=receiver, rounds=rounds, code=code)
+    graph.add("decoder").add("diagnosis", offset_hz=offset_hz)
     if symbols and is_url(symbols):
         graph.add("symbols-out", "symbols", url=symbols, socket=output_socket, tags=output_tags)
     elif symbols:

@@ -15,6 +15,7 @@ def record(
     socket: options.Socket = options.InSocket.sub,
     antennas: options.Antennas = None,
     datatype: options.DatatypeName = None,
+    sample_rate_hz: options.SampleRate = None,
     key: options.Key = None,
     tags: options.Tags = None,
     samples: options.SampleLimit = None,
@@ -27,20 +28,24 @@ def record(
     from argand.graphs import Graph
 
     graph = Graph(latency_ms=0)
-    add_source(graph, sources, socket, antennas, datatype, key, tags, samples, timeout)
+    add_source(
+        graph, sources, socket, antennas, datatype, key, tags, samples, timeout, sample_rate_hz
+    )
     graph.add("sigmf", path=output).build(force)
     run_graph(graph)
 
 
 def replay(
     recordings: Annotated[
-        list[str], Argument(metavar="RECORDING...", help="SigMF; several: one per antenna.")
+        list[str], Argument(metavar="RECORDING...", help="Several: one per antenna.")
     ],
     url: Annotated[str, Argument(help="Where to bind, such as tcp://127.0.0.1:5555.")],
     socket: options.SendSocket = options.OutSocket.pub,
     tags: options.SendTags = True,
     paced: options.Paced = True,
     antennas: options.Antennas = None,
+    datatype: options.DatatypeName = None,
+    sample_rate_hz: options.SampleRate = None,
     samples: options.SampleLimit = None,
 ) -> None:
     """Send a recording over ZeroMQ as cf32_le. Waits for a reader, and drops nothing."""
@@ -51,7 +56,10 @@ def replay(
 
     if not is_url(url) or any(map(is_url, recordings)):
         raise ArgandError("replay takes recordings, and then a URL such as tcp://127.0.0.1:5555")
-    add_source(graph := Graph(), recordings, antennas=antennas, samples=samples)
+    graph = Graph()
+    add_source(
+        graph, recordings, "sub", antennas, datatype, samples=samples, sample_rate_hz=sample_rate_hz
+    )
     send_samples(graph, url, False, socket=socket, tags=tags, paced=paced, recorded=True)
     run_graph(graph)
 

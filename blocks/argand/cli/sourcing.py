@@ -15,24 +15,18 @@ def add_source(
     tags: bool | None = None,
     samples: int | None = None,
     timeout_s: float | None = None,
+    sample_rate_hz: float | None = None,
 ) -> None:
+    shared = {"antennas": antennas, "samples": samples, "sample_rate_hz": sample_rate_hz}
     if not any(map(is_url, names)):
-        graph.add("recording", "air", path=names, antennas=antennas, samples=samples)
-        return
-    if len(names) > 1:
-        raise ArgandError("a URL must be the only source; send all antennas as one vector stream")
-    graph.add(
-        "samples-in",
-        "air",
-        url=names[0],
-        socket=socket,
-        antennas=antennas,
-        datatype=datatype or "cf32_le",
-        key=key,
-        tags=tags,
-        samples=samples,
-        timeout_s=timeout_s,
-    )
+        graph.add("recording", "air", path=names, datatype=datatype, **shared)
+    elif all(map(is_url, names)):
+        listening = {"socket": socket, "key": key, "tags": tags, "timeout_s": timeout_s}
+        graph.add(
+            "samples-in", "air", url=names, datatype=datatype or "cf32_le", **listening, **shared
+        )
+    else:
+        raise ArgandError("the sources must be all recordings or all URLs")
 
 
 def send_samples(graph: Graph, target: str, force: bool, **sending: object) -> None:

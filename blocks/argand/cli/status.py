@@ -1,6 +1,7 @@
 """Running a flowgraph under a status line."""
 
 import gc
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -46,11 +47,37 @@ def describe(graph: Graph) -> str:
             f"too slow: {load.hurried_frames:,} frames hurried, {load.dropped_frames:,} dropped, "
             f"{load.dropped_samples:,} samples skipped"
         )
+    if load.broken_samples:
+        parts.append(f"bad samples {load.broken_samples:,}")
+    if load.broken_frames:
+        parts.append(f"broken frames {load.broken_frames:,}")
     if samples and samples.restarts:
         parts.append(f"restarts {samples.restarts}")
     if graph.source.malformed:
         parts.append(f"malformed messages {graph.source.malformed:,}")
+    if graph.unread:
+        parts.append(f"outputs not read {graph.unread:,}")
     return " | ".join(parts) or "no counts"
+
+
+@contextmanager
+def _stopping(graph: Graph) -> Iterator[None]:
+    """A first signal only asks a socket's graph to stop: ZeroMQ may swallow an exception."""
+
+    def restore() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+    def stop(*_: object) -> None:
+        restore()
+        graph.build().stop()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if graph.source.live else ()
+    earlier = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        restore()
 
 
 def run_graph(graph: Graph, total: int | None = None, quiet: bool = False) -> bool:
@@ -93,7 +120,8 @@ def run_graph(graph: Graph, total: int | None = None, quiet: bool = False) -> bo
     with progress:
         display.start()
         try:
-            graph.run()
+            with _stopping(graph):
+                graph.run()
         except KeyboardInterrupt as error:
             interrupted = error
         finally:

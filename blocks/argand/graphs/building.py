@@ -85,6 +85,11 @@ class Graph:
         """Where its sinks send, and a source that binds listens, once the graph is built."""
         return {name: self[name].url for name in self._nodes if getattr(self[name], "url", None)}
 
+    @property
+    def unread(self) -> int:
+        """How many live items its sinks have dropped."""
+        return sum(getattr(self[name], "unread", 0) for name in self._nodes)
+
     def add(
         self,
         kind: str | Maker,

@@ -97,9 +97,9 @@ def pdus_out(
 
 
 @block_type(takes="packets")
-def diagnosis(setup: Setup) -> Block:
+def diagnosis(setup: Setup, offset_hz: float | None = None) -> Block:
     _needs_samples(setup)
-    watch = Watch(setup.waveform, setup.graph.source)
+    watch = Watch(setup.waveform, setup.graph.source, offset_hz)
     setup.taps["samples"] = Tap(watch.see_samples)
     setup.graph.before_start.append(watch.start)
     setup.graph.after_end.append(watch.conclude)

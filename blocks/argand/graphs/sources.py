@@ -16,24 +16,30 @@ from argand.stream import Source
 
 @block_type(gives="samples")
 def recording(
-    setup: Setup, path: str | list[str], antennas: int | None = None, samples: int | None = None
+    setup: Setup,
+    path: str | list[str],
+    antennas: int | None = None,
+    datatype: str | None = None,
+    sample_rate_hz: float | None = None,
+    samples: int | None = None,
 ) -> Source:
     paths = [path] if isinstance(path, str) else path
     if not paths:
         raise ArgandError("path is an empty list")
-    source = SigmfSource([setup.path(own) for own in paths], antennas)
+    source = SigmfSource([setup.path(own) for own in paths], antennas, datatype)
     for warning in source.warnings:
         logging.getLogger("argand").warning("warning: %s", warning)
-    return source.limit(samples)
+    return source.limit(samples).at_rate(sample_rate_hz)
 
 
 @block_type(gives="samples")
 def samples_in(
     setup: Setup,
-    url: str,
+    url: str | list[str],
     socket: str = "sub",
     antennas: int | None = None,
     datatype: str = "cf32_le",
+    sample_rate_hz: float | None = None,
     key: str | None = None,
     tags: bool | None = None,
     samples: int | None = None,
@@ -41,6 +47,8 @@ def samples_in(
     bind: bool = False,
     ends: bool = False,
 ) -> Source:
+    if antennas is None and isinstance(url, list) and len(url) != 1:
+        antennas = len(url)
     if antennas is None and setup.graph.waveform is None:
         raise ArgandError("a socket does not tell its number of antennas; give --antennas")
     source = ZmqSource(
@@ -55,7 +63,7 @@ def samples_in(
         timeout_s=timeout_s,
         gather_s=setup.graph.latency_s,
     )
-    return source.limit(samples)
+    return source.limit(samples).at_rate(sample_rate_hz)
 
 
 @block_type(gives="estimates symbols")

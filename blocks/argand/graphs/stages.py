@@ -57,14 +57,14 @@ def transmitter(setup: Setup, gap_samples: int | None = None) -> Block:
 
 
 @block_type(takes="samples", gives="frames")
-def synchroniser(setup: Setup) -> Block:
+def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block:
     waveform = setup.waveform
     waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
 
     from argand.stream.receiving import synchroniser_for, warm_up_synchroniser
 
     setup.graph.before_start.append(partial(warm_up_synchroniser, waveform, _device(setup)))
-    return synchroniser_for(waveform, _device(setup), setup.graph.load)
+    return synchroniser_for(waveform, _device(setup), setup.graph.load, offset_hz)
 
 
 @block_type(takes="frames", gives="symbols")

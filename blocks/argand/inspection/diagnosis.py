@@ -4,6 +4,7 @@ Faults that can be undone are named only when undoing them makes it decode.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from argand.phy.ofdm import Demodulator
 from argand.receivers import load_receiver
 from argand.stream import Frames, Samples
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
+from argand.stream.resampling import Resampler
 from argand.waveform import Waveform, load_waveform, preset_names
 
 _MOST_FRAMES, _MOST_SHIFTS = 6, 16
@@ -36,9 +38,11 @@ class _Trier:
         self.waveform, self._synchroniser = waveform, synchroniser_for(waveform)
         self.equaliser: Equaliser | None = None
 
-    def __call__(self, samples: np.ndarray) -> _Outcome:
+    def __call__(self, samples: np.ndarray, rate_hz: float | None = None) -> _Outcome:
         found = list(
-            self._synchroniser.run([Samples(samples.astype(np.complex64), restarted=True)])
+            self._synchroniser.run(
+                [Samples(samples.astype(np.complex64), 0, rate_hz, restarted=True)]
+            )
         )
         if not found:
             return _Outcome(None)
@@ -52,8 +56,9 @@ class _Trier:
         return _Outcome(frames, any(own.crc_ok is not False for own in packets), float(bits))
 
 
-def diagnose(waveform: Waveform, samples: np.ndarray) -> str:
-    """samples: [time, antenna], at the waveform's rate. Returns the cause, a colon, and advice."""
+def diagnose(waveform: Waveform, excerpt: Samples, offset_hz: float | None = None) -> str:
+    """Returns the cause, a colon, and advice."""
+    samples = excerpt.values
     levels = Levels(samples.shape[1])
     levels.add(samples)
     if len(samples) < max(waveform.layout.frame_samples, 2048):
@@ -64,13 +69,20 @@ def diagnose(waveform: Waveform, samples: np.ndarray) -> str:
         return "no signal: every sample is the same; check that the radio is streaming"
     samples = np.nan_to_num(samples, posinf=0, neginf=0) - levels.dc
     samples, trier = samples / levels.power.max() ** 0.5, _Trier(waveform)
+    raw = replace(excerpt, values=samples.astype(np.complex64))
+    samples = np.concatenate([run.values for run in Resampler(waveform, offset_hz).run([raw])])
     if (plain := trier(samples)).decodes:
         return "lost or late samples: an unbroken excerpt does decode; try a lower sample rate"
-    causes = _undone(trier, samples), _front_end(trier, plain, levels), _rest(plain, trier, samples)
+    causes = (
+        _undone(trier, samples, raw),
+        _front_end(trier, plain, levels),
+        _rest(plain, trier, samples),
+    )
     return next(cause for some in causes for cause in some)
 
 
-def _undone(trier: _Trier, samples: np.ndarray) -> Iterator[str]:
+def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
+    """`raw` is the excerpt before any resampling, which would have cut off what lies aside."""
     waveform, advice = trier.waveform, "swap them back, or add a Complex Conjugate block"
     if trier(samples.conj()).decodes:
         yield f"swapped I and Q: the mirrored signal decodes; {advice}"
@@ -78,27 +90,27 @@ def _undone(trier: _Trier, samples: np.ndarray) -> Iterator[str]:
         if len(own) > 1 and trier(np.where(own, samples.conj(), samples)).decodes:
             yield f"swapped I and Q on antenna {antenna}: it decodes with that mirrored; {advice}"
 
-    layout, rate_hz = waveform.layout, waveform.sample_rate_hz
-    centre = spectra.band_centre(samples, len(layout.subcarriers) / layout.fft_size)
+    bins, rate_hz = waveform.layout.subcarriers, raw.sample_rate_hz or waveform.sample_rate_hz
+    centre = spectra.band_centre(raw.values, len(bins) * waveform.spacing_hz / rate_hz)
+    centre -= bins.mean() * waveform.spacing_hz / rate_hz
     step = 1.8 * max(waveform.max_cfo_hz, waveform.spacing_hz / 2) / rate_hz
     for count in sorted(range(-_MOST_SHIFTS // 2, _MOST_SHIFTS // 2), key=abs):
-        shift = (
-            centre - layout.subcarriers.mean() / layout.fft_size + count * step + 0.5
-        ) % 1 - 0.5
-        outcome = trier(samples * np.exp(-2j * np.pi * shift * np.arange(len(samples)))[:, None])
+        shift = (centre + count * step + 0.5) % 1 - 0.5
+        turns = np.exp(-2j * np.pi * shift * np.arange(len(raw.values)))
+        outcome = trier(raw.values * turns[:, None], rate_hz)
         if outcome.frames and outcome.decodes:
             offset_hz = shift * rate_hz + np.median(outcome.frames.cfo_hz)
             if abs(offset_hz) > waveform.max_cfo_hz:
                 yield (
                     f"carrier offset out of range: the signal is {offset_hz / 1e3:+.0f} kHz from "
                     f"the centre, and {waveform.max_cfo_hz / 1e3:.0f} kHz are searched; "
-                    "retune, or raise the waveform's max_cfo_hz"
+                    f"retune, or give --offset-hz {offset_hz:.0f}"
                 )
 
     for name in preset_names():
         other = load_waveform(name)
-        if other.layout.streams <= samples.shape[1] and _Trier(other)(samples).decodes:
-            yield f"wrong waveform: the signal decodes as {name}"
+        if other.layout.streams <= samples.shape[1] and _Trier(other)(raw.values).decodes:
+            yield f"wrong waveform: the signal decodes as {name}, taken at the source's rate"
 
 
 def _front_end(trier: _Trier, plain: _Outcome, levels: Levels) -> Iterator[str]:

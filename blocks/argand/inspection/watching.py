@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,8 +20,8 @@ class Watch(Block):
 
     inline = True
 
-    def __init__(self, waveform: Waveform, source: Source) -> None:
-        self._waveform, self._source = waveform, source
+    def __init__(self, waveform: Waveform, source: Source, offset_hz: float | None) -> None:
+        self._waveform, self._source, self._offset_hz = waveform, source, offset_hz
         self._quarters: deque[list[np.ndarray]] = deque([[]], maxlen=4)
         self._levels: deque[float] = deque([0.0], maxlen=4)
         self._best: tuple[float, list[np.ndarray]] = (-1.0, [])
@@ -36,7 +37,14 @@ class Watch(Block):
             self._quarters.clear()
             self._best = (-1.0, [])
             return
-        period, values = self._waveform.period_samples, item.values
+        self._facts, values = (
+            replace(item, values=item.values[:0].copy(), first_sample=0),
+            item.values,
+        )
+        ratio = (
+            item.sample_rate_hz or self._waveform.sample_rate_hz
+        ) / self._waveform.sample_rate_hz
+        period = round(ratio * self._waveform.period_samples)
         wanted = max(_QUARTER_FRAMES * period, _QUARTER_SAMPLES)
         size = max(min(wanted, _QUARTER_VALUES // values.shape[1]), period)
         with self._lock:
@@ -73,7 +81,10 @@ class Watch(Block):
             (_, pieces), self._best = self._best, (-1.0, [])
         if self._decoded or (self._said and not pieces):
             return
-        text = diagnose(self._waveform, np.concatenate(pieces)) if pieces else self._source.silence
+        text = self._source.silence
+        if pieces:
+            excerpt = replace(self._facts, values=np.concatenate(pieces), arrived_s=None)
+            text = diagnose(self._waveform, excerpt, self._offset_hz)
         if (cause := text.partition(":")[0]) != self._said and not self._decoded:
             logging.getLogger("argand").warning("nothing decodes. %s", text[0].upper() + text[1:])
             self._said = cause

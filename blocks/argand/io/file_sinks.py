@@ -4,13 +4,15 @@ A file is made when there is something to put in it, or at a clean end. So a run
 first message neither leaves an empty file nor empties an old one.
 """
 
+import io
 import json
-import sys
+import os
+import stat
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -27,21 +29,39 @@ class _FileSink(Block):
 
     def __init__(self, path: Path | None) -> None:
         self.path, self.files = path, [path] if path else []
-        self._file: IO[bytes] | None = None
+        self._file: io.FileIO | None = None
 
     def close(self, failed: bool = False) -> None:
         if not failed:
             self._write(b"")
-        if self._file and self.path:
+        if self._file:
             self._file.close()
 
     def _write(self, content: bytes | memoryview) -> None:
-        self._file = self._file or (self.path.open("wb") if self.path else sys.stdout.buffer)
-        self._file.write(content)
-        self._file.flush()
+        """All of it or, on a full disk, none: a file never ends in half a line or sample."""
+        self._file = self._file or io.FileIO(self.path or 1, "w", bool(self.path))
+        rest = whole = memoryview(content).cast("B") if len(content) else memoryview(b"")
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            if self.path and self.path.is_file():
+                self._file.truncate(self._file.tell() - len(whole) + len(rest))
+            raise OSError(
+                error.errno, error.strerror, str(self.path or "standard output")
+            ) from None
 
 
-class PacketLogSink(_FileSink):
+class _PacketSink(_FileSink):
+    backlog = 256
+
+    def may_miss(self, item: list[Packet]) -> bool:
+        """A pipe's reader must not hold up a live input."""
+        piped = self.path.is_fifo() if self.path else not stat.S_ISREG(os.fstat(1).st_mode)
+        return piped and all(packet.latency_ms is not None for packet in item)
+
+
+class PacketLogSink(_PacketSink):
     """One JSON object per line and per packet, failed ones included."""
 
     def process(self, item: list[Packet]) -> Iterable[None]:
@@ -56,7 +76,7 @@ class PacketLogSink(_FileSink):
         return ()
 
 
-class PayloadSink(_FileSink):
+class PayloadSink(_PacketSink):
     """Payloads one after another, less those that fail their CRC."""
 
     def process(self, item: list[Packet]) -> Iterable[None]:

@@ -38,5 +38,9 @@ def check_picture(path: Path) -> None:
 def replace_file(path: Path, content: bytes) -> None:
     """Write so that a crash leaves either the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None

@@ -72,12 +72,15 @@ def find_metadata(path: Path) -> list[Entry]:
             )
         return _members(collections[0]) if collections else recordings
     if path.suffix == COLLECTION:
-        return _members(_on_disk(path))
+        return _members(on_disk(path))
     meta = path.with_suffix(META) if path.suffix in (META, DATA) else Path(f"{path}{META}")
     if path.suffix not in (META, DATA) and not meta.exists():
-        problem = f"is not a SigMF recording ({META}, {COLLECTION} or .sigmf)"
+        problem = (
+            f"is not a SigMF recording ({META}, {COLLECTION} or .sigmf); "
+            "if it holds raw samples, give --datatype"
+        )
         raise ArgandError(f"{path} {problem if path.exists() else 'does not exist'}")
-    return [_on_disk(meta)]
+    return [on_disk(meta)]
 
 
 def _members(collection: Entry) -> list[Entry]:
@@ -87,11 +90,15 @@ def _members(collection: Entry) -> list[Entry]:
     return [collection.find((s.name if isinstance(s, _Stream) else s[0]) + META) for s in streams]
 
 
-def _on_disk(path: Path) -> Entry:
+def _leaves_folder(name: str) -> bool:
+    return Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name
+
+
+def on_disk(path: Path) -> Entry:
     def find(name: str) -> Entry:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if _leaves_folder(name):
             raise ArgandError(f"{path} refers to {name}, which is outside its folder")
-        return _on_disk(path.parent / name)
+        return on_disk(path.parent / name)
 
     if not path.is_file():
         raise ArgandError(f"{path} does not exist")
@@ -100,7 +107,7 @@ def _on_disk(path: Path) -> Entry:
 
 def _archive_entries(path: Path) -> list[Entry]:
     """Members are streamed from the archive, never unpacked."""
-    _on_disk(path)
+    on_disk(path)
     is_zip = path.suffix == ".zip"
     try:
         if is_zip:
@@ -114,6 +121,9 @@ def _archive_entries(path: Path) -> list[Entry]:
         raise ArgandError(
             f"{path} is not a readable archive: {str(error).splitlines()[0]}"
         ) from None
+
+    if outside := [name for name in sizes if _leaves_folder(name)]:
+        raise ArgandError(f"{path} holds {outside[0]}, which is outside its folder")
 
     def entry(name: str) -> Entry:
         @contextmanager

@@ -1,4 +1,4 @@
-"""Samples from SigMF recordings, in constant memory."""
+"""Samples from SigMF recordings and raw files, in constant memory."""
 
 import math
 from bisect import bisect_right
@@ -13,12 +13,18 @@ import numpy as np
 
 from argand.errors import ArgandError, check_range
 from argand.io.datatypes import Datatype
-from argand.io.sigmf_files import DAMAGE, DATA, Entry, find_metadata
+from argand.io.sigmf_files import DAMAGE, DATA, META, Entry, find_metadata, on_disk
 from argand.stream import Samples
 from argand.stream.block import SampleSource
 from argand.waveform.layout import MAX_ANTENNAS
 
 _RUN_VALUES = 2**19  # samples times antennas
+_RAW_TYPES = {
+    **dict.fromkeys([".cf32", ".fc32", ".cfile"], "cf32_le"),
+    **dict.fromkeys([".sc16", ".cs16", ".ci16"], "ci16_le"),
+    **dict.fromkeys([".sc8", ".cs8"], "ci8"),
+    ".cu8": "cu8",
+}
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -59,10 +65,10 @@ class _Segment(NamedTuple):
 
 
 class _Recording:
-    """One metadata file and its samples."""
+    """One metadata file and its samples; or, given their datatype, one file of raw samples."""
 
-    def __init__(self, meta: Entry, channels: int | None) -> None:
-        metadata: _Metadata = meta.read_json(_Metadata)
+    def __init__(self, meta: Entry, datatype: str | None, channels: int | None) -> None:
+        metadata = _Metadata(_Global(datatype)) if datatype else meta.read_json(_Metadata)
         about = metadata.about
         if needed := [extension.name for extension in about.extensions if not extension.optional]:
             raise ArgandError(
@@ -71,7 +77,7 @@ class _Recording:
         self.meta, self.sample_rate_hz = meta, about.sample_rate
         self.datatype = Datatype(about.datatype)
         self.channels = about.num_channels or channels or 1
-        self.data = meta.find(about.dataset or Path(meta.name).stem + DATA)
+        self.data = meta if datatype else meta.find(about.dataset or Path(meta.name).stem + DATA)
 
         # Writers of split recordings disagree on whether sample_start includes core:offset.
         captures = metadata.captures
@@ -121,12 +127,20 @@ class _Recording:
         return self.datatype.decode(raw, self.channels)
 
 
+def _entries(path: Path, datatype: str | None) -> list[tuple[Entry, str | None]]:
+    described = ".sigmf" in path.name or Path(f"{path}{META}").exists()
+    if not described and (datatype := datatype or _RAW_TYPES.get(path.suffix.lower())):
+        return [(on_disk(path), datatype)]
+    return [(entry, None) for entry in find_metadata(path)]
+
+
 class SigmfSource(SampleSource):
     """One or more recordings, side by side as antennas.
 
     Args:
         antennas: checked against the recordings. It also says how many channels are interleaved
             in a lone recording that does not tell, as GNU Radio's do not.
+        datatype: of raw files whose suffix does not tell.
 
     Attributes:
         files: everything on disk that is read.
@@ -137,10 +151,14 @@ class SigmfSource(SampleSource):
     antennas: int
     samples: int
 
-    def __init__(self, paths: Sequence[Path | str], antennas: int | None = None) -> None:
-        entries = [entry for path in paths for entry in find_metadata(Path(path))]
+    def __init__(
+        self, paths: Sequence[Path | str], antennas: int | None = None, datatype: str | None = None
+    ) -> None:
+        entries = [own for path in paths for own in _entries(Path(path), datatype)]
         check_range("the number of antennas", max(len(entries), antennas or 1), 1, MAX_ANTENNAS)
-        self._recordings = [_Recording(e, antennas if len(entries) == 1 else None) for e in entries]
+        self._recordings = [
+            _Recording(*e, antennas if len(entries) == 1 else None) for e in entries
+        ]
         first = self._recordings[0]
         self.antennas = sum(recording.channels for recording in self._recordings)
         check_range("the number of antennas", self.antennas, 1, MAX_ANTENNAS)
@@ -152,7 +170,10 @@ class SigmfSource(SampleSource):
             *map(Path, paths),
             *(e.path for r in self._recordings for e in (r.meta, r.data)),
         ]
-        self.format, self.warnings = f"SigMF, {first.datatype.name}", []
+        self.format, self.warnings = (
+            f"{'raw' if first.data is first.meta else 'SigMF'}, {first.datatype.name}",
+            [],
+        )
         for recording in self._recordings:
             names = f"{first.meta.name} and {recording.meta.name}"
             if recording.sample_rate_hz != first.sample_rate_hz:
@@ -172,7 +193,7 @@ class SigmfSource(SampleSource):
 
     def runs(self) -> Iterator[Samples]:
         starts = {s.start for r in self._recordings for s in r.segments if s.start < self.samples}
-        most = _RUN_VALUES // self.antennas
+        most = _RUN_VALUES // max(4, self.antennas)
         with ExitStack() as stack:
             opened = [(r, stack.enter_context(r.data.open())) for r in self._recordings]
             for begin, end in pairwise([*sorted(starts), self.samples]):

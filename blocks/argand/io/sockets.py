@@ -29,6 +29,8 @@ def is_url(name: str) -> bool:
 
 def attach(socket: zmq.Socket[bytes], url: str, bind: bool) -> str:
     """Bind or connect. Returns the URL, with the port that port 0 was given."""
+    # Or a peer whose power or cable was cut would never be missed, nor found again.
+    socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
     try:
         if bind:
             socket.bind(url.replace("//localhost:", "//127.0.0.1:"))
@@ -191,4 +193,5 @@ class Sender(Block):
                     self._socket.sndtimeo = 0
                     return
                 if not self._lossless:
+                    self.unread += 1
                     return

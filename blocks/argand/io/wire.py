@@ -18,6 +18,7 @@ from argand.stream import Samples
 WAITS_TAG = "sender_waits"
 """True from a sender that has no clock to keep, and so is read as a file is: without loss."""
 RUN_SAMPLES = 2**17
+_STRIDES, _LONGEST_GAP = 8, 2**40
 _MAGIC = b"\xf0\x5f\x01"  # 0x5FF0 and version 1, from a little-endian host
 
 
@@ -26,6 +27,12 @@ class Tag(NamedTuple):
     key: Any
     value: Any
     source: Any = False
+
+
+class Message(NamedTuple):
+    offset: int
+    tags: list[Tag]
+    payload: memoryview
 
 
 def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) -> bytes:
@@ -43,8 +50,7 @@ def has_header(message: bytes | memoryview) -> bool:
     return message[:3] == _MAGIC
 
 
-def split_header(message: bytes | memoryview) -> tuple[int, list[Tag], memoryview]:
-    """-> the offset of the first item, the tags, and the payload."""
+def split_header(message: bytes | memoryview) -> Message:
     if not has_header(message):
         raise ArgandError(
             "a message has no tag header; use --no-tags, or turn Pass Tags on at the sender"
@@ -55,7 +61,7 @@ def split_header(message: bytes | memoryview) -> tuple[int, list[Tag], memoryvie
         Tag(reader.unpack("<Q")[0], reader.value(), reader.value(), reader.value())
         for _ in range(count)
     ]
-    return offset, tags, reader.rest
+    return Message(offset, tags, reader.rest)
 
 
 class StreamDecoder:
@@ -72,7 +78,7 @@ class StreamDecoder:
         self._position = 0  # ours, of the next sample
         self._offsets: range | None = None  # the sender's, of the last message
         self._clock: tuple[int, int, float] | None = None  # a position, and its rx_time
-        self._sender_waits = False
+        self._sender_waits, self._strides = False, list[float]()
         self._rate_hz: float | None = None
         self._frequency_hz: float | None = None
         self._step_bytes = antennas * datatype.sample_bytes
@@ -81,28 +87,33 @@ class StreamDecoder:
 
     def feed(self, message: bytes | memoryview) -> list[Samples]:
         """Returns the runs that this message ends."""
-        if not len(message):
-            return []
+        return self.take(self.parse(message)) if len(message) else []
+
+    def parse(self, message: bytes | memoryview) -> Message:
         if self.has_header is None:
             self.has_header = has_header(message)
-        offset, tags, payload = (
-            split_header(message) if self.has_header else (0, [], memoryview(message))
-        )
-        count, spare = divmod(len(payload), self._step_bytes)
-        events = self._read_tags(tags, range(offset, offset + count)) if tags else {0: {}}
-        if spare and not self.has_header and has_header(message):
+        own = split_header(message) if self.has_header else Message(0, [], memoryview(message))
+        if own.tags:
+            self._check_antennas([tag for tag in own.tags if isinstance(tag.key, str)])
+        if not len(own.payload) % self._step_bytes:
+            return own
+        if not self.has_header and has_header(message):
             raise ArgandError(
                 "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
             )
-        if spare:
-            raise ArgandError(
-                f"a message of {len(payload)} bytes is not a whole number of {self.datatype.name} "
-                f"samples from {self.antennas} antennas; check --antennas and --datatype"
-            )
-        if not count:
+        raise ArgandError(
+            f"a message of {len(own.payload)} bytes is not a whole number of {self.datatype.name} "
+            f"samples from {self.antennas} antennas; check --antennas and --datatype"
+        )
+
+    def take(self, message: Message) -> list[Samples]:
+        offset, tags, payload = message
+        if not (count := len(payload) // self._step_bytes):
             return []
         runs, expected = [], self._position
         restarted = bool(self.has_header) and self._follow_offsets(range(offset, offset + count))
+        self._sender_waits &= not restarted
+        events = self._read_tags(tags, range(offset, offset + count)) if tags else {0: {}}
         for begin, end in pairwise([*events, count]):
             restarted |= bool(events[begin]) and self._follow_radio(events[begin])
             full = self._position - self._run.first_sample >= RUN_SAMPLES
@@ -131,7 +142,6 @@ class StreamDecoder:
     def _read_tags(self, tags: list[Tag], offsets: range) -> dict[int, dict[str, Any]]:
         """The radio's tags, by their place in the message and in order from 0."""
         named = [tag for tag in tags if isinstance(tag.key, str)]
-        self._check_antennas(named)
         events: dict[int, dict[str, Any]] = {0: {}}
         for tag in sorted(named, key=lambda tag: tag.offset):
             if tag.key == WAITS_TAG:
@@ -157,14 +167,20 @@ class StreamDecoder:
         last, self._offsets = self._offsets, offsets
         if last is None:
             return False
-        if offsets.start >= last.stop:
+        stride = offsets.start - last.start
+        # A loss in just the same proportion from the very start is a wrong count, and no loss.
+        first_strides = self._strides = [*self._strides[:_STRIDES], stride / len(last)]
+        steady = (
+            len(first_strides) == _STRIDES and len({*first_strides}) == 1 and stride > len(last)
+        )
+        if steady or 0 < stride < len(last):
+            raise (Misfit if len(first_strides) <= _STRIDES else ArgandError)(
+                f"the sender counted {stride} items in a message where we read {len(last)}; "
+                "check --antennas and --datatype"
+            )
+        if 0 < stride < _LONGEST_GAP:
             self._position += offsets.start - last.stop
             return False
-        if offsets.start > last.start:
-            raise ArgandError(
-                f"the sender counted {offsets.start - last.start} items in a message where we read "
-                f"{len(last)}; check --antennas and --datatype"
-            )
         self._clock = None
         return True
 
@@ -182,7 +198,8 @@ class StreamDecoder:
                     # Whole seconds go apart: a double cannot hold an epoch time to one sample.
                     elapsed = ((seconds - last_seconds) + (fraction - last_fraction)) * last_rate_hz
                     missing = position + round(elapsed) - self._position
-                    self._position, reset = self._position + max(0, missing), missing < -1
+                    reset = not -1 <= missing < _LONGEST_GAP  # as when a GPS clock gets its fix
+                    self._position += 0 if reset else max(0, missing)
                 self._clock = (self._position, seconds, fraction)
         return reset
 

@@ -1,16 +1,18 @@
 """Samples, payloads and frames from ZeroMQ sockets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from argand.errors import ArgandError, Misfit, check_range
 from argand.io import pmt
+from argand.io.aligning import aligned
 from argand.io.datatypes import Datatype
 from argand.io.frame_messages import unpack_frames
 from argand.io.sockets import MAX_MESSAGE_BYTES, Listener
-from argand.io.wire import StreamDecoder, has_header, split_header
+from argand.io.wire import Message, StreamDecoder, has_header, split_header
 from argand.stream import Frames, Samples, Source, Symbols
 from argand.stream.block import SampleSource
 from argand.waveform import Waveform
@@ -31,72 +33,100 @@ class _SocketSource(Source):
         return self.runs()
 
     def runs(self) -> Iterator[Any]:
-        good, doubt = 0, 0.0
-        for parts in self.listener:
-            if parts is None:
-                yield from self._release()
-                yield None
-                continue
-            try:
-                if (size := max(map(len, parts), default=0)) > MAX_MESSAGE_BYTES:
-                    raise ArgandError(f"a message of {size} bytes is over the limit of 64 MiB")
-                items = self._read(parts)
-            except ArgandError as error:
-                self.malformed, doubt = self.malformed + 1, doubt + 1
-                if isinstance(error, Misfit) or not good or doubt > _PATIENCE:
-                    yield from self._release()
-                    raise
-                continue
-            good, doubt = good + 1, max(0, doubt - 1 / 8)
-            yield from items
-        yield from self._release()
+        return self._guarded(self.listener, self._read)
 
     def _read(self, parts: list[memoryview]) -> Iterable[Any]:
         raise NotImplementedError
 
-    def _release(self) -> Iterable[Any]:
-        return ()
+    def _guarded(self, messages: Iterable[Any], read: Callable[[Any], Iterable]) -> Iterator[Any]:
+        good, doubt = 0, 0.0
+        for message in messages:
+            try:
+                if (
+                    isinstance(message, list)
+                    and max(map(len, message), default=0) > MAX_MESSAGE_BYTES
+                ):
+                    raise ArgandError("a message is over the limit of 64 MiB")
+                items = [None] if message is None else read(message)
+            except ArgandError as error:
+                self.malformed, doubt = self.malformed + 1, doubt + 1
+                if isinstance(error, Misfit) or not good or doubt > _PATIENCE:
+                    raise
+                continue
+            if message is not None:
+                good, doubt = good + 1, max(0, doubt - 1 / 8)
+            yield from items
 
 
 class ZmqSource(_SocketSource, SampleSource):
     """`Samples`, as GNU Radio's stream sinks send them. Without a key, any single one is accepted.
 
     Args:
+        urls: one that carries all antennas, or one for each.
         tags: whether messages have a tag header; None recognises it.
         listening: the arguments of `Listener`.
     """
 
     def __init__(
         self,
-        url: str,
+        urls: str | Sequence[str],
         antennas: int,
         *,
         datatype: str = "cf32_le",
         tags: bool | None = None,
         **listening: Any,
     ) -> None:
+        urls = [urls] if isinstance(urls, str) else urls
         check_range("the number of antennas", antennas, 1, MAX_ANTENNAS)
-        self.antennas, self.decoder = antennas, StreamDecoder(antennas, Datatype(datatype), tags)
-        self.keys: list[memoryview] | None = None
-        super().__init__(Listener(url, **listening))
+        if len(urls) not in (1, antennas):
+            raise ArgandError(f"--antennas is {antennas}, but there are {len(urls)} URLs")
+        self.antennas = antennas
+        self._decoder = StreamDecoder(antennas, Datatype(datatype), len(urls) > 1 or tags)
+        self._listeners = [Listener(url, **listening) for url in urls]
+        self._keys: dict[Listener, list[memoryview]] = {}
+        super().__init__(self._listeners[0])
 
     __iter__ = SampleSource.__iter__
 
-    def _read(self, parts: list[memoryview]) -> list[Samples]:
-        self.keys = parts[:-1] if self.keys is None else self.keys
-        if parts[:-1] != self.keys:
-            kind = Misfit if self.keys and len(parts) == 2 else ArgandError
-            raise kind(f"{self.url} carries several keys; choose one with --key")
-        runs = self.decoder.feed(parts[-1]) if parts else []
-        if not self.format and self.decoder.has_header is not None:
-            self.shows_loss, keys = self.decoder.has_header, [bytes(own) for own in self.keys]
-            header = "with a tag header" if self.shows_loss else "no tag header"
-            self.format = f"ZeroMQ, {self.decoder.datatype.name}, {header}"
-            self.format += "".join(f", key {own.decode(errors='replace')!r}" for own in keys)
-        return runs
+    def runs(self) -> Iterator[Samples | None]:
+        decoder, ending = self._decoder, None
+        if len(self._listeners) == 1:
+            runs = self._guarded(self.listener, self._read)
+        else:
+            each = [self._guarded(own, partial(self._read_one, own)) for own in self._listeners]
+            runs = self._guarded(aligned(each, decoder.datatype.sample_bytes), decoder.take)
+        try:
+            for run in runs:
+                yield from [run] if run else [*decoder.release(), None]
+        except ArgandError as error:
+            ending = error
+        yield from decoder.release()
+        if ending:
+            raise ending
 
-    def _release(self) -> list[Samples]:
-        return self.decoder.release()
+    def _read(self, parts: list[memoryview]) -> list[Samples]:
+        return self._decoder.feed(self._body(self.listener, parts))
+
+    def _read_one(self, listener: Listener, parts: list[memoryview]) -> list[Message]:
+        if not has_header(body := self._body(listener, parts)):
+            raise ArgandError(
+                f"{listener.url} sends no tag header, whose offsets would line the antennas up; "
+                "turn Pass Tags on at the sender"
+            )
+        return [StreamDecoder(1, self._decoder.datatype, True).parse(body)]
+
+    def _body(self, listener: Listener, parts: list[memoryview]) -> memoryview:
+        *keys, body = parts or [memoryview(b"")]
+        if listener not in self._keys:
+            self._keys[listener] = keys
+            self.shows_loss = has_header(body)
+            header = "with a tag header" if self.shows_loss else "no tag header"
+            self.format = f"ZeroMQ, {self._decoder.datatype.name}, {header}"
+            self.format += "".join(f", key {str(own, 'utf-8', 'replace')!r}" for own in keys)
+        if keys != self._keys[listener]:
+            kind = Misfit if len(keys) == len(self._keys[listener]) else ArgandError
+            raise kind(f"{listener.url} carries several keys; choose one with --key")
+        return body
 
 
 def count_antennas(
@@ -108,10 +138,9 @@ def count_antennas(
         if not has_header(parts[-1]):
             return None
         offset, tags, payload = split_header(parts[-1])
-        if stated := [
-            tag.value for tag in tags if isinstance(tag.key, str) and tag.key == "antennas"
-        ]:
-            return stated[0] if isinstance(stated[0], int) else None
+        for tag in tags:
+            if str(tag.key) == "antennas" and isinstance(tag.value, int):
+                return tag.value
         if last and offset > last[0]:
             counts.append(last[1] / step_bytes / (offset - last[0]))
         if len(counts) == 4:
@@ -124,7 +153,7 @@ class ZmqPduSource(_SocketSource):
     """Payloads, each in a list of its own, from the PDUs of GNU Radio's message sinks."""
 
     def _read(self, parts: list[memoryview]) -> list[list[bytes]]:
-        match pmt.Reader(parts[-1]).value():
+        match pmt.Reader(parts[-1] if parts else b"").value():
             case pmt.Pair(_, np.ndarray() as data) if data.itemsize == 1:
                 return [[data.tobytes()]]
         raise ArgandError("a message is not a PDU of bytes: a pair of metadata and a u8vector")

@@ -10,35 +10,22 @@ from torch import Tensor, nn
 
 from argand.kernels.algebra import PAIRS, energy, inner, multiply
 from argand.kernels.fft import fft, plan
+from argand.kernels.offsets import OffsetTables, measure_offsets, offset_tables
 from argand.kernels.target import kernel, lean
-from argand.kernels.vectors import across, aligned, load, load_every, splat, store, times, times_j
+from argand.kernels.vectors import aligned, load, load_every, store, times, times_j
 from argand.phy.ofdm import Demodulator
+from argand.phy.offsets import MAX_DRIFT_PPM
 
 
 class _Tables(NamedTuple):
     opens: np.ndarray
-    first_bin: int
+    times: np.ndarray
+    lowest: int  # subcarrier
     ramp: np.ndarray  # [symbol, bin], with the FFT's scale
-    pairs: np.ndarray  # [pair, (earlier symbol, later symbol, bin)]
-    pair_factor: np.ndarray
-    pair_gap: np.ndarray
-    gaps: np.ndarray
-    repeated: int
+    leaky_ppm: float
+    slopes: np.ndarray  # [(by sample, by bin), n]; the factors of a DFT's change with drift
     twiddles: np.ndarray
     last: np.ndarray
-
-
-@kernel
-def is_finite(samples: np.ndarray) -> bool:
-    """Of a contiguous complex64 array."""
-    flat, even, odd = samples.reshape(-1), splat(0), splat(0)
-    whole = len(flat) // (2 * PAIRS) * (2 * PAIRS)
-    for n in range(0, whole, 2 * PAIRS):
-        even, odd = even + load(flat, n), odd + load(flat, n + PAIRS)
-    total = across(even + odd)
-    for n in range(whole, len(flat)):
-        total += flat[n].real + flat[n].imag
-    return math.isfinite(total)
 
 
 @kernel
@@ -55,11 +42,12 @@ def _correlate(samples: np.ndarray, starts: np.ndarray, runs: np.ndarray, size: 
 
 
 @lean
-def fill_tone(cycles: float, out: np.ndarray) -> None:
-    """exp(2j pi cycles n), for a length of whole vectors."""
-    turn, step = 1 + 0j, cmath.rect(1.0, 2 * math.pi * cycles)
+def fill_tone(start: float, cycles: float, out: np.ndarray) -> None:
+    """exp(2j pi (start + cycles n)), for a length of whole vectors."""
+    phase, step = cmath.rect(1.0, 2 * math.pi * start), cmath.rect(1.0, 2 * math.pi * cycles)
+    turn = 1 + 0j
     for n in range(PAIRS):
-        out[n], turn = turn, turn * step
+        out[n], turn = phase * turn, turn * step
     first, step = load(out, 0), turn
     for n in range(PAIRS, len(out), PAIRS):
         store(first * turn.real + times_j(first) * turn.imag, out, n)
@@ -91,28 +79,40 @@ def _rotate(row: np.ndarray, turn: complex, out: np.ndarray) -> None:
 
 
 @lean
-def _trim(grid: np.ndarray, own: _Tables, by_gap: np.ndarray) -> float:
-    size, power = own.twiddles.size, 0.0
-    by_gap[:] = 0
-    for p in range(len(own.pairs)):
-        t, u, k = own.pairs[p, 0], own.pairs[p, 1], own.pairs[p, 2]
-        product, strength = np.complex64(0), np.float32(0)
-        for r in range(len(grid)):
-            first = grid[r, t, k]
-            product += grid[r, u, k] * first.conjugate()
-            strength += first.real * first.real + first.imag * first.imag
-        by_gap[own.pair_gap[p]] += product * own.pair_factor[p]
-        power += float(strength)
-    moment, weight = 0.0, power / max(1, len(own.pairs)) * own.repeated + 1e-37
-    for n, gap in enumerate(own.gaps):
-        moment += abs(by_gap[n]) * gap * cmath.phase(by_gap[n])
-        weight += abs(by_gap[n]) * gap * gap
-    left = moment / weight / (2 * math.pi)
+def _spectra(
+    samples: np.ndarray,
+    start: int,
+    cfo: float,
+    turns: np.ndarray,
+    drift_ppm: float,
+    own: _Tables,
+    room: np.ndarray,
+    grid: np.ndarray,
+) -> None:
+    """Fill the grid; or, given a drift, add what that has leaked from it."""
+    size, (antennas, _, bins) = own.twiddles.size, grid.shape
+    first_bin = own.lowest % size
+    below = min(bins, size - first_bin)  # the band wraps round the end of an FFT
+    window, tone, factor, spare = room[0], room[2], room[3, :bins], room[4, :bins]
+    fill_tone(0.0, -cfo / size, tone)
+    if drift_ppm:
+        multiply(tone, own.slopes[0], tone)
     for t, opens in enumerate(own.opens):
-        turn = cmath.rect(1.0, -2 * math.pi * left * opens / size)
-        for r in range(len(grid)):
-            _rotate(grid[r, t], turn, grid[r, t])
-    return left
+        _rotate(
+            own.ramp[t], cmath.rect(drift_ppm or 1.0, -2 * math.pi * cfo * opens / size), factor
+        )
+        if len(turns):
+            multiply(factor, turns[t], factor)
+        if drift_ppm:
+            multiply(factor, own.slopes[1], factor)
+        for r in range(antennas):
+            cut_window(samples, start + opens, r, tone, window)
+            spectrum, row = room[fft(room, own.twiddles, own.last)], grid[r, t]
+            out = spare if drift_ppm else row
+            multiply(spectrum[first_bin:], factor, out[:below])
+            multiply(spectrum, factor[below:], out[below:])
+            for k in range(bins if drift_ppm else 0):
+                row[k] += spare[k]
 
 
 @lean
@@ -120,29 +120,28 @@ def _transform(
     samples: np.ndarray,
     starts: np.ndarray,
     cfo: np.ndarray,
-    turning: tuple,
+    known: tuple,
     tables: tuple,
-    room: np.ndarray,
-    by_gap: np.ndarray,
+    rooms: tuple,
     grids: np.ndarray,
 ) -> None:
     """Fill `grids`, and improve `cfo` in place."""
-    own, (turns, numbers) = _Tables(*tables), turning
-    size, (_, antennas, _, bins) = own.twiddles.size, grids.shape
-    below = min(bins, size - own.first_bin)  # the band wraps round the end of an FFT
-    window, tone, factor = room[0], room[2], room[3, :bins]
+    own, pairs, (turns, numbers, usual_ppm) = _Tables(*tables[0]), OffsetTables(*tables[1]), known
+    room, size, bins = rooms[0], own.twiddles.size, grids.shape[3]
     for f, start in enumerate(starts):
-        fill_tone(-cfo[f] / size, tone)
+        grid, turn = grids[f], turns[numbers[f]]
+        _spectra(samples, start, cfo[f], turn, 0.0, own, room, grid)
+        left, drift_ppm = measure_offsets(grid, usual_ppm, pairs, rooms[1])
+        if abs(drift_ppm) > own.leaky_ppm:
+            _spectra(samples, start, cfo[f], turn, drift_ppm, own, room, grid)
         for t, opens in enumerate(own.opens):
-            _rotate(own.ramp[t], cmath.rect(1.0, -2 * math.pi * cfo[f] * opens / size), factor)
-            if len(turns):
-                multiply(factor, turns[numbers[f], t], factor)
-            for r in range(antennas):
-                cut_window(samples, start + opens, r, tone, window)
-                spectrum = room[fft(room, own.twiddles, own.last)]
-                multiply(spectrum[own.first_bin :], factor, grids[f, r, t, :below])
-                multiply(spectrum, factor[below:], grids[f, r, t, below:])
-        cfo[f] += _trim(grids[f], own, by_gap)
+            step = -1e-6 * drift_ppm * own.times[t]
+            fill_tone(
+                step * own.lowest - left * opens / size, step, room[0, : bins + -bins % PAIRS]
+            )
+            for r in range(len(grid)):
+                multiply(grid[r, t], room[0], grid[r, t])
+        cfo[f] += left
 
 
 class CompiledDemodulator(nn.Module):
@@ -150,40 +149,43 @@ class CompiledDemodulator(nn.Module):
         super().__init__()
         self.span_samples, self.fft_size = stage.span_samples, stage.fft_size
         self.opens, self._shape = stage.opens, stage.ramp.shape
-        symbol, position = np.divmod(stage.pairs.numpy(), len(stage.bins))
-        repeated, self._gaps = stage.repeated.numpy(), len(stage.gaps)
+        size, repeated, bins = stage.fft_size, stage.repeated.numpy(), stage.subcarriers.numpy()
         runs = np.split(repeated, 1 + np.flatnonzero(np.diff(repeated) > 1))
         self._runs = np.array([(run[0], run[-1] + 1) for run in runs])
-        self._unturned = np.ones((0, *self._shape), np.complex64), np.zeros(0, int)
-        self._tables = tuple(
-            _Tables(
-                stage.opens.numpy(),
-                int(stage.bins[0]),
-                np.ascontiguousarray(stage.ramp * stage.fft_size**-0.5),
-                np.stack([*symbol, position[0]], 1).astype(np.uint32),
-                stage.pair_factor.numpy(),
-                stage.pair_gap.numpy(),
-                stage.gaps.numpy(),
-                len(repeated),
-                *plan(stage.fft_size),
-            )
+        self._unturned, self._cells = np.ones((1, 0, 0), np.complex64), len(stage.offsets.slope)
+        slopes = [np.arange(size) / size - 0.5, -2e-6j * np.pi * (bins[0] + np.arange(size))]
+        own = _Tables(
+            stage.opens.numpy(),
+            stage.times.numpy(),
+            int(bins[0]),
+            np.ascontiguousarray(stage.ramp * size**-0.5),
+            float(stage.leaky_ppm) if stage.leaky_ppm < MAX_DRIFT_PPM else math.inf,
+            np.array(slopes, np.complex64),
+            *plan(size),
         )
+        self._tables = tuple(own), tuple(offset_tables(stage.offsets, len(bins)))
 
     def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
         values, firsts = self._arrays(samples, starts)
         cycles = np.angle(_correlate(values, firsts, self._runs, self.fft_size)) / (2 * math.pi)
         cfo = cycles.astype(float) + np.rint(rough_cfo.numpy() - cycles)
-        return self._transform(values, firsts, cfo, self._unturned)
+        return self._transform(values, firsts, cfo, (self._unturned, 0 * firsts, 0.0))
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
         arrays = self._arrays(samples, starts)
         return torch.from_numpy(_correlate(*arrays, self._runs, self.fft_size))
 
     def transform(
-        self, samples: Tensor, starts: Tensor, cfo: Tensor, turns: Tensor, numbers: Tensor
+        self,
+        samples: Tensor,
+        starts: Tensor,
+        cfo: Tensor,
+        turns: Tensor,
+        numbers: Tensor,
+        usual_ppm: float,
     ) -> tuple[Tensor, Tensor]:
         arrays, offsets = self._arrays(samples, starts), cfo.numpy().astype(float)
-        return self._transform(*arrays, offsets, (turns.numpy(), numbers.numpy()))
+        return self._transform(*arrays, offsets, (turns.numpy(), numbers.numpy(), float(usual_ppm)))
 
     def _arrays(self, samples: Tensor, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The kernels check no bounds."""
@@ -193,11 +195,10 @@ class CompiledDemodulator(nn.Module):
         return values, starts.numpy()
 
     def _transform(
-        self, values: np.ndarray, firsts: np.ndarray, cfo: np.ndarray, turns: tuple
+        self, values: np.ndarray, firsts: np.ndarray, cfo: np.ndarray, known: tuple
     ) -> tuple[Tensor, Tensor]:
         grids = np.empty((len(firsts), values.shape[1], *self._shape), np.complex64)
-        room = aligned(np.empty((4, self.fft_size), np.complex64))
-        _transform(
-            values, firsts, cfo, turns, self._tables, room, np.empty(self._gaps, complex), grids
-        )
+        room = aligned(np.empty((5, self.fft_size), np.complex64))
+        rooms = room, np.empty((3, self._cells), complex)
+        _transform(values, firsts, cfo, known, self._tables, rooms, grids)
         return torch.from_numpy(grids), torch.from_numpy(cfo)

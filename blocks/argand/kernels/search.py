@@ -106,7 +106,7 @@ def _profiles(
     (room, twice, squares, out), antennas, size = rooms, samples.shape[1], own.twiddles.size
     window, tone = room[0], room[2]
     squares[:] = 0
-    fill_tone(-cfo / size, tone)
+    fill_tone(0.0, -cfo / size, tone)
     for t, opens in enumerate(own.opens):
         total = 1e-37
         for r in range(antennas):

@@ -12,7 +12,7 @@ from argand.phy.slots import DelayProfile, PilotEvidence
 
 @kernel
 def _evidence(grids: np.ndarray, firsts: np.ndarray, step: np.uint64) -> np.ndarray:
-    result = np.empty(len(grids))
+    result = np.empty(len(grids), np.complex128)
     for f in range(len(grids)):
         total, chance = 0j, 1e-300
         for n in firsts:
@@ -21,7 +21,7 @@ def _evidence(grids: np.ndarray, firsts: np.ndarray, step: np.uint64) -> np.ndar
                 product += grids[f, r, n + step] * grids[f, r, n].conjugate()
             total += complex(product)
             chance += np.float64(product.real) ** 2 + np.float64(product.imag) ** 2
-        result[f] = np.sqrt(2 * (total.real**2 + total.imag**2) / chance)
+        result[f] = total * np.sqrt(2 / chance)
     return result
 
 

@@ -1,4 +1,4 @@
-"""From the samples of found frames to grids, with the carrier offset taken out."""
+"""From the samples of found frames to grids, with carrier offset and drift taken out."""
 
 import math
 
@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from argand.nn import power
+from argand.phy.offsets import MAX_DRIFT_PPM, PilotOffsets
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
+
+_LEAKY_SUBCARRIERS = 0.008  # a bin that drift moves by this much leaks -37 dB
 
 
 def spin(cycles: Tensor) -> Tensor:
@@ -56,25 +59,6 @@ def best_lag(profile: Tensor, floor: Tensor, spill: Tensor) -> Tensor:
     return ((profile - floor[..., None]).relu() @ spill).argmin(-1)
 
 
-def _pilot_pairs(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Successive elements of one bin on which the streams send the same, up to a factor.
-
-    Returns their flat indices in the band [2, pair], that factor [pair], and the samples between.
-    """
-    known = layout.known[..., layout.band].astype(complex)
-    position, symbol = np.nonzero(known.any(0).T)
-    vectors = known[:, symbol, position]
-    unit = vectors / np.linalg.norm(vectors, axis=0)
-    # Sorting by which streams are active brings together the pilots that take turns on a bin.
-    order = np.lexsort([symbol, position, *(vectors != 0)])
-    before, after = order[:-1], order[1:]
-    overlap = (unit[:, before].conj() * unit[:, after]).sum(0)
-    same = (position[before] == position[after]) & (abs(overlap) > 0.999)
-    pairs = np.stack([before, after])[:, same]
-    times = layout.body_starts[symbol[pairs]]
-    return (symbol * known.shape[2] + position)[pairs], overlap[same], times[1] - times[0]
-
-
 class Demodulator(Tables):
     """Refines each frame's carrier offset on its prefixes and pilots, and takes its FFTs.
 
@@ -86,12 +70,9 @@ class Demodulator(Tables):
 
     repeated: Tensor
     opens: Tensor
-    bins: Tensor
     ramp: Tensor
-    pairs: Tensor
-    pair_factor: Tensor
-    pair_gap: Tensor
-    gaps: Tensor
+    subcarriers: Tensor
+    times: Tensor
 
     def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
@@ -99,17 +80,15 @@ class Demodulator(Tables):
         windows, ramp = fft_windows(layout)
         self.span_samples = int(windows.max()) + 1
         repeated = np.concatenate([np.arange(*run) for run in repeated_runs(layout)])
-        pairs, factor, gap = _pilot_pairs(layout)
-        gaps, pair_gap = np.unique(gap, return_inverse=True)
+        repeated = repeated[repeated + self.fft_size < self.span_samples]
+        self.offsets = PilotOffsets(layout, len(repeated))
+        self.leaky_ppm = 1e6 * _LEAKY_SUBCARRIERS / max(1, abs(layout.subcarriers).max())
         self.keep(
-            repeated=repeated[repeated + self.fft_size < self.span_samples],
+            repeated=repeated,
             opens=windows[:, 0],
-            bins=layout.subcarriers % self.fft_size,
+            subcarriers=layout.subcarriers,
+            times=(windows[:, 0] - windows[:, 0].mean()) / self.fft_size,
             ramp=ramp[:, layout.band],
-            pairs=pairs,
-            pair_factor=factor.conj().astype(np.complex64),
-            pair_gap=pair_gap,
-            gaps=(gaps / self.fft_size).astype(np.float32),
         )
 
     def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,37 +110,56 @@ class Demodulator(Tables):
         cfo: Tensor,
         turns: Tensor | None = None,
         numbers: Tensor | None = None,
+        usual_ppm: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
-        """Grids without the offsets, times `turns` [number, symbol, bin]; and better offsets."""
-        size = self.fft_size
-        within = spin(-cfo[:, None] / size * torch.arange(size, device=cfo.device))
-        bodies = samples.unfold(0, size, 1)[starts[:, None] + self.opens].transpose(1, 2)
-        grid = torch.fft.fft(bodies * within[:, None, None], norm="ortho").index_select(
-            -1, self.bins
-        )
-        factor = self.ramp * spin(-cfo[:, None] * self.opens / size)[..., None]
-        grid, left = self._trim(
-            grid * (factor if turns is None else factor * turns[numbers])[:, None]
-        )
-        return grid, cfo + left
+        """Grids without the offsets, times `turns` [number, symbol, bin]; and better offsets.
 
-    def _trim(self, grid: Tensor) -> tuple[Tensor, Tensor]:
-        """Take out the offset that pilots many symbols apart still show, and return it too.
-
-        It is too small to have leaked between bins.
+        The clock's drift is taken out too. It is `usual_ppm` if the pilots cannot tell.
         """
-        if not len(self.gaps):
-            return grid, grid.real.new_zeros(len(grid))
-        first, again = grid.flatten(2)[..., self.pairs].unbind(2)
-        products = (again * first.conj()).sum(1) * self.pair_factor
-        by_gap = products.new_zeros(len(grid), len(self.gaps)).index_add(1, self.pair_gap, products)
-        weight = by_gap.abs() * self.gaps
-        # The prefixes have had their say, and count as pairs one symbol apart.
-        prefix_weight = power(first).sum(1).mean(1) * len(self.repeated) + 1e-37
-        left = (
-            (weight * by_gap.angle()).sum(1)
-            / ((weight * self.gaps).sum(1) + prefix_weight)
-            / (2 * math.pi)
+        size = self.fft_size
+        inside = torch.arange(size, device=cfo.device) / size
+        bodies = samples.unfold(0, size, 1)[starts[:, None] + self.opens].transpose(1, 2)
+        bodies = bodies * spin(-cfo[:, None] * inside)[:, None, None]
+        factor = self.ramp * spin(-cfo[:, None] * self.opens / size)[..., None]
+        factor = (factor if turns is None else factor * turns[numbers])[:, None]
+
+        def spectra(values: Tensor) -> Tensor:
+            return torch.fft.fft(values, norm="ortho")[..., self.subcarriers] * factor
+
+        grid = spectra(bodies)
+        left, drift_ppm = self.offsets(grid, usual_ppm)
+        moved = 1e-6 * drift_ppm[:, None, None] * self.subcarriers  # in subcarriers
+        if self.leaky_ppm < MAX_DRIFT_PPM:  # the DFT at the moved bins, to first order
+            notable = (moved * (drift_ppm.abs() > self.leaky_ppm)[:, None, None]).float()
+            grid = grid - 2j * math.pi * notable[:, None] * spectra(bodies * (inside - 0.5))
+        # What is left of the offset is too small to have leaked between bins.
+        cycles = moved * self.times[:, None] + (left[:, None] * self.opens / size)[..., None]
+        return grid * spin(-cycles)[:, None], cfo + left
+
+
+class Integrity(Tables):
+    """Whether each frame's last prefix is where it should be, as it is unless samples went missing.
+
+    Frames too noisy to tell pass.
+    """
+
+    halves: Tensor
+
+    def __init__(self, layout: FrameLayout) -> None:
+        super().__init__()
+        self.fft_size, guard = layout.fft_size, layout.guard_samples
+        # Of each prefix, the half whose copy lies within an FFT window.
+        self.keep(halves=repeated_runs(layout)[:, 1:] + np.arange(-guard, -(guard // 2)))
+
+    def forward(self, samples: Tensor, starts: Tensor) -> Tensor:
+        index = starts[:, None, None] + self.halves
+        first, again = samples[index].flatten(2), samples[index + self.fft_size].flatten(2)
+        energy, product = (
+            (power(first) + power(again)).sum(2) / 2,
+            torch.linalg.vecdot(first, again),
         )
-        turn = spin(-left[:, None] * self.opens / self.fft_size)
-        return grid * turn[:, None, :, None], left
+        early, usual = product[:, :3].sum(1), energy.mean(1) + 1e-37
+        noise = 1 - early.abs() / (energy[:, :3].sum(1) + 1e-37)
+        misfit = (energy[:, -1] - (product[:, -1] * early.sgn().conj()).real) / usual
+        silent = energy[:, -1] / usual < (2 * noise).clamp(0.02, 0.1)
+        return ~silent & (misfit < 0.35 + 8 * noise)

@@ -38,6 +38,7 @@ class Measurement(NamedTuple):
     Attributes:
         cfo: in subcarriers.
         evidence: that the pilots are there, in standard deviations of what noise gives.
+        delay: their mean, in samples.
         prefix: the complex correlation coefficient of the prefixes.
         profile: [slot, lag]; see `DelayProfile`.
     """
@@ -45,11 +46,15 @@ class Measurement(NamedTuple):
     cfo: np.ndarray
     evidence: np.ndarray
     prefix: np.ndarray
+    delay: np.ndarray
     profile: np.ndarray
 
 
 class PilotEvidence(Tables):
-    """How well the elements at flat indices `firsts` agree with those `step` bins on: [slot]."""
+    """How well the elements at flat indices `firsts` agree with those `step` bins on.
+
+    It is complex [slot], with the angle by which they differ.
+    """
 
     firsts: Tensor
 
@@ -61,7 +66,7 @@ class PilotEvidence(Tables):
     def forward(self, grid: Tensor) -> Tensor:
         first, second = (grid.flatten(2)[..., self.firsts + n] for n in (0, self.step))
         products = (second * first.conj()).sum(1).to(torch.cdouble)
-        return (2 * power(products.sum(1)) / (power(products).sum(1) + 1e-300)).sqrt()
+        return products.sum(1) * (2 / (power(products).sum(1) + 1e-300)).sqrt()
 
 
 class DelayProfile(Tables):
@@ -209,17 +214,21 @@ class SlotSearch(Tables):
         return Timing(int(origins[origin]) - elapsed, fraction + int(self.shifts[shift]))
 
     def measure(
-        self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float
+        self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float, usual_ppm: float
     ) -> tuple[Tensor, Measurement]:
         """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle.
 
         The grids [slot, rx, symbol, bin] have the schedule's turns taken out.
         """
         offset = starts.new_full(starts.shape, cfo, dtype=torch.double)
-        grid, offset = self.demodulator.transform(samples, starts, offset, self.untwist, numbers)
+        grid, offset = self.demodulator.transform(
+            samples, starts, offset, self.untwist, numbers, usual_ppm
+        )
         prefix = self.demodulator.prefix_correlation(samples, starts)
         facts = download([offset, self.evidence(grid), prefix, self.profile(grid)])
-        return grid, Measurement(*(own.numpy() for own in facts))
+        cfos, evidence, prefixes, profile = (own.numpy() for own in facts)
+        delay = np.angle(evidence) * (-self.layout.fft_size / (2 * math.pi * self.step))
+        return grid, Measurement(cfos, abs(evidence), prefixes, delay, profile)
 
     def timing_error(self, profile: np.ndarray) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from argand.errors import check_range
+from argand.errors import ArgandError, check_range
 from argand.stream.items import Samples
 
 
@@ -44,7 +44,7 @@ class Source:
 class SampleSource(Source):
     """A source of `Samples`, which can stop early."""
 
-    _left = math.inf
+    _left, _rate_hz = math.inf, 0.0
 
     def runs(self) -> Iterator[Samples | None]:
         raise NotImplementedError
@@ -55,9 +55,26 @@ class SampleSource(Source):
             self._left, self.samples = samples, self.samples and min(self.samples, samples)
         return self
 
+    def at_rate(self, rate_hz: float | None) -> Self:
+        """For a source that does not tell its own."""
+        if rate_hz is not None:
+            check_range("the sample rate in Hz", rate_hz, 1, 1e10)
+            self._rate_hz = rate_hz
+            self.sample_rate_hz = self._agreed(self.sample_rate_hz)
+        return self
+
+    def _agreed(self, own_hz: float | None) -> float:
+        if own_hz and not math.isclose(own_hz, self._rate_hz, rel_tol=1e-3):
+            raise ArgandError(
+                f"--sample-rate-hz is {self._rate_hz:.10g}, but the source says {own_hz:.10g}"
+            )
+        return self._rate_hz
+
     def __iter__(self) -> Iterator[Samples | None]:
         left = self._left
         for run in self.runs():
+            if run is not None and self._rate_hz:
+                run = replace(run, sample_rate_hz=self._agreed(run.sample_rate_hz))
             if run is not None and len(run.values) >= left:
                 yield replace(run, values=run.values[: int(left)])
                 return
@@ -74,6 +91,7 @@ class Block:
         passes_samples: it is a sink, but passes on what it has taken, to be counted.
         backlog: how many items may wait for it, before their writer must wait too.
         max_delay_s: if it drops live items that are later than this, their writer need not wait.
+        unread: how many live items it has dropped, as the outside world did not take them.
         inline: it is quick and holds nothing back, so it runs in its writer's thread.
     """
 
@@ -82,6 +100,7 @@ class Block:
     passes_samples = False
     backlog = 4
     max_delay_s = math.inf
+    unread = 0
     inline = False
 
     def process(self, item: Any) -> Iterable[Any]:
@@ -90,6 +109,10 @@ class Block:
     def join(self, first: Any, second: Any) -> Any:
         """One item that stands for two that are waiting, if that is less work; or else None."""
         return None
+
+    def may_miss(self, item: Any) -> bool:
+        """Whether to drop this item, rather than make its writer wait for a full queue."""
+        return False
 
     def flush(self) -> Iterable[Any]:
         """Stop waiting for a fuller batch. More input may follow."""

@@ -2,17 +2,17 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from argand.kernels.ofdm import is_finite
 from argand.phy.transfers import upload
 from argand.stream.block import Block
+from argand.stream.cleaning import Cleaner
 from argand.stream.items import Frames, Samples
 from argand.stream.load import LoadShedder
+from argand.stream.resampling import Resampler
 from argand.waveform import Waveform
 
 _BATCH_VALUES = 2**20  # samples times antennas
@@ -21,15 +21,23 @@ _BATCH_VALUES = 2**20  # samples times antennas
 class Synchroniser(Block):
     """`Samples` -> `Frames`, each once, however the stream is cut. Get one from `synchroniser_for`.
 
-    A gap or a restart ends a run of samples, and a frame that it touches is lost.
+    Samples are first resampled if need be, and cleaned. A gap or a restart ends a run of samples,
+    and a frame that it touches is lost.
 
     Attributes:
-        begin, end: the samples that are held. Indices count from the stream's start.
+        begin, end: the samples that are held. They are counted at the waveform's rate.
     """
 
     backlog = 2
 
-    def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
+    def __init__(
+        self,
+        waveform: Waveform,
+        device: torch.device | str,
+        load: LoadShedder,
+        offset_hz: float | None,
+    ) -> None:
+        self._resampler, self._cleaner = Resampler(waveform, offset_hz), Cleaner(waveform, load)
         self.load, self.max_delay_s = load, load.max_delay_s
         self.waveform, self.layout, self.device = waveform, waveform.layout, torch.device(device)
         self.begin = self.end = self._examined = 0
@@ -53,22 +61,27 @@ class Synchroniser(Block):
 
     def process(self, item: Samples) -> Iterator[Frames]:
         self.waveform.check_source(item.values.shape[1], item.sample_rate_hz)
-        if not item.restarted and not self.load.allows_samples(item.arrived_s, len(item.values)):
-            return
-        if item.restarted or item.first_sample != self.end or not self._antennas:
-            yield from self.finish()
-            self._antennas = item.values.shape[1]
-            self.begin = self.end = self._examined = item.first_sample
-            self.start_run(item.restarted)
-        if item.arrived_s is not None:
-            self._arrivals.append((item.end_sample, item.arrived_s))
-        batch = self.batch_samples
-        for first in range(0, len(item.values), batch):
-            self._held.append(self._take_in(item.values[first : first + batch]))
-            self.end += len(self._held[-1])
-            if self.end - self._examined >= batch:
-                self._examined = self.end
-                yield from self.find(final=False, hurried=False)
+        if item.restarted or self.load.allows_samples(item.arrived_s, len(item.values)):
+            for run in self._resampler.process(item):
+                yield from self._take(self._cleaner.process(run))
+
+    def _take(self, runs: Iterable[Samples]) -> Iterator[Frames]:
+        for item in runs:
+            if item.restarted or item.first_sample != self.end or not self._antennas:
+                yield from self._end_run()
+                self._antennas = item.values.shape[1]
+                self.begin = self.end = self._examined = item.first_sample
+                self.start_run(item.restarted)
+            if item.arrived_s is not None:
+                self._arrivals.append((item.end_sample, item.arrived_s))
+            for first in range(0, len(item.values), batch := self.batch_samples):
+                self._held.append(
+                    upload(torch.from_numpy(item.values[first:][:batch]), self.device)
+                )
+                self.end += len(self._held[-1])
+                if self.end - self._examined >= batch:
+                    self._examined = self.end
+                    yield from self.find(final=False, hurried=False)
 
     def flush(self) -> Iterator[Frames]:
         if self._antennas:
@@ -76,6 +89,12 @@ class Synchroniser(Block):
             yield from self.find(final=False, hurried=True)
 
     def finish(self) -> Iterator[Frames]:
+        for run in self._resampler.finish():
+            yield from self._take(self._cleaner.process(run))
+        yield from self._take(self._cleaner.finish())
+        yield from self._end_run()
+
+    def _end_run(self) -> Iterator[Frames]:
         if self._antennas:
             yield from self.find(final=True, hurried=True)
             self._held.clear()
@@ -96,21 +115,21 @@ class Synchroniser(Block):
                 parts.insert(place, zeros)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _take_in(self, values: np.ndarray) -> Tensor:
-        """Onto the device, with zeros for NaN and infinity."""
-        values = np.require(values, np.complex64, ["C", "W", "A"])
-        if self.device.type == "cpu" and is_finite(values):
-            return torch.from_numpy(values)
-        samples = torch.view_as_real(upload(torch.from_numpy(values), self.device))
-        return torch.view_as_complex(samples.nan_to_num(0, 0, 0))
-
-    def arrivals(self, starts: Sequence[int]) -> list[float] | None:
-        """When each of these frames had all arrived; None if the source can wait."""
-        if not self._arrivals:
-            return None
-        ends, times = zip(*self._arrivals, strict=True)
-        whole = self.layout.frame_samples - self.layout.guard_samples
-        return [times[min(bisect_left(ends, own + whole), len(ends) - 1)] for own in starts]
+    def frames(
+        self, grid: Tensor, starts: Sequence[int], cfos: Sequence[float], numbers: Sequence
+    ) -> Frames:
+        """With starts in the source's samples, offsets in Hz, and when each had all arrived."""
+        arrived_s = None
+        if self._arrivals:
+            ends, times = zip(*self._arrivals, strict=True)
+            whole = self.layout.frame_samples - self.layout.guard_samples
+            arrived_s = [
+                times[min(bisect_left(ends, own + whole), len(ends) - 1)] for own in starts
+            ]
+        cfo_hz = [own * self.waveform.spacing_hz for own in cfos]
+        return Frames(
+            grid, [*map(self._resampler.source_sample, starts)], cfo_hz, [*numbers], arrived_s
+        )
 
     def release(self, before: int) -> None:
         while len(self._arrivals) > 1 and self._arrivals[0][0] <= before:

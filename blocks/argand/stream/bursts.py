@@ -1,12 +1,13 @@
 """The synchroniser for frames that may start at any time."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 import torch
 
 from argand.kernels import placed
-from argand.phy.ofdm import Demodulator
+from argand.phy.ofdm import Demodulator, Integrity
 from argand.phy.search import FrameSearch, Hit
 from argand.phy.transfers import upload
 from argand.stream.buffering import Synchroniser
@@ -14,17 +15,26 @@ from argand.stream.items import Frames
 from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
+_AS_STRONG = 0.7
+
 
 class BurstSynchroniser(Synchroniser):
-    def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
-        super().__init__(waveform, device, load)
+    def __init__(
+        self,
+        waveform: Waveform,
+        device: torch.device | str,
+        load: LoadShedder,
+        offset_hz: float | None,
+    ) -> None:
+        super().__init__(waveform, device, load, offset_hz)
         search = FrameSearch(self.layout, waveform.max_cfo_hz / waveform.spacing_hz)
         self._search = placed(search, device)
         self._demodulate = placed(Demodulator(self.layout), device)
-        self._earliest = 0  # no new frame starts before this
+        self._integrity = None if waveform.has_crc else Integrity(self.layout).to(device)
+        self._earliest, self._last = 0, Hit(0, 0, 0)  # no new frame starts before the earliest
 
     def start_run(self, restarted: bool) -> None:
-        self._earliest = self.begin - self.layout.guard_samples
+        self._earliest, self._last = self.begin - self.layout.guard_samples, Hit(0, 0, 0)
 
     def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
         search, span = self._search, self._demodulate.span_samples
@@ -44,28 +54,35 @@ class BurstSynchroniser(Synchroniser):
         # A start just before the limit may be timed just after it next time, so look again.
         self._earliest = max(self._earliest, last_start - search.history_samples)
         if found:
-            firsts = [hit.start for hit in found]
-            starts = upload(torch.from_numpy(np.array(firsts) - origin), self.device)
-            rough = upload(
-                torch.from_numpy(np.array([hit.cfo_subcarriers for hit in found])), self.device
+            starts, rough = (
+                upload(torch.from_numpy(np.array(own)), self.device)
+                for own in zip(
+                    *((hit.start - origin, hit.cfo_subcarriers) for hit in found), strict=True
+                )
             )
             grid, cfo = self._demodulate(samples, starts, rough)
-            cfo_hz = [own * self.waveform.spacing_hz for own in cfo.tolist()]
-            yield Frames(grid, firsts, cfo_hz, [None] * len(found), self.arrivals(firsts))
+            if self._integrity and not (whole := self._integrity(samples, starts)).all():
+                self.load.broken_frames += len(found) - int(whole.sum())
+                grid, cfo, found = grid[whole], cfo[whole], list(compress(found, whole.tolist()))
+            if found:
+                firsts = [hit.start for hit in found]
+                yield self.frames(grid, firsts, cfo.tolist(), [None] * len(found))
         self.release(self._earliest - search.history_samples - search.stride)
 
     def _choose(self, hits: list[Hit], last_start: int) -> list[Hit]:
-        """The hits that are whole frames: not inside an earlier one, nor an echo of a later one."""
-        found = []
+        """The hits that are frames, and no echo of one just before or after them.
+
+        One inside an earlier frame must be as strong. It shows that samples have gone missing.
+        """
+        found, layout, ambiguity = [], self.layout, self._search.ambiguity_samples
         for place, hit in enumerate(hits):
-            rivals = (
-                h for h in hits[place:] if h.start - hit.start <= self._search.ambiguity_samples
-            )
-            if self._earliest <= hit.start <= last_start and all(
-                h.score <= hit.score for h in rivals
+            rivals = (own for own in hits[place:] if own.start - hit.start <= ambiguity)
+            inside = hit.start < self._last.start + layout.frame_samples - 2 * layout.guard_samples
+            if (
+                self._earliest <= hit.start <= last_start
+                and all(own.score <= hit.score for own in rivals)
+                and not (inside and hit.score < _AS_STRONG * self._last.score)
             ):
                 found.append(hit)
-                self._earliest = (
-                    hit.start + self.layout.frame_samples - 2 * self.layout.guard_samples
-                )
+                self._last, self._earliest = hit, hit.start + ambiguity
         return found

@@ -23,10 +23,14 @@ _JOINED_VALUES = 2**17
 
 
 def synchroniser_for(
-    waveform: Waveform, device: torch.device | str = "cpu", load: LoadShedder | None = None
+    waveform: Waveform,
+    device: torch.device | str = "cpu",
+    load: LoadShedder | None = None,
+    offset_hz: float | None = None,
 ) -> Synchroniser:
+    """`offset_hz` is how far the signal lies above the source's centre; see `Resampler`."""
     kind = SlotSynchroniser if waveform.schedule else BurstSynchroniser
-    return kind(waveform, device, load or LoadShedder())
+    return kind(waveform, device, load or LoadShedder(), offset_hz)
 
 
 def placed_frames(item: Frames, device: torch.device) -> tuple[Tensor, KnownChannel | None]:
@@ -119,6 +123,10 @@ class Deframer(Block):
 def warm_up_synchroniser(waveform: Waveform, device: torch.device | str) -> None:
     """Find a few frames, so that kernels compile now rather than while a live source waits."""
     frames = waveform.transmit([b""] * 4)
-    sent = Samples(np.concatenate([*frames, np.zeros_like(frames[0])]).astype(np.complex64))
-    for _ in synchroniser_for(waveform, device).run([sent]):
-        pass
+    sent = np.concatenate([*frames, np.zeros_like(frames[0])]).astype(np.complex64)
+    for values, offset_hz in (
+        (sent, None),
+        (sent + 1, 1e-3),
+    ):  # the second is resampled and cleaned
+        for _ in synchroniser_for(waveform, device, offset_hz=offset_hz).run([Samples(values)]):
+            pass

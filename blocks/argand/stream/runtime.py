@@ -29,7 +29,10 @@ class _Inbox(queue.Queue[Any]):
         limit_s = 2 * self._block.max_delay_s
         free = oldest_s is not None and time.monotonic() - oldest_s < limit_s < math.inf
         self.maxsize = 0 if free else self._block.backlog
-        self.put(item)
+        if item is not _END and self.full() and self._block.may_miss(item):
+            self._block.unread += 1
+        else:
+            self.put(item)
 
     def take(self, timeout_s: float | None) -> Any:
         """The next item, with any after it that the block would rather have at once."""
@@ -68,6 +71,10 @@ class Flowgraph:
                 self._readers[block] = []
                 if not block.inline:
                     self._inboxes[block] = _Inbox(block)
+
+    def stop(self) -> None:
+        """End the run as Ctrl-C does, once the source next gives an item or None."""
+        self._fail(KeyboardInterrupt())
 
     def run(self) -> None:
         """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""

@@ -6,10 +6,8 @@ before it. A whole window of doubt starts a new search, in case the timing has j
 nothing new, the lock runs on through the fade. Every new lock goes back over the samples held.
 """
 
-import cmath
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -24,9 +22,9 @@ from argand.phy.transfers import upload
 from argand.stream.buffering import Synchroniser
 from argand.stream.items import Frames
 from argand.stream.load import LoadShedder
+from argand.stream.locks import GROUP_SLOTS, Lock
 from argand.waveform import Waveform
 
-_GROUP_SLOTS = 16  # timing and offset are updated after this many, however they were batched
 _WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a search looks at
 _HOLD_WINDOWS = 8
 _CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
@@ -42,22 +40,15 @@ class _Slot(NamedTuple):
     log_odds: float
 
 
-@dataclass
-class _Lock:
-    """`next_slot` counts from `origin`. The rest are running means over slots with signal."""
-
-    origin: int
-    cfo: float
-    next_slot: int = 0
-    evidence: float = 0.0
-    likeness: float = 0.0
-    prefix: complex = 0j
-    profile: np.ndarray | float = 0.0
-
-
 class SlotSynchroniser(Synchroniser):
-    def __init__(self, waveform: Waveform, device: torch.device | str, load: LoadShedder) -> None:
-        super().__init__(waveform, device, load)
+    def __init__(
+        self,
+        waveform: Waveform,
+        device: torch.device | str,
+        load: LoadShedder,
+        offset_hz: float | None,
+    ) -> None:
+        super().__init__(waveform, device, load, offset_hz)
         assert waveform.schedule
         self._schedule = waveform.schedule
         search = SlotSearch(self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz)
@@ -65,7 +56,7 @@ class SlotSynchroniser(Synchroniser):
         self._span = self._search.demodulator.span_samples
         self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
         self._window = self._window_slots * waveform.period_samples
-        self._lock: _Lock | None = None
+        self._lock: Lock | None = None
         self._group: list[Measurement] = []
         self._doubtful: list[_Slot] = []
         self._ready: list[_Slot] = []
@@ -85,11 +76,7 @@ class SlotSynchroniser(Synchroniser):
             if lock and not overdue and self._follow(lock, final, hurried):
                 yield from self._deliver()
                 continue
-            end = (
-                self._start(lock, lock.next_slot)
-                if overdue and lock
-                else self._searched + self._window
-            )
+            end = lock.start(lock.next_slot) if overdue and lock else self._searched + self._window
             unsettled = self._doubtful if lock else self._searched < self.end
             if overdue or (not lock and end <= self.end):
                 self._look_again(end)
@@ -99,7 +86,7 @@ class SlotSynchroniser(Synchroniser):
                 break
         yield from self._deliver()
         # A new lock goes back three windows at most, and never over slots that are out.
-        reached = min(self.end, self._start(lock, lock.next_slot) if lock else self._searched)
+        reached = min(self.end, lock.start(lock.next_slot) if lock else self._searched)
         self.release(max(reached - 3 * self._window, self._delivered - self.layout.fft_size))
 
     def _deliver(self) -> Iterator[Frames]:
@@ -107,33 +94,26 @@ class SlotSynchroniser(Synchroniser):
         for _, together in groupby(ready, lambda slot: id(slot.grids)):
             (grids, *_), rows, starts, cfos, numbers, _ = zip(*together, strict=True)
             grid = grids if len(rows) == len(grids) else grids[list(rows)]
-            cfo_hz = [own * self.waveform.spacing_hz for own in cfos]
-            yield Frames(grid, [*starts], cfo_hz, [*numbers], self.arrivals(starts))
+            yield self.frames(grid, starts, cfos, numbers)
 
-    def _start(self, lock: _Lock, slot: int) -> int:
-        return lock.origin + self._schedule.start(slot)
-
-    def _go_to(self, lock: _Lock, sample: int) -> None:
-        """Make the first slot from about `sample` on the next one."""
-        lock.next_slot = (sample - lock.origin) // self.waveform.period_samples - 1
-        while self._start(lock, lock.next_slot) < sample - self.layout.guard_samples:
-            lock.next_slot += 1
+    def _go_to(self, lock: Lock, sample: int) -> None:
+        lock.go_to(sample - self.layout.guard_samples)
         self._group = []
 
-    def _starts(self, lock: _Lock, most: int, end: int) -> list[int]:
-        starts = (self._start(lock, lock.next_slot + n) for n in range(most))
+    def _starts(self, lock: Lock, most: int, end: int) -> list[int]:
+        starts = (lock.start(lock.next_slot + n) for n in range(most))
         return [start for start in starts if start + self._span <= end]
 
-    def _measure(self, lock: _Lock, starts: list[int]) -> tuple[Tensor, Measurement]:
+    def _measure(self, lock: Lock, starts: list[int]) -> tuple[Tensor, Measurement]:
         samples = self.read(starts[0], starts[-1] + self._span)
         numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
         where = np.subtract(starts, starts[0]), np.array(numbers)
         firsts, within = (upload(torch.from_numpy(own), self.device) for own in where)
-        return self._search.measure(samples, firsts, within, lock.cfo)
+        return self._search.measure(samples, firsts, within, lock.cfo, lock.drift_ppm)
 
-    def _follow(self, lock: _Lock, final: bool, hurried: bool) -> bool:
+    def _follow(self, lock: Lock, final: bool, hurried: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""
-        missing = _GROUP_SLOTS - sum(len(part.cfo) for part in self._group)
+        missing = GROUP_SLOTS - sum(len(part.cfo) for part in self._group)
         wanted = min(missing, self.batch_samples // self.waveform.period_samples)
         starts = self._starts(lock, wanted, self.end + final * self.layout.guard_samples // 2)
         if not starts or (len(starts) < wanted and not hurried):
@@ -158,25 +138,9 @@ class SlotSynchroniser(Synchroniser):
             self._learn(lock)
         return True
 
-    def _learn(self, lock: _Lock) -> None:
-        """Move the lock towards what the group's slots with signal show."""
-        _, evidence, prefix, profiles = map(np.concatenate, zip(*self._group, strict=True))
+    def _learn(self, lock: Lock) -> None:
+        lock.learn(self._group)
         self._group = []
-        present = np.flatnonzero(evidence > min(4, 0.5 * max(lock.evidence, evidence.mean())))
-        if not len(present):
-            return
-        # Slowly, so that a jump is still plain when the search for it starts.
-        rate = 0.3 * len(present) / _GROUP_SLOTS if lock.evidence else 1.0
-        lock.evidence += rate * (evidence[present].mean() - lock.evidence)
-        likeness = abs(prefix[present]).mean()
-        lock.likeness += rate / (4 if lock.likeness else 1) * (likeness - lock.likeness)
-        lock.prefix = 0.7 * lock.prefix + complex(prefix[present].sum())
-        fraction = cmath.phase(lock.prefix) / (2 * math.pi)
-        lock.cfo = fraction + round(lock.cfo - fraction)
-        profile = 0.5 * lock.profile + (evidence[:, None] * profiles)[present].sum(0)
-        steps = self._search.timing_error(profile)
-        lock.origin += int(self._search.lags[len(profile) // 2 + steps])
-        lock.profile = profile.take(np.arange(len(profile)) + steps, mode="clip")
 
     def _settle(self) -> None:
         """Pass on the doubtful slots that the likeliest pattern of starts and stops includes."""
@@ -221,22 +185,23 @@ class SlotSynchroniser(Synchroniser):
         if end - self._delivered > _HOLD_WINDOWS * self._window:
             self._lock = None
 
-    def _new_lock(self, timing: Timing, begin: int, end: int) -> _Lock | None:
+    def _new_lock(self, timing: Timing, begin: int, end: int) -> Lock | None:
         """A lock that has learnt from the window, so that the first slots fare like the rest."""
-        lock = _Lock(*timing)
+        lock = Lock(self._search, timing)
         self._go_to(lock, begin)
         starts = self._starts(lock, 2 * self._window_slots, end + self.layout.guard_samples // 2)
         most = self.batch_samples // self.waveform.period_samples
         for first in range(0, len(starts), most):
             self._group.append(self._measure(lock, starts[first : first + most])[1])
-            lock.next_slot += most
+            lock.next_slot += len(self._group[-1].cfo)
         if starts:
             self._learn(lock)
         return lock if lock.evidence else None
 
-    def _agrees(self, lock: _Lock) -> bool:
+    def _agrees(self, lock: Lock) -> bool:
         if self._lock is None:
             return False
         cycle = self._schedule.cycle_samples
-        apart = (lock.origin - self._lock.origin + cycle // 2) % cycle - cycle // 2
+        apart = lock.origin(lock.next_slot) - self._lock.origin(self._lock.next_slot)
+        apart = (apart + cycle // 2) % cycle - cycle // 2
         return abs(apart) < self.layout.guard_samples / 4 and abs(lock.cfo - self._lock.cfo) < 0.05

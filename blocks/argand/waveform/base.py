@@ -15,8 +15,8 @@ from argand.waveform.layout import MAX_ANTENNAS, FrameLayout, Schedule
 
 RMS_LEVEL = 0.2
 PEAK_LEVEL = 0.9  # of full scale; the rest is room for the radio's interpolation filter
-DEFAULT_CFO_SUBCARRIERS = 4.5
-_RATE_TOLERANCE = 1e-5  # radios round the rate that they are asked for
+_CFO_SUBCARRIERS, _CRYSTALS, _USUAL_CARRIER_HZ = 4.5, 52e-6, 2.5e9
+_MOST_DECIMATION = 64
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,15 @@ class Waveform(ABC):
         coded: what an LDPC decoder has to do for `decode`.
         user_streams: how many of the streams each transmitter sends.
         schedule: None if frames may start at any time.
+        has_crc: and scrambles its data, so that its spectrum is smooth whatever is sent.
         files: those that the waveform was read from.
         unsupported: patterns of keys that ask for a feature which the kind lacks, and its name.
     """
 
     payload_bytes: int
     schedule: Schedule | None = None
-    carrier_frequency_hz: float | None = None
     files: tuple[Path, ...] = ()
+    has_crc: ClassVar[bool] = True
     default_gap_samples: ClassVar[int] = 256
     unsupported: ClassVar[dict[str, str]] = {}
 
@@ -67,7 +68,10 @@ class Waveform(ABC):
         constellations: Sequence[Constellation],
         sample_rate_hz: float,
         max_cfo_hz: float | None,
+        carrier_frequency_hz: float | None,
     ) -> None:
+        check_range("carrier_frequency_hz", carrier_frequency_hz or 0, 0, 1e12)
+        self.carrier_frequency_hz = carrier_frequency_hz
         check_range("sample_rate_hz", sample_rate_hz, 1, 1e10)
         self.layout = layout
         self.constellations = tuple(constellations)
@@ -76,7 +80,9 @@ class Waveform(ABC):
         self.sample_rate_hz = sample_rate_hz
         self.spacing_hz = sample_rate_hz / layout.fft_size
         if max_cfo_hz is None:
-            max_cfo_hz = DEFAULT_CFO_SUBCARRIERS * self.spacing_hz
+            crystals_hz = _CRYSTALS * (carrier_frequency_hz or _USUAL_CARRIER_HZ)
+            affordable_hz = min(sample_rate_hz / 8, 32 * self.spacing_hz)
+            max_cfo_hz = max(_CFO_SUBCARRIERS * self.spacing_hz, min(crystals_hz, affordable_hz))
         check_range("max_cfo_hz", max_cfo_hz, 0, min(sample_rate_hz / 2, 64 * self.spacing_hz))
         self.max_cfo_hz = max_cfo_hz
 
@@ -115,6 +121,11 @@ class Waveform(ABC):
         return self.layout.frame_samples
 
     @property
+    def edge_hz(self) -> float:
+        """How far the band reaches from the carrier."""
+        return float(abs(self.layout.subcarriers).max() + 1) * self.spacing_hz
+
+    @property
     def gain(self) -> float:
         """The amplitude that `transmit` gives a unit-power element."""
         used_bins = (self.layout.data | self.layout.pilots).any(0).sum()
@@ -134,10 +145,12 @@ class Waveform(ABC):
                 f"this waveform needs {self.layout.streams} to {MAX_ANTENNAS} antennas, but the "
                 f"source has {antennas}; give one recording per antenna, or set --antennas"
             )
-        if sample_rate_hz and abs(sample_rate_hz / self.sample_rate_hz - 1) > _RATE_TOLERANCE:
+        lowest_hz = min(2 * self.edge_hz, 0.9999 * self.sample_rate_hz)
+        highest_hz = _MOST_DECIMATION * self.sample_rate_hz
+        if sample_rate_hz and not lowest_hz <= sample_rate_hz <= highest_hz:
             raise ArgandError(
-                f"the source's sample rate is {sample_rate_hz:.10g} Hz, "
-                f"but the waveform's is {self.sample_rate_hz:.10g} Hz (its key is sample_rate_hz)"
+                f"the source's sample rate is {sample_rate_hz:.10g} Hz, but this waveform needs "
+                f"{lowest_hz:.10g} to {highest_hz:.10g} Hz (its key is sample_rate_hz)"
             )
 
     def _check_sizes(self, payloads: Sequence[bytes]) -> None:

@@ -88,10 +88,13 @@ class BurstWaveform(Waveform):
         data_symbols: int = 40,
         pilot_interval: int = 10,
         max_cfo_hz: float | None = None,
+        carrier_frequency_hz: float | None = None,
     ) -> None:
         layout = burst_layout(streams, fft_size, prefix_samples, data_symbols, pilot_interval)
         self.constellation = Constellation.named(modulation)
-        super().__init__(layout, [self.constellation] * streams, sample_rate_hz, max_cfo_hz)
+        super().__init__(
+            layout, [self.constellation] * streams, sample_rate_hz, max_cfo_hz, carrier_frequency_hz
+        )
         places = self.bit_places().reshape(-1, self.constellation.bits)[_HEADER_SYMBOLS:]
         if places.size * code_rate < 128 and code_rate > 0:
             raise ArgandError(f"data_symbols = {data_symbols} leaves no room after the header")

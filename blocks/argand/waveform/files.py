@@ -3,6 +3,8 @@
 import inspect
 import re
 import zipfile
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +42,19 @@ def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Wave
         presets = ", ".join(preset_names())
         raise ArgandError(f"waveform {name} is neither a file nor a preset ({presets})")
     table = read_toml(path)
+    if sample_rate_hz and "sample_rate_hz" not in table and table.get("kind") == "nr-pusch":
+        with suppress(ArgandError):  # at any other rate, the source is resampled
+            return _build(deepcopy(table) | {"sample_rate_hz": sample_rate_hz}, path)
     with about(str(path)):
-        return _build(table, path, sample_rate_hz)
+        return _build(table, path)
 
 
-def _build(table: dict[str, Any], path: Path, sample_rate_hz: float | None) -> Waveform:
+def _build(table: dict[str, Any], path: Path) -> Waveform:
     check_version(table, FORMAT_VERSION)
     if "kind" not in table:
         raise ArgandError(f"the key kind is missing; a waveform's is one of {', '.join(_KINDS)}")
     check_choice("kind", kind := str(table.pop("kind")), _KINDS)
     parameters = dict(inspect.signature(_KINDS[kind]).parameters)
-    if sample_rate_hz and parameters["sample_rate_hz"].default is None:
-        table.setdefault("sample_rate_hz", sample_rate_hz)
     _drop_unsupported(table, _KINDS[kind].unsupported)
     if "layout" in parameters:
         parameters["layout"] = parameters["layout"].replace(annotation=str)

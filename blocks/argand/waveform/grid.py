@@ -13,6 +13,8 @@ from argand.waveform.layout import FrameLayout
 class GridWaveform(Waveform):
     """Bits go straight onto the data elements, with no header, scrambling or CRC."""
 
+    has_crc = False
+
     def __init__(
         self,
         *,
@@ -20,9 +22,16 @@ class GridWaveform(Waveform):
         modulation: str,
         sample_rate_hz: float,
         max_cfo_hz: float | None = None,
+        carrier_frequency_hz: float | None = None,
     ) -> None:
         self.constellation = Constellation.named(modulation)
-        super().__init__(layout, [self.constellation] * layout.streams, sample_rate_hz, max_cfo_hz)
+        super().__init__(
+            layout,
+            [self.constellation] * layout.streams,
+            sample_rate_hz,
+            max_cfo_hz,
+            carrier_frequency_hz,
+        )
         self._shape = (layout.data_elements, layout.streams, self.constellation.bits)
         self.payload_bytes = int(np.prod(self._shape)) // 8
 

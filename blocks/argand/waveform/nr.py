@@ -106,7 +106,6 @@ class NrWaveform(Waveform):
         max_cfo_hz: float | None = None,
     ) -> None:
         dmrs_id = cell_id if dmrs_scrambling_id is None else dmrs_scrambling_id
-        check_range("carrier_frequency_hz", carrier_frequency_hz, 0, 1e12)
         check_choice("subcarrier_spacing_hz", subcarrier_spacing_hz, (15000, 30000, 60000))
         check_range("resource_blocks", resource_blocks, 1, 273)
         check_range("first_resource_block", first_resource_block, 0, 2473)
@@ -148,8 +147,9 @@ class NrWaveform(Waveform):
             for own, (bits, _) in zip(user, settings, strict=True)
             for _ in own.dmrs_ports
         ]
-        super().__init__(layout, constellations, size * subcarrier_spacing_hz, max_cfo_hz)
-        self.carrier_frequency_hz = carrier_frequency_hz
+        super().__init__(
+            layout, constellations, size * subcarrier_spacing_hz, max_cfo_hz, carrier_frequency_hz
+        )
 
         self.user_streams, first_stream = [len(own.dmrs_ports) for own in user], 0
         for own, (bits, rate) in zip(user, settings, strict=True):

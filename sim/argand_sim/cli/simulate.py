@@ -40,6 +40,12 @@ def simulate(
     delay_samples: Annotated[
         float, Option(help="Before the first frame; may be fractional.")
     ] = 0.0,
+    faults: Annotated[
+        list[str] | None,
+        Option(
+            "--fault", metavar="KEY=VALUE", help="Of the radio, such as clock_ppm=50 or dc_db=0."
+        ),
+    ] = None,
     gap_samples: options.Gap = None,
     seed: Annotated[int, Option(min=0, help="Fixes payloads, channel and noise.")] = 0,
     socket: options.SendSocket = options.OutSocket.pub,
@@ -52,6 +58,7 @@ def simulate(
     from argand.cli.status import run_graph
     from argand.graphs import Graph
     from argand.io.sockets import is_url
+    from argand.settings import parse_setting
     from argand_sim import blocks
 
     if file and message is not None:
@@ -78,6 +85,8 @@ def simulate(
         delay_samples=delay_samples,
         seed=seed,
     )
+    if faults:
+        graph.add(blocks.radio, faults={"seed": seed} | dict(map(parse_setting, faults)))
     send_samples(graph, output, force, socket=socket, tags=tags, paced=paced)
     run_graph(graph, frames and frames * graph["transmitter"].period_samples)
 

@@ -11,11 +11,12 @@ from torch import Generator, Tensor
 from argand.errors import about, check_choice, check_range
 from argand.nn import power
 from argand.settings import convert, read_toml
-from argand.waveform import load_waveform, preset_names
+from argand.waveform import FrameLayout, load_waveform, preset_names
 from argand.waveform.layout import MAX_ANTENNAS
 from argand_sim.channels import receive_grid
 from argand_sim.datasets.responses import ChannelFamily, Span, draw_from, ends, synchronised
 from argand_sim.examples import Examples
+from argand_sim.radio.grids import fault_channels, fault_grids
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
@@ -26,6 +27,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     snr_db: Span
     antennas: int | None = None
     normalise: bool = False
+    radio_faults: bool = False
     frames: int = 1000
     frames_per_shard: int = 250
     seed: int = 0
@@ -43,17 +45,22 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Sent(NamedTuple):
-    """Frames before the noise. `x` and `h` are as in `Examples`. `models` names each channel."""
+    """Frames before the noise. `x` and `h` are as in `Examples`. `models` names each channel.
+
+    `faulty` is the layout, if radio faults are to be added with the noise.
+    """
 
     payloads: list[bytes]
     x: Tensor
     h: Tensor
     snr_db: Tensor
     models: list[str]
+    faulty: FrameLayout | None = None
 
     def received(self, rng: Generator) -> Examples:
         noise_power = (10 ** (-self.snr_db / 10)).float()
         y = receive_grid(self.h, self.x, noise_power[:, None, None, None], rng)
+        y = fault_grids(y, self.faulty, rng) if self.faulty else y
         return Examples(y, self.x, self.h, noise_power)
 
 
@@ -110,7 +117,9 @@ class Recipe:
             draw_from(self.settings.snr_db, count, rng),
             [families[n].model for n in choice],
         )
-        return Sent(payloads, torch.from_numpy(x), synchronised(h, layout), snr_db, models)
+        faulty = layout if self.settings.radio_faults else None
+        h = synchronised(fault_channels(h, layout, rng) if faulty else h, layout)
+        return Sent(payloads, torch.from_numpy(x), h, snr_db, models, faulty)
 
     def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
         """For training straight from the simulator."""

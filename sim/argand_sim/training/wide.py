@@ -14,6 +14,7 @@ from argand.phy.detection import Observation
 from argand.phy.networks import Networks
 from argand.waveform import Constellation, FrameLayout
 from argand_sim.channels import ChannelModel, receive_grid
+from argand_sim.radio.grids import fault_channels, fault_grids
 from argand_sim.training.layouts import random_layout
 from argand_sim.training.losses import channel_loss, detector_loss
 from argand_sim.training.material import Material
@@ -51,9 +52,11 @@ class WideMaterial(Material):
             [_channels(layout, antennas, layout.streams // users, rng) for _ in range(users)], 2
         )
         snr_db = -8 + 58 * torch.rand(_FRAMES, 1, 1, 1, 1, generator=rng) ** 1.6
-        h = h * 10 ** (snr_db / 20)
+        h = fault_channels(h, layout, rng) * 10 ** (snr_db / 20)
         pilots = torch.from_numpy(layout.known[None, :, :, layout.band]).to(torch.cfloat)
-        estimate = estimator(receive_grid(h, pilots, 1.0, rng).to(self.device))
+        data = torch.randn(pilots.shape, dtype=torch.cfloat, generator=rng)
+        y = receive_grid(h, pilots + data * torch.from_numpy(layout.data[:, layout.band]), 1.0, rng)
+        estimate = estimator(fault_grids(y, layout, rng).to(self.device))
         return channel_loss(estimate, h.to(self.device), torch.ones(_FRAMES, device=self.device))
 
     def detector_loss(self, rng: Generator, held_out: bool) -> Tensor:

@@ -1,0 +1,164 @@
+"""What each radio fault costs the default receiver, from raw samples. Prints the manual's table.
+
+Every frame has its own channel, and its SNR is one of a ramp. Each fault meets the same frames,
+channels and noise, and is scored by how far it moves the SNR at which a tenth of the frames fail.
+A frame without a CRC fails if it has over 1% of bit errors.
+"""
+
+import argparse
+import math
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
+
+import numpy as np
+import torch
+from scipy import optimize, stats
+
+from argand.receivers import load_receiver
+from argand.stream import Samples
+from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
+from argand.stream.transmitting import Transmitter
+from argand.waveform import GridWaveform, NrUser, NrWaveform, load_waveform
+from argand_sim.channels import ChannelModel
+from argand_sim.radio.stream import Faults, Radio
+from argand_sim.scoring import batches, random_payloads
+from argand_sim.stream import Channel
+
+ANTENNAS = 4
+SNRS_DB = {"burst": (0, 12), "nr-pusch": (0, 12), "grid": (7, 21)}
+
+
+def rows(waveform):
+    spacing_hz, period = waveform.spacing_hz, waveform.period_samples
+    tone = {"tone_hz": 17.3 * spacing_hz}
+    return {
+        "none": {},
+        "clock: 50 ppm, with 125 kHz": {"clock_ppm": 50},
+        "clock: -50 ppm": {"clock_ppm": -50},
+        "scale: 1e-5": {"scale": 1e-5},
+        "scale: 3e4": {"scale": 3e4},
+        "gain steps: 20 dB, every 50 frames": {"step_db": 20, "every_samples": 50 * period + 99},
+        "antenna gains: 0, -10, +6 and -20 dB": {"gain_db": (0, -10, 6, -20)},
+        "antenna phases, and swapped cables": {
+            "phase_deg": (0, 170, 40, -95),
+            "cables": (2, 0, 3, 1),
+        },
+        "antenna skew: 0, 3, 1 and 2 samples": {"skew_samples": (0, 3, 1, 2)},
+        "one antenna's noise as strong as its signal": {"noise_db": (0, *[-math.inf] * 3)},
+        "one antenna dead": {"gain_db": (0, -math.inf, 0, 0)},
+        "DC: -15 dB": {"dc_db": -15},
+        "DC: +10 dB": {"dc_db": 10},
+        "I/Q imbalance: 1 dB and 5 degrees": {"iq_gain_db": 1, "iq_phase_deg": 5},
+        "phase noise: 10 Hz linewidth": {"linewidth_hz": 10},
+        "clipping: at 6 dB over the signal": {"clip_db": 6},
+        "8 bits, with 18 dB of headroom": {"clip_db": 18, "bits": 8},
+        "tone: +10 dB": {"tone_db": 10, **tone},
+        "narrowband: -10 dB, one subcarrier wide": {
+            "tone_db": -10,
+            "tone_width_hz": spacing_hz,
+            **tone,
+        },
+        "directional, wideband: 0 dB": {"interferer_db": 0},
+        "recorded at 1.6 times the rate, off centre": {
+            "sample_rate_hz": 1.6 * waveform.sample_rate_hz,
+            "offset_hz": 0.25 * waveform.sample_rate_hz,
+        },
+    }
+
+
+@cache
+def link(kind):
+    """Two streams of 16-QAM: burst-2x2, its layout without coding, and 20 MHz of NR."""
+    burst = load_waveform("burst-2x2")
+    if kind == "grid":
+        return GridWaveform(layout=burst.layout, modulation="qam16", sample_rate_hz=10e6)
+    if kind == "burst":
+        return burst
+    return NrWaveform(
+        carrier_frequency_hz=2.5e9,
+        subcarrier_spacing_hz=30e3,
+        resource_blocks=51,
+        cell_id=5,
+        user=[NrUser(9, [0, 2], 13)],
+    )
+
+
+@cache
+def air(kind, frames):
+    """The samples, and each frame's SNR. The noise varies, as faults follow the signal."""
+    waveform, transmitter = link(kind), Transmitter(link(kind))
+    period, model = transmitter.period_samples, ChannelModel(name="tdl-b", doppler_hz=50)
+    channel = Channel(
+        waveform, model, antennas=ANTENNAS, snr_db=math.inf, redraw_samples=period, seed=21
+    )
+    sent = transmitter.run(batches(random_payloads(waveform.payload_bytes, 21), frames))
+    x = np.concatenate([run.values for run in channel.run(sent)])
+    rng = np.random.default_rng(21)
+    snr_db = rng.permutation(np.linspace(*SNRS_DB[kind], frames))
+    level = waveform.gain * 10 ** (-snr_db / 20) / 2**0.5
+    noise = rng.standard_normal((len(x), 2 * ANTENNAS), np.float32).view(np.complex64)
+    return x + noise * np.resize(level.repeat(period), len(x))[:, None].astype(np.float32), snr_db
+
+
+def threshold_db(kind, name, frames, receiver):
+    torch.set_num_threads(1)
+    waveform, (x, snr_db) = link(kind), air(kind, frames)
+    faults, period = Faults(**rows(waveform)[name]), Transmitter(waveform).period_samples
+    items = (Samples(x[n : n + 2**16], n, waveform.sample_rate_hz) for n in range(0, len(x), 2**16))
+    for block in (
+        Radio(waveform, ANTENNAS, faults),
+        synchroniser_for(waveform, offset_hz=faults.offset_hz),
+        Equaliser(load_receiver(receiver, waveform, packets_only=True)),
+        Deframer(waveform),
+    ):
+        items = block.run(items)
+    stretch = (faults.sample_rate_hz or waveform.sample_rate_hz) / waveform.sample_rate_hz
+    good, sent = np.zeros(frames, bool), random_payloads(waveform.payload_bytes, 21)
+    for packet in (own for batch in items for own in batch if own.crc_ok is not False):
+        n = round(packet.sample / (stretch * period))
+        wrong = (int.from_bytes(packet.payload) ^ int.from_bytes(sent(n))).bit_count()
+        assert not (wrong and packet.crc_ok)
+        good[n] = wrong <= 0.08 * waveform.payload_bytes
+    return fit(good, snr_db)
+
+
+def fit(good, snr_db):
+    """A probit curve, under a floor of frames that fail at any SNR. Returns its point and floor."""
+
+    def cost(p):
+        chance = stats.norm.cdf((snr_db - p[0]) / np.exp(p[1])) * (1 - min(abs(p[2]), 1))
+        return -np.log(np.where(good, chance, 1 - chance) + 1e-12).sum()
+
+    start = [np.quantile(snr_db, 1 - good.mean()), 0, 0.01]
+    middle, log_width, floor = optimize.minimize(cost, start, method="Nelder-Mead").x
+    return middle + stats.norm.ppf(0.9 / (1 - abs(floor))) * np.exp(log_width), good.mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--frames", type=int, default=400)
+    parser.add_argument("--only", default="", help="words that a row's name may start with")
+    parser.add_argument("--receiver", default="neural")
+    args = parser.parse_args()
+    wanted = ("none", *(args.only.split() or [""]))
+    names = [name for name in rows(link("burst")) if name.startswith(wanted)]
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        jobs = {
+            (name, kind): pool.submit(threshold_db, kind, name, args.frames, args.receiver)
+            for kind in SNRS_DB
+            for name in names
+        }
+    print(f"| fault | {' | '.join(f'`{kind}`' for kind in SNRS_DB)} |\n|---|---|---|---|")
+    for name in names:
+        cells = []
+        for kind, (_, highest_db) in SNRS_DB.items():
+            (own, share), (clean, _) = (jobs[row, kind].result() for row in (name, "none"))
+            reached = own < highest_db + 1 and share > 0.05
+            cell = f"{own - clean:+.1f}" if reached else f"over {highest_db - clean:.0f}"
+            cells.append(f"at {own:.1f} dB" if name == "none" else cell)
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Kernels that pass over raw samples [time, antenna], before any frame is known."""
+
+import cmath
+import math
+
+import numpy as np
+
+from argand.kernels.algebra import PAIRS, energy, inner
+from argand.kernels.target import kernel, lean
+from argand.kernels.vectors import load, splat, store, times
+
+
+@kernel
+def total_energy(samples: np.ndarray) -> float:
+    return energy(samples.reshape(-1))
+
+
+@lean
+def mix_down(samples: np.ndarray, start: float, cycles: float, rows: np.ndarray) -> None:
+    """rows [antenna, time] = samples exp(-2j pi (start + cycles n))"""
+    turn, step = cmath.rect(1.0, -2 * math.pi * start), cmath.rect(1.0, -2 * math.pi * cycles)
+    for n in range(len(samples)):
+        for r in range(len(rows)):
+            rows[r, n] = samples[n, r] * np.complex64(turn)
+        turn *= step
+
+
+@lean
+def interpolate(
+    rows: np.ndarray, first: float, step: float, taps: np.ndarray, out: np.ndarray
+) -> None:
+    """out[n] is rows [antenna, time] under the taps [phase, tap] that start at first + n step."""
+    phases, length = taps.shape
+    for n in range(len(out)):
+        whole, phase = divmod(int((first + n * step) * phases + 0.5), phases)
+        for r in range(len(rows)):
+            out[n, r] = inner(taps[phase], rows[r, whole : whole + length])
+
+
+@kernel
+def _subtract(
+    samples: np.ndarray, tone: np.ndarray, amplitude: np.ndarray, left: np.ndarray
+) -> None:
+    """Take amplitude [antenna] times tone [time, antenna] away. Adds what remains to `left`."""
+    antennas, flat, turns = len(amplitude), samples.reshape(-1), tone.reshape(-1)
+    width = antennas * PAIRS  # so that each lane stays with one antenna
+    whole, pattern = len(flat) // width * width, np.empty((2, width), np.complex64)
+    for n in range(width):
+        pattern[0, n] = amplitude[n % antennas]
+    pattern[1] = 1 - 1j
+    conjugating = load(pattern, 1)
+    for lane in range(0, width, PAIRS):
+        own, total = load(pattern, 0, lane), splat(0)
+        for n in range(lane, whole, width):
+            value = load(flat, n) - times(own, load(turns, n))
+            store(value, flat, n)
+            total += times(value, load(turns, n) * conjugating)
+        store(total, pattern, 1, lane)
+    for n in range(width):
+        left[n % antennas] += pattern[1, n]
+    for n in range(whole, len(flat)):
+        flat[n] -= pattern[0, n % antennas] * turns[n]
+        left[n % antennas] += flat[n] * turns[n].conjugate()
+
+
+@kernel
+def cancel_line(
+    samples: np.ndarray, skipped: int, tone: np.ndarray, phasors: np.ndarray, loop: np.ndarray
+) -> None:
+    """Subtract a tone in place, and follow its amplitude and frequency from stretch to stretch.
+
+    Args:
+        skipped: how much of the present stretch came before these samples.
+        tone: [time, antenna], over one stretch.
+        phasors: [(the amplitude at the stretch's start, the sum of what has remained), antenna].
+        loop: radians per stretch; the stretches seen, whose line fit goes on; and their limit.
+    """
+    amplitude, left, done = phasors[0], phasors[1], 0
+    while done < len(samples):
+        count = min(len(tone) - skipped, len(samples) - done)
+        _subtract(samples[done : done + count], tone[skipped:], amplitude, left)
+        done, skipped = done + count, (skipped + count) % len(tone)
+        if not skipped:
+            seen = loop[1] = min(loop[1] + 1, loop[2])
+            ahead, strength = 0.0, 1e-300
+            for r in range(len(left)):
+                ahead += (left[r] * amplitude[r].conjugate()).imag / len(tone)
+                strength += amplitude[r].real ** 2 + amplitude[r].imag ** 2
+            loop[0] += 6 / (seen * (seen + 1)) * min(max(ahead / strength, -1.0), 1.0)
+            gain, turn = (4 * seen - 2) / (seen * (seen + 1) * len(tone)), cmath.rect(1.0, loop[0])
+            for r in range(len(left)):
+                amplitude[r], left[r] = (amplitude[r] + gain * left[r]) * turn, 0

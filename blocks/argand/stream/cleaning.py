@@ -1,0 +1,146 @@
+"""Taking a radio's faults out of its samples: bad values, DC, tones and I/Q images."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from argand.kernels.streams import cancel_line, total_energy
+from argand.phy.spurs import ImageMeter, Line, Spectrum
+from argand.stream.block import Block
+from argand.stream.items import Samples
+from argand.stream.load import LoadShedder
+from argand.waveform import Waveform
+
+_LARGEST = 1e12  # of a sample, so that sums of squares fit single precision
+_LOOK_FRAMES, _LOOK_SAMPLES = 64, 2**19  # the least between two looks
+_MOST_LINES = 6
+_STRETCH_FFTS, _MEMORY_STRETCHES = 4, 256  # so a canceller disturbs one bin by about -27 dB
+_FADED_SUBCARRIERS = 0.02
+
+
+class _Canceller:
+    """Follows one line, from the sample on at which its amplitude is given."""
+
+    def __init__(self, line: Line, sample: int, stretch: int, seen_samples: int) -> None:
+        self._radians, self._stretch = line.radians, sample // stretch
+        turns = np.exp(1j * line.radians * np.arange(stretch)).astype(np.complex64)
+        self._tone = np.repeat(turns[:, None], len(line.amplitude), 1)
+        self._phasors = np.outer(
+            [np.exp(-1j * line.radians * (sample % stretch)), 0], line.amplitude
+        )
+        self._loop = np.array(
+            [line.radians * stretch, max(2, seen_samples / stretch), _MEMORY_STRETCHES]
+        )
+
+    @property
+    def line(self) -> Line:
+        return Line(self._radians, self._phasors[0])
+
+    def cancel(self, values: np.ndarray, first: int) -> None:
+        stretch, skipped = divmod(first, len(self._tone))
+        if stretch != self._stretch:  # it has kept turning through the gap
+            self._phasors *= [[np.exp(1j * self._loop[0] * (stretch - self._stretch))], [0]]
+        cancel_line(values, skipped, self._tone, self._phasors, self._loop)
+        self._stretch = (first + len(values)) // len(self._tone)
+
+
+class Cleaner(Block):
+    """Bad samples become gaps. Now and then, one frame's length is searched for the other faults.
+
+    The first such window is held until it has been searched, which delays no frame. A stream with
+    no fault passes untouched.
+    """
+
+    def __init__(self, waveform: Waveform, load: LoadShedder | None = None) -> None:
+        self._waveform, self._load, layout = waveform, load or LoadShedder(), waveform.layout
+        self._size, self._shortest = (
+            layout.frame_samples - layout.guard_samples,
+            layout.frame_samples // 2,
+        )
+        self._held: list[Samples] = []
+        self._restart()
+
+    def process(self, item: Samples) -> Iterator[Samples]:
+        if item.restarted:
+            yield from self.finish()
+            self._restart()
+        self._restarted |= item.restarted
+        for run in self._sound_runs(item):
+            if self._held and run.first_sample != self._held[-1].end_sample:
+                yield from self.finish()
+            yield from self._pass(run)
+
+    def finish(self) -> Iterator[Samples]:
+        held, self._held = self._held, []
+        return iter(()) if self._has_looked else map(self._cleaned, held)
+
+    def _restart(self) -> None:
+        layout = self._waveform.layout
+        self._cancellers: list[_Canceller] = []
+        self._meter = ImageMeter(len(layout.subcarriers) / layout.fft_size)
+        self._image: np.ndarray | None = None
+        self._due, self._has_looked, self._restarted = 0, False, False
+
+    def _sound_runs(self, item: Samples) -> Iterator[Samples]:
+        values = np.require(item.values, np.complex64, ["C", "W", "A"])
+        bad = np.empty(0, int)
+        if not total_energy(values) < _LARGEST**2:
+            bad = np.flatnonzero(~(abs(values.view(np.float32)) < _LARGEST).all(1))
+        begins, ends = np.r_[0, bad + 1], np.r_[bad, len(values)]
+        kept = (ends - begins > self._shortest) | (begins == 0) | (ends == len(values))
+        self._load.broken_samples += len(values) - int((ends - begins)[kept].sum())
+        for begin, end in zip(begins[kept].tolist(), ends[kept].tolist(), strict=True):
+            if end > begin:
+                yield _part(replace(item, values=values), begin, end)
+
+    def _pass(self, run: Samples) -> Iterator[Samples]:
+        while len(run.values):
+            start = self._held[0].first_sample if self._held else max(self._due, run.first_sample)
+            count = start + self._size - run.first_sample
+            piece, run = _part(run, 0, count), _part(run, count, None)
+            if self._has_looked:
+                piece = self._cancelled(piece)
+                yield self._balanced(piece)
+            if piece.end_sample > start:
+                self._held.append(_part(piece, max(0, start - piece.first_sample), None))
+            if piece.end_sample == start + self._size:
+                yield from self._look(start)
+
+    def _look(self, start: int) -> Iterator[Samples]:
+        window, layout = np.concatenate([own.values for own in self._held]), self._waveform.layout
+        spectrum = Spectrum(window, layout.fft_size)
+        self._cancellers = [
+            own
+            for own in self._cancellers
+            if spectrum.subcarriers_worth(own.line) > _FADED_SUBCARRIERS
+        ]
+        elapsed, scrambled = self._size * self._has_looked, self._waveform.has_crc
+        while len(self._cancellers) < _MOST_LINES and (line := spectrum.strongest_line(scrambled)):
+            turns = np.exp(1j * line.radians * np.arange(self._size + 1))[:, None] * line.amplitude
+            window = window - turns[:-1].astype(np.complex64)
+            spectrum, line = Spectrum(window, layout.fft_size), Line(line.radians, turns[elapsed])
+            stretch = _STRETCH_FFTS * layout.fft_size
+            self._cancellers.append(_Canceller(line, start + elapsed, stretch, self._size))
+        self._image = self._meter.add(window) if scrambled else None
+        yield from self.finish()
+        self._due, self._has_looked = start + max(_LOOK_FRAMES * self._size, _LOOK_SAMPLES), True
+
+    def _cleaned(self, run: Samples) -> Samples:
+        return self._balanced(self._cancelled(run))
+
+    def _cancelled(self, run: Samples) -> Samples:
+        values = run.values.copy() if self._cancellers else run.values
+        for canceller in self._cancellers:
+            canceller.cancel(values, run.first_sample)
+        restarted, self._restarted = self._restarted, False
+        return replace(run, values=values, restarted=restarted)
+
+    def _balanced(self, run: Samples) -> Samples:
+        if self._image is None:
+            return run
+        return replace(run, values=run.values - self._image * run.values.conj())
+
+
+def _part(run: Samples, begin: int, end: int | None) -> Samples:
+    return replace(run, values=run.values[begin:end], first_sample=run.first_sample + begin)

@@ -1,0 +1,176 @@
+"""A receiving radio's faults, as a block that follows the channel."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from argand.errors import ArgandError, check_range
+from argand.stream import Block, Samples
+from argand.stream.resampling import Interpolator
+from argand.waveform import Waveform
+
+_USUAL_CARRIER_HZ = 2.5e9
+_PASS_EDGE, _STOP_EDGE = 0.46, 0.54
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faults:
+    """docs/radios.md describes each. Levels in dB are over one antenna's signal power.
+
+    A list has a value for each antenna, and is repeated if it is too short.
+    """
+
+    clock_ppm: float = 0.0
+    sample_rate_hz: float | None = None
+    offset_hz: float = 0.0
+    skew_samples: tuple[int, ...] = (0,)
+    tone_db: float = -math.inf
+    tone_hz: float = 0.0
+    tone_width_hz: float = 0.0
+    interferer_db: float = -math.inf
+    noise_db: tuple[float, ...] = (-math.inf,)
+    gain_db: tuple[float, ...] = (0.0,)
+    phase_deg: tuple[float, ...] = (0.0,)
+    cables: tuple[int, ...] | None = None
+    linewidth_hz: float = 0.0
+    iq_gain_db: float = 0.0
+    iq_phase_deg: float = 0.0
+    dc_db: float = -math.inf
+    step_db: float = 0.0
+    clip_db: float = math.inf
+    bits: int | None = None
+    scale: float = 1.0
+    nan_samples: int = 0
+    lost_samples: int = 0
+    counted: bool = True
+    every_samples: int = 100_003
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("clock_ppm", -1000, 1000),
+            ("skew_samples", -1000, 1000),
+            ("tone_db interferer_db noise_db gain_db dc_db", -math.inf, 100),
+            ("tone_width_hz linewidth_hz", 0, 1e9),
+            ("tone_hz offset_hz", -1e10, 1e10),
+            ("phase_deg iq_phase_deg", -360, 360),
+            ("iq_gain_db step_db", -100, 100),
+            ("clip_db", -100, math.inf),
+            ("scale", 0, 1e12),
+            ("every_samples", 2, 2**62),
+            ("nan_samples lost_samples", 0, self.every_samples // 2),
+            ("seed", 0, 2**62),
+        ):
+            for key in name.split():
+                for value in np.ravel(getattr(self, key)).tolist() or [math.nan]:
+                    check_range(key, value, low, high)
+        if self.bits is not None:
+            check_range("bits", self.bits, 1, 24)
+            if self.clip_db == math.inf:
+                raise ArgandError("bits needs clip_db, which is the converter's full scale")
+
+
+class Radio(Block):
+    """`Samples` -> those that a faulty radio would give. How they are cut changes nothing."""
+
+    antennas: int
+
+    def __init__(self, waveform: Waveform, antennas: int, faults: Faults) -> None:
+        self.faults, self.antennas, layout = faults, antennas, waveform.layout
+        self._rate_hz = faults.sample_rate_hz or waveform.sample_rate_hz
+        waveform.check_source(layout.streams, self._rate_hz)
+        self._cables = list(faults.cables or range(antennas))
+        if sorted(self._cables) != list(range(antennas)):
+            raise ArgandError(f"cables must hold each of 0 to {antennas - 1} once")
+        used = (layout.data | layout.pilots).any(0).mean()
+        self._level = waveform.gain * math.sqrt(used * layout.streams)
+        carrier_hz = waveform.carrier_frequency_hz or _USUAL_CARRIER_HZ
+        self._shift_hz = faults.offset_hz + 1e-6 * faults.clock_ppm * carrier_hz
+        self._centre_hz = waveform.carrier_frequency_hz and carrier_hz - faults.offset_hz
+
+        ratio = waveform.sample_rate_hz / self._rate_hz * (1 + 1e-6 * faults.clock_ppm)
+        edges = (own / max(1, ratio) for own in (_PASS_EDGE, _STOP_EDGE))
+        self._clock = Interpolator(ratio, *edges) if ratio != 1 else None
+        self._skews = self._each(faults.skew_samples) - min(faults.skew_samples)
+        self._history = np.zeros((self._skews.max(), antennas), np.complex64)
+        self._rngs = np.random.default_rng(faults.seed).spawn(5)
+        self._directions = np.exp(2j * np.pi * self._rngs[4].random((3, antennas)))
+        self._phases = np.zeros(2)
+
+    def process(self, item: Samples) -> Iterator[Samples]:
+        for run in self._clock.process(item) if self._clock else [item]:
+            yield from self._lose(self._distort(run))
+
+    def finish(self) -> Iterator[Samples]:
+        for run in self._clock.finish() if self._clock else ():
+            yield from self._lose(self._distort(run))
+
+    def _each(self, values: tuple[float, ...]) -> np.ndarray:
+        return np.resize(values, self.antennas)
+
+    def _amplitude(self, level_db: float | np.ndarray) -> float | np.ndarray:
+        return self._level * 10 ** (level_db / 20)
+
+    def _noise(self, source: int, *shape: int) -> np.ndarray:
+        return self._rngs[source].standard_normal((*shape, 2)).view(complex)[..., 0] / 2**0.5
+
+    def _oscillator(self, source: int, times: np.ndarray, hz: float, width_hz: float) -> np.ndarray:
+        """[time, 1], with the random walk in phase that gives a line this full width."""
+        phase = 2 * np.pi * hz / self._rate_hz * times
+        if width_hz and len(times):
+            steps = self._rngs[source].standard_normal(len(times))
+            walk = (
+                self._phases[source]
+                + (2 * np.pi * width_hz / self._rate_hz) ** 0.5 * steps.cumsum()
+            )
+            self._phases[source], phase = walk[-1], phase + walk
+        return np.exp(1j * phase)[:, None]
+
+    def _distort(self, run: Samples) -> Samples:
+        """In the order in which they happen, from the air to the converter."""
+        own, times = self.faults, np.arange(run.first_sample, run.end_sample)
+        held = np.concatenate([self._history, run.values])
+        late = len(self._history) + np.arange(len(times))[:, None] - self._skews
+        x, self._history = np.take_along_axis(held, late, 0), held[len(times) :]
+        x = x * self._oscillator(0, times, self._shift_hz, own.linewidth_hz)
+        x *= 10 ** (self._each(own.gain_db) / 20) * np.exp(
+            1j * np.radians(self._each(own.phase_deg))
+        )
+        if own.tone_db > -math.inf:
+            tone = self._oscillator(1, times, own.tone_hz, own.tone_width_hz)
+            x += self._amplitude(own.tone_db) * tone * self._directions[0]
+        if own.interferer_db > -math.inf:
+            x += (
+                self._amplitude(own.interferer_db) * self._noise(2, len(x), 1) * self._directions[1]
+            )
+        if max(own.noise_db) > -math.inf:
+            x += self._amplitude(self._each(own.noise_db)) * self._noise(3, *x.shape)
+        x = x[:, self._cables]
+        skew = np.radians(own.iq_phase_deg)
+        x.imag = 10 ** (own.iq_gain_db / 20) * (x.imag * np.cos(skew) + x.real * np.sin(skew))
+        x += self._amplitude(own.dc_db) * self._directions[2]
+        x *= 10 ** (own.step_db * (times // own.every_samples % 2) / 20)[:, None]
+        parts, full = np.ascontiguousarray(x).view(float), self._amplitude(own.clip_db) / 2**0.5
+        parts = parts.clip(-full, full)
+        if own.bits:
+            step = full / 2 ** (own.bits - 1)
+            parts = np.minimum(np.rint(parts / step) * step, full - step)
+        values = (own.scale * parts).astype(np.float32).view(np.complex64)
+        return replace(
+            run, values=values, sample_rate_hz=self._rate_hz, frequency_hz=self._centre_hz
+        )
+
+    def _lose(self, run: Samples) -> Iterator[Samples]:
+        """Each period of `every_samples` ends in its NaN samples, and then its lost ones."""
+        own = self.faults
+        before_end = (
+            own.every_samples - np.arange(run.first_sample, run.end_sample) % own.every_samples
+        )
+        run.values[before_end <= own.nan_samples + own.lost_samples] = np.nan
+        edges = np.flatnonzero(np.diff(before_end > own.lost_samples, prepend=False, append=False))
+        for begin, end in edges.reshape(-1, 2).tolist():
+            first = run.first_sample + begin
+            first -= 0 if own.counted else first // own.every_samples * own.lost_samples
+            yield replace(run, values=run.values[begin:end], first_sample=first)
