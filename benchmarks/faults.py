@@ -19,14 +19,14 @@ from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
-from argand.waveform import GridWaveform, NrUser, NrWaveform, load_waveform
+from argand.waveform import BurstWaveform, GridWaveform, NrUser, NrWaveform
 from argand_sim.channels import ChannelModel
 from argand_sim.radio.stream import Faults, Radio
 from argand_sim.scoring import batches, random_payloads
 from argand_sim.stream import Channel
 
 ANTENNAS = 4
-SNRS_DB = {"burst": (0, 12), "nr-pusch": (0, 12), "grid": (7, 21)}
+SNRS_DB = {"burst": (6, 20), "nr-pusch": (6, 20), "grid": (7, 21)}
 
 
 def rows(waveform):
@@ -69,8 +69,8 @@ def rows(waveform):
 
 @cache
 def link(kind):
-    """Two streams of 16-QAM: burst-2x2, its layout without coding, and 20 MHz of NR."""
-    burst = load_waveform("burst-2x2")
+    """Two streams each: 64-QAM at rate 0.75, or 16-QAM without coding."""
+    burst = BurstWaveform(streams=2, modulation="qam64", code_rate=0.75, sample_rate_hz=10e6)
     if kind == "grid":
         return GridWaveform(layout=burst.layout, modulation="qam16", sample_rate_hz=10e6)
     if kind == "burst":
@@ -80,7 +80,7 @@ def link(kind):
         subcarrier_spacing_hz=30e3,
         resource_blocks=51,
         cell_id=5,
-        user=[NrUser(9, [0, 2], 13)],
+        user=[NrUser(9, [0, 2], 24)],
     )
 
 

@@ -47,7 +47,13 @@ def air(tmp_path_factory):
         "--message",
         "größe",
     )
+    fast = 'kind = "burst"\nstreams = 4\nmodulation = "qpsk"\nsample_rate_hz = 20e6'
+    path.with_name("FAST").write_text(fast)
     return path
+
+
+def named(words, air):
+    return [{"AIR": air, "FAST": air.with_name("FAST")}.get(own, own) for own in words.split()]
 
 
 def test_help_does_not_import_torch():
@@ -178,7 +184,7 @@ def test_ctrl_c_closes_every_output_whole(tmp_path, stop):
     [
         ("receive nowhere.sigmf-meta -w burst-2x2", "nowhere.sigmf-meta does not exist"),
         ("receive AIR -w burst-3x3", "neither a file nor a preset"),
-        ("receive AIR -w burst-4x4", "sample rate is 10000000 Hz, but the waveform's is 5000000"),
+        ("receive AIR -w FAST", "sample rate is 10000000 Hz, but this waveform needs 16562500"),
         ("receive AIR -w burst-2x2 --antennas 2", "the recording has 4"),
         ("receive tcp://127.0.0.1:1 -w burst-2x2 --antennas 1", "needs 2 to 16 antennas"),
         ("receive AIR -w burst-2x2 --receiver best", "as in ls-lmmse"),
@@ -197,21 +203,20 @@ def test_ctrl_c_closes_every_output_whole(tmp_path, stop):
 )
 def test_mistakes_get_one_clear_line_and_change_nothing(air, tmp_path, words, cause):
     (tmp_path / "kept.sigmf-data").write_text("precious")
-    assert_refused(
-        argand(*(air if w == "AIR" else w for w in words.split()), check=False, cwd=tmp_path), cause
-    )
+    assert_refused(argand(*named(words, air), check=False, cwd=tmp_path), cause)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
         ("kept.sigmf-data", "precious")
     ]
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"), [("-w burst-2x2", "--antennas 4"), ("-w burst-4x4", "sample rate")]
+    ("words", "cause"), [("-w burst-2x2", "--antennas 4"), ("-w FAST", "sample rate")]
 )
 def test_a_socket_that_does_not_fit_is_refused(air, tmp_path, words, cause):
     with sending("replay", air, ANY_PORT) as url:
         assert_refused(
-            argand("receive", url, *words.split(), "--symbols", tmp_path / "s", check=False), cause
+            argand("receive", url, *named(words, air), "--symbols", tmp_path / "s", check=False),
+            cause,
         )
     assert not list(tmp_path.iterdir())
 

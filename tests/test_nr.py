@@ -235,8 +235,10 @@ def test_the_fft_size_follows_the_sample_rate(tmp_path, rate_hz, size):
     waveform = load_waveform(tmp_path / "w.toml", rate_hz)
     assert waveform.layout.fft_size == size
     assert delivered(receive(waveform, simulate(waveform, 3, snr_db=15)), 3, waveform) == [0, 1, 2]
+    assert load_waveform(tmp_path / "w.toml", 20e6).layout.fft_size == 512  # and is resampled
+    (tmp_path / "w.toml").write_text(FILE.format("sample_rate_hz = 20e6", ""))
     with pytest.raises(ArgandError, match="multiple of 3840000 Hz"):
-        load_waveform(tmp_path / "w.toml", 20e6)
+        load_waveform(tmp_path / "w.toml")
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
 
 def nearest(name: str, known: Collection[str], plural: str) -> str:
     near = difflib.get_close_matches(name.lower(), known, 1)
+    near = near or [own for own in known if own.startswith(f"{name}_")]  # it lacks its unit
     if near:
         return f"did you mean {near[0]}?"
     return f"the {plural} are {', '.join(known)}" if known else f"there are no {plural} here"

@@ -154,12 +154,13 @@ class Integrity(Tables):
     def forward(self, samples: Tensor, starts: Tensor) -> Tensor:
         index = starts[:, None, None] + self.halves
         first, again = samples[index].flatten(2), samples[index + self.fft_size].flatten(2)
-        energy, product = (
-            (power(first) + power(again)).sum(2) / 2,
+        energies, product = (
+            torch.stack([power(first), power(again)]).sum(3),
             torch.linalg.vecdot(first, again),
         )
+        energy = energies.mean(0)
         early, usual = product[:, :3].sum(1), energy.mean(1) + 1e-37
         noise = 1 - early.abs() / (energy[:, :3].sum(1) + 1e-37)
         misfit = (energy[:, -1] - (product[:, -1] * early.sgn().conj()).real) / usual
-        silent = energy[:, -1] / usual < (2 * noise).clamp(0.02, 0.1)
+        silent = energies[..., -1].amin(0) / usual < (2 * noise).clamp(0.02, 0.1)
         return ~silent & (misfit < 0.35 + 8 * noise)
