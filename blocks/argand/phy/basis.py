@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.field import waves
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
@@ -58,12 +59,14 @@ class DelayBasis(Tables):
     Attributes:
         shapes: [bin of a tile, shape], real and of unit power.
         echoes: [shape, delay]; pure delays on those shapes.
+        frequencies: [delay, 1]; the same, as an `argand.field.SpectralKernel` over bins has them.
         broad: [delay]; a spectrum that admits every modelled delay, and adds up to one.
         tile_bins: [tile, bin of a tile]; indices into the band.
     """
 
     shapes: Tensor
     echoes: Tensor
+    frequencies: Tensor
     broad: Tensor
     tile_bins: Tensor
     stitch: Tensor
@@ -83,7 +86,8 @@ class DelayBasis(Tables):
         count = max(2, round(reach / step))
         delays = step * np.arange(-count, count + 1)
         offsets = np.arange(width) - (width - 1) / 2
-        responses = np.exp(-2j * np.pi * offsets[:, None] * delays / layout.fft_size)
+        frequencies = -2 * np.pi / layout.fft_size * delays[:, None]
+        responses = waves(torch.from_numpy(offsets[:, None]), torch.from_numpy(frequencies)).numpy()
         broad = np.exp(-3 * (delays / delays[-1]) ** 4)
         strength, shapes = np.linalg.eigh(((responses * broad) @ responses.conj().T).real)
         shapes = shapes[:, strength > _SHAPE_CUTOFF * strength[-1]] * width**0.5
@@ -91,6 +95,7 @@ class DelayBasis(Tables):
         self.keep(
             shapes=shapes,
             echoes=echoes,
+            frequencies=frequencies,
             broad=broad / broad.sum(),
             tile_bins=starts[:, None] + np.arange(width),
             stitch=owner * width + np.arange(bins) - starts[owner],
@@ -125,10 +130,3 @@ class DelayBasis(Tables):
         """[frame, tile, stream, order, shape, shape] -> [frame, stream, order, bin]"""
         tiled = covariance.real.flatten(-2) @ self.shape_pairs.T
         return tiled.movedim(1, -2).flatten(-2)[..., self.stitch].float().clamp(min=0)
-
-
-def posterior(prior: Tensor, gram: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and covariance of coefficients in unit noise. The prior may be singular."""
-    system = prior @ gram + torch.eye(prior.shape[-1], device=prior.device)
-    covariance = torch.linalg.solve_ex(system, prior).result
-    return covariance @ right, covariance

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from argand.field import posterior
 from argand.nn import ComplexConv1d, ModReLU, power
-from argand.phy.basis import TIME_ORDERS, polynomials, posterior
+from argand.phy.basis import TIME_ORDERS, polynomials
 from argand.phy.noise import whitener
 from argand.phy.regression import PilotRegression
 from argand.phy.tables import Tables

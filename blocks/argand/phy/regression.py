@@ -10,8 +10,9 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
+from argand.field import posterior
 from argand.nn import power
-from argand.phy.basis import TIME_ORDERS, DelayBasis, polynomials, posterior
+from argand.phy.basis import TIME_ORDERS, DelayBasis, polynomials
 from argand.phy.noise import noise_covariance, scatter_matrix
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
