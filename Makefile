@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/argand demo
 
 test: .venv/installed-test
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # In the present environment, which needs a CUDA build of PyTorch, pytest and ".[cuda]".
 gpu:

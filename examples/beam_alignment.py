@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from argand.field import Field, Memory, SpectralKernel
 from argand.field.plots import plot_field
 
-ELEMENTS, PATHS, SNR_DB, CHANNELS = 16, 3, 20, 200
+ELEMENTS, PATHS, SNR_DB, CHANNELS = 16, 3, 20, 100
 PROBES, MOVES, PROBES_PER_MOVE, DRIFT = 24, 40, 3, 0.01
 RNG = torch.Generator().manual_seed(0)
 PATTERN = SpectralKernel(math.pi * (torch.arange(ELEMENTS) - (ELEMENTS - 1) / 2).double()[:, None])
@@ -42,8 +42,11 @@ def loss_db(channel, u):
 
 class Agent:
     def __init__(self, complex_valued, keep=1.0):
-        kernel, fit = (PATTERN, "power") if complex_valued else (POWER_PATTERN, "amplitude")
-        self.memory = Memory(kernel, 1, PROBES, batch=[CHANNELS], fit=fit, ridge=1e-3, keep=keep)
+        # Each has the ridge that served it best on other channels.
+        kernel, fit, ridge = (
+            (PATTERN, "power", 0.1) if complex_valued else (POWER_PATTERN, "amplitude", 0.3)
+        )
+        self.memory = Memory(kernel, 1, PROBES, batch=[CHANNELS], fit=fit, ridge=ridge, keep=keep)
         self.phase = None if complex_valued else 0
 
     def learn(self, channel, u):

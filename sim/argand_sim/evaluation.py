@@ -1,7 +1,9 @@
 """Sweeping SNR for several receivers, all on the same frames."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -33,45 +35,67 @@ class Point(NamedTuple):
     cpu_ms_per_frame: float
 
 
-@torch.no_grad()
-def sweep(
-    recipe: Recipe,
-    receivers: Mapping[str, Receiver],
-    snrs_db: Sequence[float],
-    frames: int,
-    progress: Callable[[int], object] = lambda frames: None,
-) -> dict[str, list[Point]]:
-    """Every SNR has the same payloads, channels and noise too, so that curves are smooth."""
-    shape = (len(receivers), len(snrs_db))
-    measured, seconds = np.zeros((*shape, len(METRICS), frames)), np.zeros(shape)
-    for first in range(0, frames, recipe.batch_frames):
-        count = min(recipe.batch_frames, frames - first)
+@dataclass(frozen=True)
+class Sweep:
+    """Every SNR has the same payloads, channels and noise too, so that curves are smooth.
+
+    Its frames come in numbered batches, which can be measured anywhere and in any order.
+    """
+
+    recipe: Recipe
+    snrs_db: Sequence[float]
+    frames: int
+
+    @property
+    def batches(self) -> range:
+        return range(-(-self.frames // self.recipe.batch_frames))
+
+    def measurer(self, receivers: Callable[[], Iterable[Receiver]]) -> Callable[[int], list]:
+        made = list(receivers())
+        for receiver in made:
+            receiver.warm_up(self.recipe.antennas)
+        return partial(self.measure, made)
+
+    @torch.no_grad()
+    def measure(self, receivers: Sequence[Receiver], batch: int) -> list:
+        """[receiver, SNR, each of METRICS and then CPU seconds, frame]"""
+        recipe, first = self.recipe, batch * self.recipe.batch_frames
+        count = min(recipe.batch_frames, self.frames - first)
         sent = recipe.draw(count, generator(recipe.settings.seed, _STREAM, first), first)
-        for column, snr_db in enumerate(snrs_db):
+        measured = np.zeros((len(receivers), len(self.snrs_db), len(METRICS) + 1, count))
+        for column, snr_db in enumerate(self.snrs_db):
             noise = generator(recipe.settings.seed, _STREAM + 1, first)
             y = sent._replace(snr_db=torch.full((count,), snr_db)).received(noise).y
-            for row, receiver in enumerate(receivers.values()):
-                on_device = y.to(receiver.fitter.known.device)
-                if not first and not column:
-                    receiver.warm_up(recipe.antennas)
-                start = time.process_time()
+            for own, receiver in zip(measured[:, column], receivers, strict=True):
+                on_device, start = y.to(receiver.fitter.known.device), time.process_time()
                 result = receiver(on_device)
-                seconds[row, column] += time.process_time() - start
+                own[-1] = (time.process_time() - start) / count
                 h = receiver.fitter.estimator(on_device).h.cpu()
-                errors = _errors(recipe.waveform, sent, h, result)
-                measured[row, column, :, first : first + count] = errors
-        progress(count)
-    return {
-        name: [
-            Point(
-                snr_db,
-                dict(zip(METRICS, map(_rate, measured[row, column], METRICS), strict=True)),
-                1e3 * seconds[row, column] / frames,
-            )
-            for column, snr_db in enumerate(snrs_db)
-        ]
-        for row, name in enumerate(receivers)
-    }
+                own[:-1] = _errors(recipe.waveform, sent, h, result)
+        return measured.tolist()
+
+    def curves(self, names: Iterable[str], measured: Mapping[int, list]) -> dict[str, list[Point]]:
+        whole = np.concatenate([measured[batch] for batch in self.batches], -1)
+        return {
+            name: [
+                Point(
+                    snr_db,
+                    dict(zip(METRICS, map(_rate, own, METRICS), strict=True)),
+                    1e3 * float(own[-1].mean()),
+                )
+                for snr_db, own in zip(self.snrs_db, rows, strict=True)
+            ]
+            for name, rows in zip(names, whole, strict=True)
+        }
+
+
+def sweep(
+    recipe: Recipe, receivers: Mapping[str, Receiver], snrs_db: Sequence[float], frames: int
+) -> dict[str, list[Point]]:
+    """All batches, in this process."""
+    plan = Sweep(recipe, snrs_db, frames)
+    measure = plan.measurer(receivers.values)
+    return plan.curves(receivers, {batch: measure(batch) for batch in plan.batches})
 
 
 def _errors(waveform: Waveform, sent: Sent, h: Tensor, result: Reception) -> np.ndarray:

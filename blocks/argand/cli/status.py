@@ -47,6 +47,8 @@ def describe(graph: Graph) -> str:
             f"too slow: {load.hurried_frames:,} frames hurried, {load.dropped_frames:,} dropped, "
             f"{load.dropped_samples:,} samples skipped"
         )
+    if load.orphaned_frames:
+        parts.append(f"lost with workers {load.orphaned_frames:,} frames")
     if load.broken_samples:
         parts.append(f"bad samples {load.broken_samples:,}")
     if load.broken_frames:

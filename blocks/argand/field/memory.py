@@ -96,7 +96,9 @@ class Memory:
 
     def _merge(self) -> None:
         field, counts = self.field, self._counts + 1e-12
-        members = _clusters(field.kernel(field.positions, field.positions).real, counts, self.capacity)
+        members = _clusters(
+            field.kernel(field.positions, field.positions).real, counts, self.capacity
+        )
         shares = members * counts[..., None, :] / (members @ counts[..., None])
 
         def mixed(matrix: Tensor, values: Tensor) -> Tensor:
@@ -119,7 +121,9 @@ def _clusters(gram: Tensor, counts: Tensor, wanted: int) -> Tensor:
     for _ in range(size - wanted):
         a, b = torch.unravel_index(cost.flatten(1).argmin(1), (size, size))
         first, second, least = counts[rows, a, None], counts[rows, b, None], cost[rows, a, b, None]
-        joint = (first + counts) * cost[rows, a] + (second + counts) * cost[rows, b] - counts * least
+        joint = (
+            (first + counts) * cost[rows, a] + (second + counts) * cost[rows, b] - counts * least
+        )
         cost[rows, a] = cost[rows, :, a] = joint / (first + second + counts)
         cost[rows, b] = cost[rows, :, b] = math.inf
         counts[rows, a] += second[:, 0]

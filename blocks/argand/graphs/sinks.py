@@ -4,6 +4,7 @@ from argand.errors import ArgandError
 from argand.graphs.setup import Setup, block_type
 from argand.inspection.watching import Watch
 from argand.io import file_sinks, zmq_sinks
+from argand.io.fanning import WorkSink, WorkSource
 from argand.io.outputs import check_picture
 from argand.io.sockets import is_url
 from argand.stream import Block
@@ -94,6 +95,13 @@ def pdus_out(
 ) -> Block:
     kind = zmq_sinks.ZmqMeasurementSink if measurements else zmq_sinks.ZmqPacketSink
     return kind(url, socket, _lossless(setup, lossless), bind=bind, ends=ends)
+
+
+@block_type(takes="packets")
+def worker_out(setup: Setup) -> Block:
+    if not isinstance(setup.graph.source, WorkSource):
+        raise ArgandError("it answers a worker-in, which the graph must start with")
+    return WorkSink(setup.graph.source)
 
 
 @block_type(takes="packets")

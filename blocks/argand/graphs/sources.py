@@ -8,6 +8,7 @@ from itertools import islice
 
 from argand.errors import ArgandError, check_range
 from argand.graphs.setup import Setup, block_type
+from argand.io.fanning import WorkSource
 from argand.io.sigmf_source import SigmfSource
 from argand.io.sockets import Listener
 from argand.io.zmq_sources import ZmqFrameSource, ZmqPduSource, ZmqSource
@@ -83,6 +84,16 @@ def frames_in(
     waveform.check_source(waveform.layout.streams if antennas is None else antennas, None)
     listener = Listener(url, socket, bind=bind, ends=ends, timeout_s=timeout_s, backlog=4)
     source = ZmqFrameSource(listener, waveform, carry)
+    source.antennas = antennas
+    return source
+
+
+@block_type(gives="frames")
+def worker_in(setup: Setup, url: str, antennas: int | None = None, ends: bool = False) -> Source:
+    setup.waveform.check_source(
+        setup.waveform.layout.streams if antennas is None else antennas, None
+    )
+    source = WorkSource(url, setup.waveform, ends)
     source.antennas = antennas
     return source
 

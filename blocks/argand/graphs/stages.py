@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from argand.errors import check_range
 from argand.graphs.setup import Setup, block_type
+from argand.io.fanning import FanOut
 from argand.stream import Block, Frames
 from argand.stream.parallel import default_threads, in_parallel
 from argand.stream.transmitting import Transmitter
@@ -105,3 +106,8 @@ def decoder(setup: Setup) -> Block:
     block = Decoder(setup.waveform, _device(setup))
     setup.graph.before_start.append(block.warm_up)
     return block
+
+
+@block_type(takes="frames", gives="packets")
+def fan_out(setup: Setup, url: str) -> Block:
+    return FanOut(url, setup.graph.load)

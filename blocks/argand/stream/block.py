@@ -92,6 +92,7 @@ class Block:
         backlog: how many items may wait for it, before their writer must wait too.
         max_delay_s: if it drops live items that are later than this, their writer need not wait.
         unread: how many live items it has dropped, as the outside world did not take them.
+        wake_s: with a live source, flush it after this long even if nothing has come.
         inline: it is quick and holds nothing back, so it runs in its writer's thread.
     """
 
@@ -101,6 +102,7 @@ class Block:
     backlog = 4
     max_delay_s = math.inf
     unread = 0
+    wake_s: float | None = None
     inline = False
 
     def process(self, item: Any) -> Iterable[Any]:

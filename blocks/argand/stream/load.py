@@ -15,12 +15,13 @@ class LoadShedder:
         dropped_samples: those that were not even searched.
         broken_samples: those that were NaN, infinite or absurd, or lay close between such.
         broken_frames: those without a CRC that had evidently lost samples.
+        orphaned_frames: those that were lost with a worker.
     """
 
     def __init__(self, max_delay_s: float = MAX_DELAY_S) -> None:
         self.max_delay_s = max_delay_s
         self.hurried_frames = self.dropped_frames = self.dropped_samples = 0
-        self.broken_samples = self.broken_frames = 0
+        self.broken_samples = self.broken_frames = self.orphaned_frames = 0
         self._catching_up, self._lock = False, threading.Lock()
 
     def allows_round(self, arrived_s: float | None, frames: int) -> bool:

@@ -137,10 +137,11 @@ class Flowgraph:
                     wait_s = None if deadline is None else max(0, deadline - time.monotonic())
                     item = inbox.take(wait_s)
                 except queue.Empty:
-                    deadline, flushed = None, time.monotonic()
+                    flushed = time.monotonic()
                     self._send(block, block.flush())
+                    deadline = block.wake_s and time.monotonic() + block.wake_s
                     continue
-                if self.source.live and deadline is None and type(block).flush is not Block.flush:
+                if self.source.live and type(block).flush is not Block.flush:
                     deadline = flushed + self.latency_s / 2  # a source may gather for as long
                 self._send(block, block.finish() if item is _END else block.process(item))
         except BaseException as error:

@@ -1,13 +1,22 @@
 """`argand dataset` and `argand evaluate`: the commands that draw frames from a recipe."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from argand.cli import options
 from argand.errors import ArgandError, check_range
 
+if TYPE_CHECKING:
+    from argand.phy.receiver import Receiver
+    from argand.waveform import Waveform
+
+ClusterAddress = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Of a Ray cluster to spread over, such as HOST:6379."),
+]
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A TOML file; see docs/datasets.md.")]
 
 
@@ -18,29 +27,44 @@ def dataset(
         Option("--output", "-o", help="The folder to write. [default: the recipe's name]"),
     ] = None,
     force: options.Force = False,
+    cluster: ClusterAddress = None,
 ) -> None:
-    """Write frames of y = Hx + n, with x, H and the noise power, as sharded SigMF."""
+    """Write frames of y = Hx + n, with x, H and the noise power, as sharded SigMF.
+
+    After a stop, the same command goes on from the shards that were finished.
+    """
     import torch
 
     from argand.cli.status import progress_bar
     from argand.io.outputs import check_outputs
+    from argand_sim.cluster import Cluster
+    from argand_sim.datasets import shards
     from argand_sim.datasets.recipes import Recipe
-    from argand_sim.datasets.shards import own_files, write_shard, write_waveform
+    from argand_sim.journal import Journal
 
     torch.set_num_threads(1)
     source, folder = Recipe(recipe), output or recipe.with_suffix("")
-    old = own_files(folder)
-    check_outputs(old, source.files, force)
-    folder.mkdir(exist_ok=True)
-    for path in old:  # or shards of a longer set would pass for this one's
-        path.unlink()
-    write_waveform(source.waveform, folder)
-    shards = -(-source.settings.frames // source.settings.frames_per_shard)
-    with progress_bar(shards) as advance:
-        for number in range(shards):
-            write_shard(source, folder, number)
+    journal = Journal(folder / shards.JOURNAL_FILE, source.table, source.files, force)
+    old, workers = shards.own_files(folder), Cluster(cluster)
+    check_outputs(old, source.files, force or journal.path.exists())
+    if not journal.done:
+        folder.mkdir(exist_ok=True)
+        for path in old:  # or shards of a longer set would pass for this one's
+            path.unlink()
+        journal.begin()
+        shards.write_waveform(source.waveform, folder)
+    count = -(-source.settings.frames // source.settings.frames_per_shard)
+    missing = [number for number in range(count) if number not in journal.done]
+    here = partial(shards.write_shard, source, folder)
+    made = workers.run(partial(shards.shard_maker, source) if cluster else lambda: here, missing)
+    with progress_bar(len(missing)) as advance:
+        for number, files in made:
+            for name, content in (files or {}).items():
+                (folder / name).write_bytes(content)
+            journal.add(number)
             advance(1)
-    size = sum(path.stat().st_size for path in own_files(folder))
+    journal.end()
+    size = sum(path.stat().st_size for path in shards.own_files(folder))
     print(f"Wrote {source.settings.frames:,} frames to {folder} ({size / 1e6:,.1f} MB)")
 
 
@@ -61,35 +85,69 @@ def evaluate(
     code: options.Code = None,
     device: options.DeviceName = options.Device.auto,
     force: options.Force = False,
+    cluster: ClusterAddress = None,
 ) -> None:
-    """Sweep SNR for several receivers on the same frames: NMSE, SER, BER and BLER."""
+    """Sweep SNR for several receivers on the same frames: NMSE, SER, BER and BLER.
+
+    With --json or --plot, the same command goes on from where it was stopped.
+    """
     import torch
 
     from argand.cli.status import progress_bar
     from argand.io.outputs import check_outputs, check_picture
-    from argand.io.weights import load_classes
-    from argand.receivers import choose_device, load_receiver
     from argand_sim import reports
+    from argand_sim.cluster import Cluster
     from argand_sim.datasets.recipes import Recipe
-    from argand_sim.evaluation import sweep
+    from argand_sim.evaluation import Sweep
+    from argand_sim.journal import Journal
 
     torch.set_num_threads(1)
-    source, names = Recipe(recipe), receiver or ["neural", "ls-lmmse"]
+    source, names = Recipe(recipe), list(dict.fromkeys(receiver or ["neural", "ls-lmmse"]))
     low, high = source.snr_range_db
-    snrs_db = _points(snr_db or f"{low}:{high}:{(high - low) / 6 or 1}")
+    plan = Sweep(source, _points(snr_db or f"{low}:{high}:{(high - low) / 6 or 1}"), frames)
     if plot:
         check_picture(plot)
     inputs = [*source.files, *map(Path, names), *filter(None, [code])]
     check_outputs(filter(None, [json, plot]), inputs, force)
-    place, own = choose_device(device), load_classes(code)
-    receivers = {n: load_receiver(n, source.waveform, place, rounds=rounds, own=own) for n in names}
-    with progress_bar(frames) as advance:
-        curves = sweep(source, receivers, snrs_db, frames, advance)
+    run = {"recipe": source.table, "frames": frames}
+    settings = run | {"receivers": names, "snr_db": plan.snrs_db, "rounds": rounds}
+    output = json or plot
+    journal = output and Journal(
+        output.with_name(f"{output.name}.progress"), settings, inputs, force
+    )
+    whole = [str(Path(own).absolute()) if own.endswith(".safetensors") else own for own in names]
+    receivers = partial(
+        _receivers, source.waveform, whole, rounds, code and code.absolute(), device
+    )
+    measured = dict(journal.done) if journal else {}
+    missing = [batch for batch in plan.batches if batch not in measured]
+    workers = Cluster(cluster, gpus=int(device == options.Device.cuda))
+    with progress_bar(len(missing)) as advance:
+        for batch, result in workers.run(partial(plan.measurer, receivers), missing):
+            if journal and not measured:
+                journal.begin()
+            measured[batch] = result
+            if journal:
+                journal.add(batch, result)
+            advance(1)
+    curves = plan.curves(names, measured)
     print(reports.table(curves))
     if json:
-        reports.write_json(curves, {"recipe": source.table, "frames": frames}, json)
+        reports.write_json(curves, run, json)
     if plot:
         reports.plot(curves, plot)
+    if journal:
+        journal.end()
+
+
+def _receivers(
+    waveform: "Waveform", names: list[str], rounds: int | None, code: Path | None, device: str
+) -> list["Receiver"]:
+    from argand.io.weights import load_classes
+    from argand.receivers import choose_device, load_receiver
+
+    place, own = choose_device(device), load_classes(code)
+    return [load_receiver(name, waveform, place, rounds=rounds, own=own) for name in names]
 
 
 def _points(text: str) -> list[float]:

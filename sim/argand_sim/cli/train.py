@@ -54,6 +54,10 @@ def train(
         float | None, Option(help="[default: 0.004; 0.001 with --start]")
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
+    batches: Annotated[
+        int | None,
+        Option(min=1, max=4096, help="In each step, over all processes. [default: one for each]"),
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Finish the same command, after a stop.")
     ] = False,
@@ -70,6 +74,7 @@ def train(
     from argand.io.weights import SHIPPED, load_classes, load_weights, save_weights
     from argand.phy.networks import Design, Networks
     from argand.receivers import choose_device
+    from argand_sim.training import processes
     from argand_sim.training.loop import Plan, Trainer
     from argand_sim.training.sources import open_material
 
@@ -89,7 +94,10 @@ def train(
         seed=seed,
         learning_rate=(1e-3 if start else 4e-3) if learning_rate is None else learning_rate,
         start=start,
+        batches=batches or processes.count(),
     )
+    if plan.batches % processes.count():
+        raise ArgandError(f"--batches must be a multiple of the {processes.count()} processes")
     check_range("--learning-rate", plan.learning_rate, 1e-9, 1)
     first = SHIPPED if start in (None, "neural") else Path(str(start))
     checkpoint, picture = output.with_suffix(".checkpoint"), output.with_suffix(".png")
@@ -113,13 +121,16 @@ def train(
             raise ArgandError("--width is the estimator's; give --estimator too")
         for part in {"estimator", "detector"} - set(plan.parts):
             setattr(networks, part, getattr(load_weights(), part))
-    material, recordings = open_material(plan.data, waveform, networks.to(place), place)
-    before = recordings and recordings.score(networks)
-    trainer = Trainer(networks, material, plan)
-    if resume:
-        trainer.resume(checkpoint)
-    _run(trainer, checkpoint, picture)
-    save_weights(networks, output, {**plan._asdict(), **material.about})
+    with processes.joined(place) as place:
+        material, recordings = open_material(plan.data, waveform, networks.to(place), place)
+        before = recordings and recordings.score(networks)
+        trainer = Trainer(networks, material, plan)
+        if resume:
+            trainer.resume(checkpoint)
+        _run(trainer, checkpoint, picture)
+    if processes.rank():
+        return
+    save_weights(networks, output, {**plan.about(), **material.about})
     checkpoint.unlink(missing_ok=True)
     if recordings and before:
         _compare(before, recordings.score(networks))
@@ -127,12 +138,15 @@ def train(
 
 
 def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
+    from argand_sim.training import processes
     from argand_sim.training.curves import plot_losses
 
     began, steps = time.monotonic(), trainer.plan.steps
     done = trainer.history[-1].step if trainer.history else 0
     try:
         for step, training, validation in trainer.run():
+            if processes.rank():  # the first process writes for all
+                continue
             trainer.save(checkpoint)
             plot_losses(trainer.history, picture)
             cells = [f"step {step} of {steps}"]

@@ -85,7 +85,7 @@ class Recipe:
             for family in settings.channel:
                 if family.file is not None:
                     self.files.append(path.parent / family.file)
-                    family.file = str(self.files[-1])
+                    family.file = str(self.files[-1].absolute())
                 family.draw(self.waveform, 1, self.antennas, Generator())  # fail now, if at all
 
     @property

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from argand_sim.datasets.recipes import Recipe, Sent, generator
 from argand_sim.examples import Examples
 
 WAVEFORM_FILE, _LAYOUT_FILE = "waveform.toml", "layout.npz"
+JOURNAL_FILE = "unfinished.progress"
 _EXTENSION = {"name": "argand", "version": "1.0.0", "optional": True}
 _SHARDS = "shard-" + "[0-9]" * 5
 _PARTS = ("-x", "-h", "")  # y comes last, so that a shard whose y is described is whole
@@ -119,6 +122,18 @@ def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
         replace_file(name.with_suffix(META), f"{json.dumps(metadata, indent=1)}\n".encode())
 
 
+def shard_maker(recipe: Recipe) -> Callable[[int], dict[str, bytes]]:
+    """For a worker, whose disk may not be ours: each file's name and content, in writing order."""
+
+    def make(number: int) -> dict[str, bytes]:
+        with TemporaryDirectory() as folder:
+            write_shard(recipe, Path(folder), number)
+            names = (f"shard-{number:05}{part}{end}" for part in _PARTS for end in (DATA, META))
+            return {name: Path(folder, name).read_bytes() for name in names}
+
+    return make
+
+
 class _Frame(NamedTuple):
     shard: Path
     place: int
@@ -132,6 +147,8 @@ class DataSet:
 
     def __init__(self, folder: Path) -> None:
         shards = sorted(folder.glob(_SHARDS + META))
+        if (folder / JOURNAL_FILE).exists():
+            raise ArgandError(f"{folder} is unfinished; run its argand dataset command again")
         if not shards:
             raise ArgandError(f"{folder} holds no data set; make one with argand dataset")
         self.waveform, self.files = load_waveform(folder / WAVEFORM_FILE), own_files(folder)

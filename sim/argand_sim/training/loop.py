@@ -14,6 +14,7 @@ from torch import Tensor
 from argand.errors import ArgandError
 from argand.io.weights import read_tensors, write_tensors
 from argand.phy.networks import Networks
+from argand_sim.training import processes
 from argand_sim.training.material import Material
 
 _VERSION_KEY, _VERSION = "argand_checkpoint", "1"
@@ -24,7 +25,10 @@ _DETECTOR_SPEED = 2.5  # its learning rate over the estimator's
 
 
 class Plan(NamedTuple):
-    """All that a run's result depends on, beside its design. `parts` names what is trained."""
+    """All that a run's result depends on, beside its design. `parts` names what is trained.
+
+    A step averages `batches` batches, however many processes share them.
+    """
 
     data: list[str]
     parts: list[str]
@@ -32,6 +36,10 @@ class Plan(NamedTuple):
     seed: int
     learning_rate: float
     start: str | None
+    batches: int = 1
+
+    def about(self) -> dict[str, object]:
+        return {key: own for key, own in self._asdict().items() if (key, own) != ("batches", 1)}
 
 
 class Report(NamedTuple):
@@ -54,6 +62,8 @@ class Trainer:
             if not list(part.requires_grad_(True).parameters()):
                 raise ArgandError(f"the {name} has no parameters to train")
         self.optimiser = torch.optim.Adam([{"params": p.parameters()} for p in self.parts.values()])
+        self._device = next(networks.parameters()).device
+        self._losses = processes.sharing_gradients(networks, self._own_losses)
 
     def run(self) -> Iterator[Report]:
         """Go on from the last report, and pause at each new one."""
@@ -82,7 +92,7 @@ class Trainer:
         if about.get(_VERSION_KEY) != _VERSION:
             raise ArgandError(f"{path} is not a checkpoint that this Argand reads")
         then, now = json.loads(about["run"]), json.loads(self._identity())
-        if changed := [key for key in now if then.get(key) != now[key]]:
+        if changed := [key for key in now | then if then.get(key) != now.get(key)]:
             raise ArgandError(f"{path} is from a run with other settings: {', '.join(changed)}")
         weights, adam = {}, self.optimiser.state_dict()
         for key, value in tensors.items():
@@ -98,10 +108,10 @@ class Trainer:
 
     def _identity(self) -> str:
         design = msgspec.structs.asdict(self.networks.design)
-        return json.dumps({**design, **self.plan._asdict(), **self.material.about})
+        return json.dumps({**design, **self.plan.about(), **self.material.about})
 
-    def _loss(self, part: str, number: int, held_out: bool) -> Tensor:
-        entropy = [self.plan.seed, number, held_out, part == "detector"]
+    def _loss(self, part: str, number: int, held_out: bool, batch: int = 0) -> Tensor:
+        entropy = [self.plan.seed, number, held_out, part == "detector", *[batch] * (batch > 0)]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         self.parts[part].train(not held_out)
         with torch.random.fork_rng(devices=[]):
@@ -116,27 +126,26 @@ class Trainer:
         share = min(
             step / _WARM_UP_STEPS, 0.5 + 0.5 * math.cos(math.pi * (step - 1) / self.plan.steps)
         )
-        losses = []
         self.optimiser.zero_grad()
-        for (name, part), group in zip(
-            self.parts.items(), self.optimiser.param_groups, strict=True
-        ):
-            group["lr"] = (
-                share * self.plan.learning_rate * (_DETECTOR_SPEED if name == "detector" else 1)
-            )
-            loss = self._loss(name, step, held_out=False)
-            if loss.requires_grad:  # one stream gives a detector nothing to learn
-                loss.backward()
+        (losses := self._losses(step)).sum().backward()
+        groups = self.optimiser.param_groups
+        for (name, part), group in zip(self.parts.items(), groups, strict=True):
+            speed = _DETECTOR_SPEED if name == "detector" else 1
+            group["lr"] = share * self.plan.learning_rate * speed
             if not torch.nn.utils.clip_grad_norm_(part.parameters(), 0.5).isfinite():
                 part.zero_grad()
-            losses.append(loss.item())
         self.optimiser.step()
-        return losses
+        return (processes.summed(losses.detach()) / processes.count()).tolist()
+
+    def _own_losses(self, step: int) -> Tensor:
+        """[part]: the mean over this process's share of the step's batches."""
+        batches = range(processes.rank(), self.plan.batches, processes.count())
+        losses = [self._loss(name, step, False, n) for name in self.parts for n in batches]
+        return torch.stack(losses).view(len(self.parts), -1).mean(1)
 
     @torch.no_grad()
     def _validate(self) -> dict[str, float]:
-        batches = range(_VALIDATION_BATCHES)
-        return {
-            name: float(np.mean([self._loss(name, n, held_out=True).item() for n in batches]))
-            for name in self.parts
-        }
+        batches = range(processes.rank(), _VALIDATION_BATCHES, processes.count())
+        own = [sum(self._loss(name, n, True).item() for n in batches) for name in self.parts]
+        total = processes.summed(torch.tensor(own, dtype=torch.double, device=self._device))
+        return dict(zip(self.parts, (total / _VALIDATION_BATCHES).tolist(), strict=True))

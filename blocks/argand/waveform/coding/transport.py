@@ -57,7 +57,6 @@ class TransportBlock:
         self, payload_bits: int, rate: float, symbols: int, layers: int, bits_per_symbol: int
     ) -> None:
         self.payload_bytes = payload_bits // 8
-        self._crc = _CRC24A if payload_bits > 3824 else _CRC16
         total = payload_bits + 8 * len(_with_crc(b"", self._crc))
         # Sections 6.2.2 and 5.2.2
         small = payload_bits <= 292 or (payload_bits <= 3824 and rate <= 0.67) or rate <= 0.25
@@ -89,6 +88,10 @@ class TransportBlock:
                 for n, length in enumerate(lengths)
             ]
         )
+
+    @property
+    def _crc(self) -> anycrc.CRC:
+        return _CRC24A if 8 * self.payload_bytes > 3824 else _CRC16
 
     def words(self, payloads: list[bytes]) -> np.ndarray:
         """-> [payload, block, column, z]"""

@@ -1,0 +1,46 @@
+"""Finished parts of a run, kept on disk so that it can go on after a stop."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from argand.errors import ArgandError
+
+
+class Journal:
+    """A line that says which run it is, and then one for each part.
+
+    Attributes:
+        done: the parts that the same run, on unchanged input files, had finished.
+    """
+
+    def __init__(
+        self, path: Path, run: dict[str, Any], inputs: Iterable[Path], force: bool
+    ) -> None:
+        stamps = [own.stat().st_mtime_ns for own in inputs if own.is_file()]
+        self._head = json.dumps({"argand_progress": 1, **run, "inputs": stamps}).encode()
+        self.path, self.done = path, dict[int, Any]()
+        if path.exists() and not force:
+            head, *lines = path.read_bytes().split(b"\n")
+            if head != self._head:
+                raise ArgandError(
+                    f"{path} is from an unfinished run with other settings or inputs; "
+                    "start again with --force"
+                )
+            for line in lines:
+                with suppress(ValueError):  # a kill cut it short
+                    number, result = json.loads(line)
+                    self.done[number] = result
+
+    def begin(self) -> None:
+        if not self.done:
+            self.path.write_bytes(self._head)
+
+    def add(self, number: int, result: Any = None) -> None:
+        with self.path.open("a") as file:
+            file.write(f"\n{json.dumps([number, result])}")
+
+    def end(self) -> None:
+        self.path.unlink()

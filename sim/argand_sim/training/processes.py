@@ -1,0 +1,56 @@
+"""The processes that train together under `torchrun`; without it, just this one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[torch.device]:
+    """Waits for the others, and gives this process's own device."""
+    if count() == 1:
+        yield device
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+def summed(values: Tensor) -> Tensor:
+    if count() > 1:
+        distributed.all_reduce(values)
+    return values
+
+
+class _Losses(nn.Module):
+    """DistributedDataParallel must see the call that makes the losses, and every weight in them."""
+
+    def __init__(self, networks: nn.Module, losses: Callable[[int], Tensor]) -> None:
+        super().__init__()
+        self.networks, self._losses = networks, losses
+
+    def forward(self, step: int) -> Tensor:
+        trained = (own for own in self.parameters() if own.requires_grad)
+        return self._losses(step) + 0 * sum(own.sum().real for own in trained)
+
+
+def sharing_gradients(networks: nn.Module, losses: Callable[[int], Tensor]) -> nn.Module:
+    """A module that gives those losses, whose gradients are averaged over the processes."""
+    module = _Losses(networks, losses)
+    return DistributedDataParallel(module, broadcast_buffers=False) if count() > 1 else module

@@ -1,0 +1,231 @@
+"""Several processes give what one does: Ray workers, torchrun, and receivers behind a fan-out."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from contextlib import ExitStack
+
+import pytest
+import torch
+import zmq
+
+from argand.errors import ArgandError
+from argand.graphs import Graph, block_type
+from argand.io.weights import read_tensors
+from argand.stream import Samples, Source
+from argand_sim import evaluation
+from argand_sim.cli.recipes import dataset, evaluate
+from argand_sim.cli.train import train
+from argand_sim.cluster import Cluster
+from argand_sim.datasets import shards
+from support import (
+    ANY_PORT,
+    DEADLINE_S,
+    ROOT,
+    background,
+    simulate,
+    write_recipe,
+)
+from test_graphs import BURST, Keep, add, packets_of
+
+pytestmark = pytest.mark.xdist_group("scale")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def rates(path):
+    curves = json.loads(path.read_text())["receivers"].values()
+    return [
+        [point[name] for name in evaluation.METRICS] for own in curves for point in own["points"]
+    ]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Real Ray processes on loopback: a head, and a function that adds a node of one worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on 127.0.0.1
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray saves one in the home folder
+        import ray
+        from ray.cluster_utils import Cluster as Nodes
+
+        settings = {"num_cpus": 1, "object_store_memory": 200 << 20}
+        nodes = Nodes(initialize_head=True, head_node_args=settings | {"include_dashboard": False})
+        assert nodes.address.startswith("127.0.0.1:")
+        yield nodes.address, lambda: nodes.add_node(**settings)
+        ray.shutdown()
+        nodes.shutdown()
+
+
+def test_no_one_and_two_ray_workers_give_the_same_data_set_and_error_counts(cluster, tmp_path):
+    address, add_worker = cluster
+    recipe, results = write_recipe(tmp_path, settings="frames = 12\nframes_per_shard = 2"), []
+    for workers in range(3):
+        if workers == 2:
+            add_worker()
+        where, figures = address if workers else None, tmp_path / f"{workers}.json"
+        dataset(recipe, tmp_path / str(workers), cluster=where)
+        evaluate(recipe, ["neural"], "8:12:4", 70, figures, rounds=1, cluster=where)
+        results.append((contents(tmp_path / str(workers)), rates(figures)))
+    assert results[0] == results[1] == results[2]
+    assert len(results[0][0]) == 1 + 6 * 6 and 0 < results[0][1][0][3]["value"] < 1
+
+
+def test_a_killed_ray_worker_loses_nothing_and_an_error_comes_back_as_one_line(cluster, tmp_path):
+    def work(number):
+        if number == 2 and not (mark := tmp_path / "killed").exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return len((tmp_path / "absent").read_text()) if number == 9 else number**2
+
+    assert dict(Cluster(cluster[0]).run(lambda: work, range(5))) == {n: n**2 for n in range(5)}
+    assert (tmp_path / "killed").exists()
+    with pytest.raises(ArgandError, match=r"^on the cluster: .*absent"):
+        list(Cluster(cluster[0]).run(lambda: work, [9]))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ArgandError, match=r"\[cluster\]"):
+        Cluster("auto")
+
+
+def stopping(monkeypatch, owner, name, after):
+    """Have a function raise Ctrl-C once, after so many calls. Returns the list of its calls."""
+    real, calls = getattr(owner, name), []
+
+    def counted(*arguments):
+        calls.append(arguments[-1])
+        if len(calls) == after + 1:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+def test_an_interrupted_data_set_resumes_from_its_finished_shards(tmp_path, monkeypatch):
+    recipe = write_recipe(tmp_path, settings="frames = 8\nframes_per_shard = 2")
+    dataset(recipe, tmp_path / "whole")
+    calls = stopping(monkeypatch, shards, "write_shard", 2)
+    with pytest.raises(KeyboardInterrupt):
+        dataset(recipe, tmp_path / "pieces")
+    with pytest.raises(ArgandError, match="unfinished"):
+        shards.DataSet(tmp_path / "pieces")
+    (other := tmp_path / "other").mkdir()
+    with pytest.raises(ArgandError, match="other settings"):
+        dataset(write_recipe(other), tmp_path / "pieces")
+    dataset(recipe, tmp_path / "pieces")
+    assert calls == [0, 1, 2, 2, 3]
+    assert contents(tmp_path / "pieces") == contents(tmp_path / "whole")
+
+
+def test_an_interrupted_evaluation_resumes(tmp_path, monkeypatch):
+    settings = write_recipe(tmp_path), ["ls-lmmse"], "12", 70
+    evaluate(*settings, tmp_path / "whole.json")
+    calls = stopping(monkeypatch, evaluation.Sweep, "measure", 1)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(*settings, tmp_path / "pieces.json")
+    evaluate(*settings, tmp_path / "pieces.json")
+    assert calls == [0, 1, 1, 2]
+    assert rates(tmp_path / "pieces.json") == rates(tmp_path / "whole.json")
+    assert not list(tmp_path.glob("*.progress"))
+
+
+def test_two_processes_train_as_one_does_at_the_same_total_batch(tmp_path):
+    dataset(write_recipe(tmp_path, settings="frames = 20"), tmp_path / "set")
+    data, words = [str(tmp_path / "set")], ["-o", tmp_path / "two.safetensors", "--steps=8"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
+    command = [sys.executable, *launcher, "-m", "argand", "train", *data, *words]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=DEADLINE_S, env=environment
+    )
+    assert result.stdout.count("step 8 of 8") == 1, result.stderr
+    for batches in (1, 2):
+        train(tmp_path / f"{batches}.safetensors", data, steps=8, batches=batches)
+    two, same, half = (read_tensors(tmp_path / f"{name}.safetensors")[0] for name in ("two", 2, 1))
+    torch.testing.assert_close(two, same, atol=2e-6, rtol=0)
+    assert max((two[name] - half[name]).abs().max() for name in two) > 1e-4
+
+
+def test_a_data_set_is_streamed(tmp_path, rng):
+    dataset(
+        write_recipe(tmp_path, settings="frames = 120\nframes_per_shard = 60"), tmp_path / "set"
+    )
+    tracemalloc.start()
+    data = shards.DataSet(tmp_path / "set")
+    for _ in range(20):
+        data.pick(4, rng, False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < sum(path.stat().st_size for path in data.files) / 10
+
+
+def test_two_workers_give_the_same_packets_as_one_process_in_order(tmp_path):
+    def source(graph):
+        graph.add("payloads", frames=400, seed=7).add("transmitter")
+        return graph.add("channel", snr_db=14, redraw=True).add("synchroniser")
+
+    front = source(Graph(BURST)).add("fan-out", url=ANY_PORT).add(Keep)
+    front.prepare()
+    text = (ROOT / "flowgraphs" / "worker.toml").read_text()
+    text = text.replace('tcp://127.0.0.1:5580"', f'{front.urls["fan-out"]}"\nends = true')
+    (tmp_path / "w.toml").write_text(text)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(background("run", tmp_path / "w.toml")) for _ in range(2)]
+        for worker in workers:
+            assert any("0 frames" in line for line in worker.stderr)  # it is ready
+        front.run()
+        shares = [
+            int(own.communicate(timeout=DEADLINE_S)[1].splitlines()[-1].split()[0])
+            for own in workers
+        ]
+    assert front["Keep"].packets == packets_of(add(source(Graph(BURST)), "equaliser", "decoder"))
+    assert sum(shares) == 400 and min(shares) > 0
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_dead_worker_costs_at_most_the_frames_that_it_held_and_they_are_counted(live):
+    x, period = simulate(BURST, 12, snr_db=25), 7024
+    runs = [
+        Samples(
+            x[n * period :][: 3 * period],
+            n * period,
+            restarted=True,
+            arrived_s=time.monotonic() if live else None,
+        )
+        for n in range(0, 12, 3)
+    ]
+    front = Graph(BURST, max_delay_ms=float("inf")).add(
+        block_type(gives="samples")(lambda: Source(runs))
+    )
+    front.add("synchroniser").add("fan-out", url=ANY_PORT).add(Keep).prepare()
+    url = front.urls["fan-out"]
+    worker = add(
+        Graph(BURST).add("worker-in", url=url, ends=True), "equaliser", "decoder", "worker-out"
+    )
+    worker.prepare()
+
+    def die_and_be_replaced():
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            socket.connect(url)
+            socket.send(b"argand worker 1")
+            for _ in range(2):
+                socket.recv_multipart()
+        worker.run()
+
+    threading.Thread(target=die_and_be_replaced, daemon=True).start()
+    front.run()
+    assert [p.frame for p in front["Keep"].packets] == [*range(6 * live, 12)]
+    assert front.load.orphaned_frames == 6 * live
