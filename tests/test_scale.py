@@ -55,6 +55,7 @@ def cluster():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on 127.0.0.1
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray saves one in the home folder
+        patch.setenv("RAY_worker_niceness", "0")  # or other tests would starve them
         import ray
         from ray.cluster_utils import Cluster as Nodes
 

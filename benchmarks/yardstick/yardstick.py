@@ -98,14 +98,13 @@ def record(case_path, folder):
     return np.array(grids, np.complex64), channel
 
 
-def run_peer(case_path, folder):
+def peer_payloads(case_path, folder):
     """Decode with Sionna, which is told the timing, the carrier offset and the noise power."""
     import torch
     from uplink import Uplink
 
     case = load_case(case_path)
     link, (grids, channels) = Uplink(case), record(case_path, folder)
-    truth = json.loads((folder / "truth.json").read_text())
     covariances, decoded = link.covariances(), {}
     for number in range(link.slots_per_frame):
         receive = link.receive(link.transmitter(number), covariances)
@@ -113,6 +112,12 @@ def run_peer(case_path, folder):
             results = receive(torch.from_numpy(grids[i]), torch.from_numpy(channels[i]))
             for name, bits in results.items():
                 decoded.setdefault(name, set()).update(to_hex(bits[0]))
+    return decoded
+
+
+def run_peer(case_path, folder):
+    decoded = peer_payloads(case_path, folder)
+    truth = json.loads((folder / "truth.json").read_text())
     result = {name: summarise(truth, found) for name, found in decoded.items()}
     stored = {"first_bytes": first_bytes(truth), "receivers": result}
     case_path.with_suffix(".peer.json").write_text(json.dumps(stored, indent=1) + "\n")
