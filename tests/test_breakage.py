@@ -120,6 +120,14 @@ def test_one_socket_per_antenna_is_aligned_by_offset():
         read([*urls, "ipc://nobody"])
 
 
+def test_alignment_recovers_when_one_socket_misses_the_start_of_a_restart():
+    def stream(again):
+        for offset in [*range(200), *range(again, 2000)]:
+            yield Message(offset, [], memoryview(b"x"))
+
+    assert [*aligned([stream(0), stream(300)], 1)][-1].offset == 1999
+
+
 @given(st.data())
 def test_aligned_antennas_never_mix_offsets_or_runs(data):
     def stream():

@@ -238,6 +238,8 @@ LOG = '[blocks.out]\ntype = "sigmf"\npath = "out.sigmf-meta"\n'
         ('wavefrom = "x"', "did you mean waveform?"),
         ("threads = 0\n" + START + LOG, "threads must be"),
         ("", "no blocks"),
+        (START.replace('"burst-2x2"', "false") + LOG, "waveform: Expected `str`"),
+        (START + LOG.replace('"out', '"~out/x'), "~out does not exist"),
         (START, "at least one more"),
         (START + "antenas = 2\n" + LOG, "block air: unknown key 'antenas'; did you mean antennas?"),
         (START + 'antennas = "2"\n' + LOG, "antennas: Expected `int"),

@@ -63,8 +63,13 @@ def test_each_fault_gets_its_own_diagnosis(waveform, cause):
     assert diagnose(waveform, Samples(FAULTS[cause](sent(waveform)))).startswith(cause)
 
 
-def test_an_offset_is_measured():
+def test_a_short_oversampled_excerpt_is_too_little_data():
+    assert diagnose(BURST, Samples(noise(np.zeros((7000, 2))), 0, 4e8)).startswith("no data")
+
+
+def test_a_wrong_rate_is_named_and_an_offset_is_measured():
     x = sent(BURST)
+    assert diagnose(BURST, Samples(x, 0, 2e7)).startswith("wrong sample rate")
     assert "+1700 kHz" in diagnose(BURST, Samples(x * tone(x, 0.17)))
 
 
@@ -128,6 +133,8 @@ def test_probe_shows_a_recording_and_finds_a_sockets_antennas(tmp_path):
     rows = [line.split(None, 5) for line in text.splitlines()[-3:]]
     assert [row[5] for row in rows] == ["strong DC", "dead?", "lower the gain"]
     assert [float(rows[0][1]), float(rows[0][4])] == pytest.approx([-20, -20], abs=0.15)
+    with sending("replay", path, ANY_PORT) as url:
+        assert "60,000, 0.006 s" in argand("probe", url, "--samples", 60_000).stdout
     with sending("simulate", *W, "-o", ANY_PORT, "--antennas", 3) as url:
         text = argand("probe", url, "--seconds", 0.5).stdout
     assert "antennas    3" in text and "measured" in text and "with a tag header" in text

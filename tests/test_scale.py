@@ -125,8 +125,9 @@ def test_an_interrupted_data_set_resumes_from_its_finished_shards(tmp_path, monk
     (other := tmp_path / "other").mkdir()
     with pytest.raises(ArgandError, match="other settings"):
         dataset(write_recipe(other), tmp_path / "pieces")
-    dataset(recipe, tmp_path / "pieces")
-    assert calls == [0, 1, 2, 2, 3]
+    (tmp_path / "pieces" / "shard-00000-h.sigmf-data").unlink()
+    dataset(recipe, tmp_path / "pieces", force=True)
+    assert calls == [0, 1, 2, 0, 2, 3]
     assert contents(tmp_path / "pieces") == contents(tmp_path / "whole")
 
 

@@ -21,6 +21,8 @@ class Cluster:
 
     def __init__(self, address: str | None = None, gpus: int = 0) -> None:
         self._gpus, self._ray = gpus, None if address is None else _connect(address)
+        if self._ray and gpus > self._ray.cluster_resources().get("GPU", 0):
+            raise ArgandError(f"the cluster at {address} has no GPU")
 
     def run(
         self, prepare: Callable[[], Callable[[int], _Result]], numbers: Iterable[int]
@@ -42,7 +44,9 @@ class Cluster:
                 yield ray.get(done)
             except ray.exceptions.RayError as error:
                 cause = getattr(error, "cause", None) or error
-                raise ArgandError(f"on the cluster: {str(cause).splitlines()[-1]}") from None
+                raise ArgandError(
+                    f"on the cluster: {(str(cause) or repr(cause)).splitlines()[-1]}"
+                ) from None
 
 
 class _Preparation:

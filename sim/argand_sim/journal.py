@@ -22,17 +22,16 @@ class Journal:
         stamps = [own.stat().st_mtime_ns for own in inputs if own.is_file()]
         self._head = json.dumps({"argand_progress": 1, **run, "inputs": stamps}).encode()
         self.path, self.done = path, dict[int, Any]()
-        if path.exists() and not force:
-            head, *lines = path.read_bytes().split(b"\n")
-            if head != self._head:
-                raise ArgandError(
-                    f"{path} is from an unfinished run with other settings or inputs; "
-                    "start again with --force"
-                )
-            for line in lines:
-                with suppress(ValueError):  # a kill cut it short
-                    number, result = json.loads(line)
-                    self.done[number] = result
+        head, *lines = path.read_bytes().split(b"\n") if path.exists() else [self._head]
+        if head != self._head and not force:
+            raise ArgandError(
+                f"{path} is from an unfinished run with other settings or inputs; "
+                "start again with --force"
+            )
+        for line in lines if head == self._head else ():
+            with suppress(ValueError):  # a kill cut it short
+                number, result = json.loads(line)
+                self.done[number] = result
 
     def begin(self) -> None:
         if not self.done:

@@ -27,18 +27,17 @@ def probe(
     from argand.graphs import Graph, block_type
     from argand.inspection.probing import Probe
     from argand.io.sockets import is_url
-    from argand.io.zmq_sources import count_antennas
+    from argand.io.zmq_sources import UnknownSource
 
-    notes = []
-    if antennas is None and len(sources) == 1 and is_url(sources[0]):
-        antennas = count_antennas(sources[0], datatype or "cf32_le", socket, key, timeout)
-        if antennas is None:
-            notes.append("A stream without tags does not tell its antennas; give --antennas.")
-        antennas = antennas or 1
     graph = Graph()
-    add_source(
-        graph, sources, socket, antennas, datatype, key, tags, samples, timeout, sample_rate_hz
-    )
+    if antennas is None and len(sources) == 1 and is_url(sources[0]):
+        listening = {"socket": socket, "key": key, "tags": tags, "timeout_s": timeout}
+        air = UnknownSource(sources[0], datatype=datatype or "cf32_le", **listening)
+        graph.add(block_type(gives="samples")(lambda: air.limit(samples).at_rate(sample_rate_hz)))
+    else:
+        add_source(
+            graph, sources, socket, antennas, datatype, key, tags, samples, timeout, sample_rate_hz
+        )
     graph.add(block_type(takes="samples")(Probe), "probe")
     graph.build()
     seen: Probe = graph["probe"]
@@ -49,4 +48,6 @@ def probe(
             began = began or time.monotonic()
         if graph.source.live and began and time.monotonic() - began > seconds:
             break
-    print(*seen.describe(graph.source), *notes, sep="\n")
+    print(*seen.describe(graph.source), sep="\n")
+    if antennas is None and (graph.source.format.startswith("raw") or not graph.source.shows_loss):
+        print("\nThis source does not tell how many antennas it interleaves; give --antennas.")

@@ -11,6 +11,8 @@ from argand.field.fitting import fit_power, fit_ridge
 from argand.field.kernels import Kernel
 from argand.field.particles import Field
 
+_AT_ONCE = 256  # new points, as merging takes the square of their number
+
 
 class Memory:
     """Each experience becomes a particle. Past `capacity`, those that are most alike are merged.
@@ -59,30 +61,38 @@ class Memory:
     ) -> Field:
         """Take in points [*batch, point, axis], and refit. A count of zero leaves a point out."""
         shape, axes = (*self._counts.shape[:-1], points.shape[-2]), self.field.positions.shape[-1]
-        values, phases, counts = (
-            torch.as_tensor(own, dtype=torch.double, device=self._counts.device).expand(shape)
-            for own in (values, phases, counts)
-        )
+        if points.shape[-1] != axes:
+            raise ArgandError(f"this memory's points have {axes} axes, got {points.shape[-1]}")
         points = points.to(self._counts).expand(*shape, axes)
-        if not (points.sum(-1) + values + phases + counts).isfinite().all():
-            raise ArgandError("an experience holds NaN or infinite values")
+        rest = [
+            torch.as_tensor(own, dtype=torch.double, device=points.device).expand(shape)
+            for own in (values, phases, counts)
+        ]
+        if not (points.sum(-1) + sum(rest)).isfinite().all() or (rest[2] < 0).any():
+            raise ArgandError("an experience holds NaN or infinite values, or a negative count")
+        self._counts = self._keep * self._counts
+        for first in range(0, shape[-1], _AT_ONCE):
+            some = slice(first, first + _AT_ONCE)
+            self._add(points[..., some, :], *(own[..., some] for own in rest))
+        self.field = self._refitted()
+        return self.field
+
+    def _add(self, points: Tensor, values: Tensor, phases: Tensor, counts: Tensor) -> None:
         # A new particle starts with what the field lacks there, a little off any saddle.
         lack = (values - self.field.value(points)).clamp(
             min=0
         ).sqrt() / 2 + 1e-3 * values.abs().sqrt()
         nudge = 0.3 * torch.sin(
-            math.e * torch.arange(1, shape[-1] + 1).to(points) + self._counts.sum(-1, True)
+            math.e * torch.arange(1, values.shape[-1] + 1).to(points) + self._counts.sum(-1, True)
         )
         self.field += Field(
             self.field.kernel, points, torch.polar(lack * (counts > 0), phases + nudge)
         )
-        self._counts = torch.cat([self._keep * self._counts, counts], -1)
+        self._counts = torch.cat([self._counts, counts], -1)
         self._values = torch.cat([self._values, values], -1)
         self._targets = torch.cat([self._targets, values * torch.exp(1j * phases)], -1)
         if self._counts.shape[-1] > self.capacity:
             self._merge()
-        self.field = self._refitted()
-        return self.field
 
     def _refitted(self) -> Field:
         field, counts = self.field, self._counts

@@ -23,8 +23,8 @@ def load_graph(path: Path | str) -> Graph:
         if not isinstance(blocks, dict):
             raise ArgandError("there are no blocks; each is a table such as [blocks.air]")
         with about("waveform"):
-            if waveform and convert(waveform, str) not in preset_names():
-                waveform = folder / Path(waveform).expanduser()
+            if waveform is not None and convert(waveform, str) not in preset_names():
+                waveform = folder / waveform
         parameters = inspect.signature(Graph).parameters
         settings = convert_settings(table, {key: parameters[key] for key in _SETTINGS})
         graph = Graph(waveform, **settings, path=Path(path))

@@ -1,5 +1,6 @@
 """What makes something a block type, and what it is told of its place in a graph."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -80,7 +81,7 @@ class Setup:
 
     def path(self, name: str) -> Path:
         """A file's paths start from its own folder."""
-        return self.graph.folder / Path(name).expanduser()
+        return self.graph.folder / os.path.expanduser(name)  # noqa: PTH111 (Path raises for ~typo)
 
     def input(self, name: str) -> Path:
         """A file that is read, and that no output may replace."""

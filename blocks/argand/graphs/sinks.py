@@ -130,6 +130,8 @@ def report(setup: Setup, path: str) -> Block:
 @block_type(takes="packets")
 def annotated(setup: Setup, path: str) -> Block:
     _needs_samples(setup)
+    if setup.graph.source.live:
+        raise ArgandError("annotating needs a recording; make one with argand record")
     setup.taps["samples"] = sink = file_sinks.AnnotatedSink(setup.path(path), setup.waveform)
     setup.graph.after_end.append(sink.write_marks)
     return Tap(sink.mark)

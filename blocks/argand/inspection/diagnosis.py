@@ -16,12 +16,12 @@ from argand.nn import power
 from argand.phy.ofdm import Demodulator
 from argand.receivers import load_receiver
 from argand.stream import Frames, Samples
+from argand.stream.cleaning import LARGEST_SAMPLE
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.resampling import Resampler
 from argand.waveform import Waveform, load_waveform, preset_names
 
 _MOST_FRAMES, _MOST_SHIFTS = 6, 16
-_DEAD_DB = 25  # below the strongest antenna
 _CLIPPED = 0.02
 
 
@@ -61,9 +61,10 @@ def diagnose(waveform: Waveform, excerpt: Samples, offset_hz: float | None = Non
     samples = excerpt.values
     levels = Levels(samples.shape[1])
     levels.add(samples)
-    if len(samples) < max(waveform.layout.frame_samples, 2048):
+    ratio = (excerpt.sample_rate_hz or waveform.sample_rate_hz) / waveform.sample_rate_hz
+    if len(samples) < ratio * max(waveform.layout.frame_samples, 2048):
         return f"no data: only {len(samples)} samples came, too few to look at"
-    if levels.broken.sum() > 1e-3 * samples.size or levels.peak.max() > 1e12:
+    if levels.broken.sum() > 1e-3 * samples.size or levels.peak.max() > LARGEST_SAMPLE:
         return "bad samples: many are NaN, infinite or huge; check the datatype"
     if not levels.power.any():
         return "no signal: every sample is the same; check that the radio is streaming"
@@ -107,15 +108,19 @@ def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
                     f"retune, or give --offset-hz {offset_hz:.0f}"
                 )
 
+    if rate_hz != waveform.sample_rate_hz and trier(raw.values).decodes:
+        yield (
+            f"wrong sample rate: it decodes at the waveform's {waveform.sample_rate_hz:.10g} Hz, "
+            f"not at the stated {rate_hz:.10g}; check --sample-rate-hz, and both ends' rates"
+        )
     for name in preset_names():
         other = load_waveform(name)
         if other.layout.streams <= samples.shape[1] and _Trier(other)(raw.values).decodes:
-            yield f"wrong waveform: the signal decodes as {name}, taken at the source's rate"
+            yield f"wrong waveform: the signal decodes as {name}"
 
 
 def _front_end(trier: _Trier, plain: _Outcome, levels: Levels) -> Iterator[str]:
-    level_db = decibels(levels.power)
-    dead = level_db < level_db.max() - _DEAD_DB
+    dead = levels.dead
     if plain.frames and trier.equaliser:  # one that has lost its cable still has its noise
         fit = trier.equaliser.receiver.fitter(plain.frames.grid).estimate
         snr = power(fit.h).mean((2, 3, 4)) / fit.noise_cov.diagonal(dim1=1, dim2=2).real
@@ -158,7 +163,7 @@ def _rest(plain: _Outcome, trier: _Trier, samples: np.ndarray) -> Iterator[str]:
     if size:
         yield (
             f"wrong waveform: there is OFDM with an FFT of {size} samples, not {layout.fft_size}; "
-            "check the waveform, the sample rate and the number of antennas"
+            "check the waveform, the sample rate, the datatype and the number of antennas"
         )
     if spectra.is_noise(clean):
         yield "no signal: there is only noise or a tone; check the frequency, gains and cables"

@@ -45,6 +45,11 @@ class Levels:
         return np.where((rest := total - abs(self.dc) ** 2) > 1e-12 * total, rest, 0)
 
     @property
+    def dead(self) -> np.ndarray:
+        """25 dB or more below the strongest antenna."""
+        return self.power <= self.power.max() * 10**-2.5
+
+    @property
     def peak(self) -> np.ndarray:
         return self._rails[:4].max(0)
 

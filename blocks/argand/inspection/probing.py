@@ -30,8 +30,12 @@ class Probe(Block):
             raise ArgandError(source.silence)
         meter, (last, levels) = self._meter, self._seen
         rates = [f"{last.sample_rate_hz / 1e6:.6g} MS/s stated"] if last.sample_rate_hz else []
-        if source.live and meter.rate_hz:
-            rates.append(f"{meter.rate_hz / 1e6:.3g} MS/s measured")
+        if source.live:
+            rates.append(
+                f"{meter.rate_hz / 1e6:.3g} MS/s measured"
+                if meter.rate_hz
+                else "too short to measure"
+            )
         length = f", {meter.samples / last.sample_rate_hz:.3g} s" if last.sample_rate_hz else ""
         share = meter.lost_samples / (meter.samples + meter.lost_samples)
         loss = f"{meter.lost_samples:,} samples ({share:.2%}) in {self._gaps:,} gaps"
@@ -55,7 +59,7 @@ class Probe(Block):
         level_db, dc_db = decibels(levels.power), decibels(abs(levels.dc) ** 2)
         for n, clipped in enumerate(levels.clipped):
             notes = {
-                "dead?": not level_db[n] > level_db.max() - 25,
+                "dead?": levels.dead[n],
                 "lower the gain": clipped > 1e-3,
                 "strong DC": dc_db[n] > level_db[n] - 10,
             }

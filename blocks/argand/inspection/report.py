@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from argand.inspection.levels import decibels
@@ -78,7 +79,13 @@ class Report(Block):
             if self._symbols and stream < streams:
                 own = np.concatenate(self._symbols)[:, stream]
                 axes.hist2d(
-                    own.real, own.imag, 150, [(-1.5, 1.5)] * 2, cmap="magma", rasterized=True
+                    own.real,
+                    own.imag,
+                    150,
+                    [(-1.5, 1.5)] * 2,
+                    cmap="magma",
+                    norm=PowerNorm(0.5),
+                    rasterized=True,
                 )
         self._draw_channel(*bottom.subplots(1, 2))
         for axes in figure.get_axes():

@@ -7,6 +7,8 @@ import numpy as np
 
 from argand.io.wire import Message
 
+_MOST_STALE = 512  # messages; more than that cannot have been waiting
+
 
 class _Piece(NamedTuple):
     offset: int
@@ -26,7 +28,7 @@ def aligned(
     Only a socket that is behind is read, so the others wait in their own bounded queues.
     """
     pieces: list[_Piece | None] = [None] * len(streams)
-    ends = [0] * len(streams)
+    ends, discarded = [0] * len(streams), 0
     stale: list[float] = [np.inf] * len(streams)  # offsets from here on are of an earlier run
     while True:
         if whole := [own for own in pieces if own]:
@@ -50,8 +52,10 @@ def aligned(
         if message.offset < ends[n] and stale[n] == np.inf:  # the first to show a restart
             pieces, stale = [None] * len(streams), [min(ends)] * len(streams)
             stale[n] = np.inf
-        elif message.offset < max(ends[n], stale[n]):
+            discarded = 0
+        elif message.offset < max(ends[n], stale[n]) or discarded > _MOST_STALE:
             stale[n] = np.inf
+        discarded += message.offset >= stale[n]
         ends[n] = message.offset + len(items)
         if len(items) and message.offset < stale[n]:
             pieces[n] = _Piece(message.offset, message.tags, items)

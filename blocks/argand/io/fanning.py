@@ -12,6 +12,7 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -54,8 +55,9 @@ class FanOut(Block):
         self._heard_s: dict[bytes, float] = {}
 
     def process(self, item: Frames) -> Iterator[list[Packet]]:
-        arrived_s = dict(zip(item.sample, item.arrived_s or [], strict=False))
+        times = zip(item.sample, item.arrived_s or [], strict=False)
         for parts in pack_frames(replace(item, arrived_s=None)):  # lateness is judged here alone
+            arrived_s = dict(islice(times, len(parts[1])))
             self._jobs[key := uuid.uuid4().bytes] = _Job(parts, len(parts[1]), arrived_s)
             self._unsent.append(key)
         yield from self.flush()
@@ -74,6 +76,7 @@ class FanOut(Block):
     def finish(self) -> Iterator[list[Packet]]:
         while self._jobs and self._wait():
             yield from self.flush()
+        self._listen()
         for worker in () if self._interrupted.is_set() else self._held:
             self._socket.send_multipart([worker, b""])
 
@@ -123,7 +126,7 @@ class FanOut(Block):
         while self._unsent:
             job = self._jobs[self._unsent[0]]
             worker = min(self._held, key=lambda own: len(self._held[own]), default=None)
-            if not self._load.allows_frames(max(job.arrived_s.values(), default=None), job.frames):
+            if not self._load.allows_frames(job.arrived_s.values()):
                 job.packets, job.parts = [], []
             elif worker is None or len(self._held[worker]) >= _HELD_JOBS:
                 return

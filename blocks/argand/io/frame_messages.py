@@ -153,7 +153,9 @@ def _frames(
     if len(arrays) > 1 and "channel" not in arrays:
         raise ArgandError("a frame message has arrays that only go with a channel")
     if not layout.streams <= (rx := arrays["grid"].shape[1]) <= MAX_ANTENNAS:
-        raise ArgandError(f"a frame message has {rx} antennas, not {layout.streams} to 16")
+        raise ArgandError(
+            f"a frame message has {rx} antennas, not {layout.streams} to {MAX_ANTENNAS}"
+        )
     for name in arrays.keys() - {"noise_cov"}:
         if arrays[name].shape[-1] == layout.fft_size:
             arrays[name] = arrays[name][..., layout.band]

@@ -168,6 +168,7 @@ class Sender(Block):
 
     def finish(self) -> Iterable[Any]:
         if self._ends and not self._interrupted.is_set():
+            self._socket.sndtimeo = _POLL_MS if self._lossless else 2000  # it must not be dropped
             self.send(b"")
         return ()
 

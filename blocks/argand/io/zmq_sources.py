@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,13 @@ class _SocketSource(Source):
 
     def __init__(self, listener: Listener) -> None:
         self.listener, self.url, self.silence = listener, listener.url, listener.silence()
+        self._messages: Iterable[list[memoryview] | None] = listener
 
     def __iter__(self) -> Iterator[Any]:
         return self.runs()
 
     def runs(self) -> Iterator[Any]:
-        return self._guarded(self.listener, self._read)
+        return self._guarded(self._messages, self._read)
 
     def _read(self, parts: list[memoryview]) -> Iterable[Any]:
         raise NotImplementedError
@@ -91,7 +93,7 @@ class ZmqSource(_SocketSource, SampleSource):
     def runs(self) -> Iterator[Samples | None]:
         decoder, ending = self._decoder, None
         if len(self._listeners) == 1:
-            runs = self._guarded(self.listener, self._read)
+            runs = self._guarded(self._messages, self._read)
         else:
             each = [self._guarded(own, partial(self._read_one, own)) for own in self._listeners]
             runs = self._guarded(aligned(each, decoder.datatype.sample_bytes), decoder.take)
@@ -129,24 +131,30 @@ class ZmqSource(_SocketSource, SampleSource):
         return body
 
 
-def count_antennas(
-    url: str, datatype: str, socket: str, key: str | None, timeout_s: float | None
-) -> int | None:
-    """From how far the offsets of a tagged stream advance, or None if it has no tags."""
-    step_bytes, last, counts = Datatype(datatype).sample_bytes, None, list[float]()
-    for parts in filter(None, Listener(url, socket, key=key, timeout_s=timeout_s)):
-        if not has_header(parts[-1]):
-            return None
-        offset, tags, payload = split_header(parts[-1])
-        for tag in tags:
-            if str(tag.key) == "antennas" and isinstance(tag.value, int):
-                return tag.value
-        if last and offset > last[0]:
-            counts.append(last[1] / step_bytes / (offset - last[0]))
-        if len(counts) == 4:
-            break
-        last = offset, len(payload)
-    return round(max(counts, default=0)) or None  # a loss only lowers a count
+class UnknownSource(ZmqSource):
+    """It works its antennas out from its first messages, or takes one if they have no tags."""
+
+    def __init__(self, url: str, **settings: Any) -> None:
+        super().__init__(url, 1, **settings)
+        messages, first = iter(self.listener), list[list[memoryview]]()
+        counts, step_bytes = list[float](), self._decoder.datatype.sample_bytes
+        for parts in filter(None, messages):
+            first.append(parts)
+            if not has_header(parts[-1]) or len(first) > 4:
+                break
+        read = [split_header(parts[-1]) for parts in first if has_header(parts[-1])]
+        for one, two in pairwise(read):  # a loss only lowers a count
+            if two.offset > one.offset:
+                counts.append(len(one.payload) / step_bytes / (two.offset - one.offset))
+        stated = [tag.value for own in read for tag in own.tags if str(tag.key) == "antennas"]
+        self.antennas = (
+            stated[0] if stated and isinstance(stated[0], int) else round(max(counts, default=1))
+        )
+        check_range("the number of antennas", self.antennas, 1, MAX_ANTENNAS)
+        self._decoder = StreamDecoder(
+            self.antennas, self._decoder.datatype, self._decoder.has_header
+        )
+        self._messages = chain(first, messages)
 
 
 class ZmqPduSource(_SocketSource):

@@ -12,7 +12,7 @@ from argand.stream.items import Samples
 from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
-_LARGEST = 1e12  # of a sample, so that sums of squares fit single precision
+LARGEST_SAMPLE = 1e12  # so that sums of squares fit single precision
 _LOOK_FRAMES, _LOOK_SAMPLES = 64, 2**19  # the least between two looks
 _MOST_LINES = 6
 _STRETCH_FFTS, _MEMORY_STRETCHES = 4, 256  # so a canceller disturbs one bin by about -27 dB
@@ -85,8 +85,8 @@ class Cleaner(Block):
     def _sound_runs(self, item: Samples) -> Iterator[Samples]:
         values = np.require(item.values, np.complex64, ["C", "W", "A"])
         bad = np.empty(0, int)
-        if not total_energy(values) < _LARGEST**2:
-            bad = np.flatnonzero(~(abs(values.view(np.float32)) < _LARGEST).all(1))
+        if not total_energy(values) < LARGEST_SAMPLE**2:
+            bad = np.flatnonzero(~(abs(values.view(np.float32)) < LARGEST_SAMPLE).all(1))
         begins, ends = np.r_[0, bad + 1], np.r_[bad, len(values)]
         kept = (ends - begins > self._shortest) | (begins == 0) | (ends == len(values))
         self._load.broken_samples += len(values) - int((ends - begins)[kept].sum())

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Collection
 
 MAX_DELAY_S = 0.25
 
@@ -30,8 +31,11 @@ class LoadShedder:
             self.hurried_frames += late * frames
         return not late
 
-    def allows_frames(self, arrived_s: float | None, frames: int) -> bool:
-        late = self._is_late(arrived_s, 1)
+    def allows_frames(self, arrived_s: Collection[float] | None) -> bool:
+        """Of a batch, by when each of its frames arrived."""
+        if not arrived_s:
+            return True
+        late, frames = self._is_late(max(arrived_s), 1), len(arrived_s)
         with self._lock:
             self.dropped_frames += late * frames
         return not late

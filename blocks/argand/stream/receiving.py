@@ -86,7 +86,7 @@ class Equaliser(Block):
 
     def process(self, item: Frames) -> Iterator[Symbols]:
         arrived_s = item.arrived_s[-1] if item.arrived_s else None
-        if self.load.allows_frames(arrived_s, len(item.sample)):
+        if self.load.allows_frames(item.arrived_s):
             grid, known = placed_frames(item, self.receiver.fitter.known.device)
             with torch.inference_mode():
                 result = self.receiver(grid, partial(self.load.allows_round, arrived_s), known)

@@ -56,6 +56,8 @@ class Interpolator:
         first, begin = self._next, end - rows.shape[1]
         self._next = max(first, math.ceil((end - self._half - 1) / self._ratio))
         out = np.empty((self._next - first, len(rows)), np.complex64)
+        if end > 2**48:  # where a double no longer places a sample, and the kernel would overrun
+            raise ArgandError(f"sample number {end} is too large to resample")
         interpolate(
             rows, first * self._ratio - begin + 1 - self._half, self._ratio, self._taps, out
         )
@@ -76,6 +78,7 @@ class Resampler(Block):
         self._tuning = 1.0, 0.0
         self._interpolator: Interpolator | None = None
         self._origins = 0, 0  # a sample of the source, and ours at the same time
+        self._earlier = 0, 0, 1.0  # the same and the ratio, for frames from before a change
 
     def process(self, item: Samples) -> Iterator[Samples]:
         if (tuning := self._tuning_for(item)) != self._tuning:
@@ -83,6 +86,7 @@ class Resampler(Block):
             ours = self._origins[1] + math.ceil(
                 (item.first_sample - self._origins[0]) / self._tuning[0]
             )
+            self._earlier = *self._origins, self._tuning[0]
             self._tuning, self._origins = tuning, (item.first_sample, ours)
             self._interpolator, item = self._design(*tuning), replace(item, restarted=True)
         if self._interpolator is None and self._origins[0] == self._origins[1]:
@@ -95,7 +99,9 @@ class Resampler(Block):
         return self._placed(self._interpolator.finish() if self._interpolator else [])
 
     def source_sample(self, sample: int) -> int:
-        return self._origins[0] + round((sample - self._origins[1]) * self._tuning[0])
+        before = sample < self._origins[1] - self._waveform.layout.fft_size
+        theirs, ours, ratio = self._earlier if before else (*self._origins, self._tuning[0])
+        return theirs + round((sample - ours) * ratio)
 
     def _placed(self, runs: Iterable[Samples]) -> Iterator[Samples]:
         return (replace(run, first_sample=run.first_sample + self._origins[1]) for run in runs)

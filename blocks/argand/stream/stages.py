@@ -27,16 +27,12 @@ class _Stage(Block):
         self.receiver, self.load, self.max_delay_s = receiver, load, load.max_delay_s
         self.device = receiver.fitter.known.device
 
-    def _is_late(self, item: Frames) -> bool:
-        arrived_s = item.arrived_s[-1] if item.arrived_s else None
-        return not self.load.allows_frames(arrived_s, len(item.sample))
-
 
 class Estimator(_Stage):
     """`Frames` -> the same, with the channel that the receiver's estimator finds."""
 
     def process(self, item: Frames) -> Iterator[Frames]:
-        if not self._is_late(item):
+        if self.load.allows_frames(item.arrived_s):
             with torch.inference_mode():
                 h, var, noise = self.receiver.fitter.export(placed_frames(item, self.device)[0])
             yield replace(item, channel=h, channel_var=var, noise_cov=noise)
@@ -46,7 +42,7 @@ class Detector(_Stage):
     """`Frames` with a channel -> `Symbols` that are not yet decoded."""
 
     def process(self, item: Frames) -> Iterator[Symbols]:
-        if not self._is_late(item):
+        if self.load.allows_frames(item.arrived_s):
             fitter, (grid, known) = self.receiver.fitter, placed_frames(item, self.device)
             assert known, "only estimates are wired to a detector"
             with torch.inference_mode():

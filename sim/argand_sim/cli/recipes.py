@@ -54,7 +54,12 @@ def dataset(
         journal.begin()
         shards.write_waveform(source.waveform, folder)
     count = -(-source.settings.frames // source.settings.frames_per_shard)
-    missing = [number for number in range(count) if number not in journal.done]
+    missing = [
+        number
+        for number in range(count)
+        if number not in journal.done
+        or not all((folder / name).exists() for name in shards.file_names(number))
+    ]
     here = partial(shards.write_shard, source, folder)
     made = workers.run(partial(shards.shard_maker, source) if cluster else lambda: here, missing)
     with progress_bar(len(missing)) as advance:

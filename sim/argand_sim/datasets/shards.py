@@ -34,6 +34,11 @@ def own_files(folder: Path) -> list[Path]:
     return [path for name in (*patterns, WAVEFORM_FILE, _LAYOUT_FILE) for path in folder.glob(name)]
 
 
+def file_names(number: int) -> list[str]:
+    """Of one shard, in the order in which to write them."""
+    return [f"shard-{number:05}{part}{end}" for part in _PARTS for end in (DATA, META)]
+
+
 def write_waveform(waveform: Waveform, folder: Path) -> None:
     settings, *layouts = waveform.files
     if not layouts:
@@ -123,13 +128,12 @@ def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
 
 
 def shard_maker(recipe: Recipe) -> Callable[[int], dict[str, bytes]]:
-    """For a worker, whose disk may not be ours: each file's name and content, in writing order."""
+    """For a worker, whose disk may not be ours: each file's name and content."""
 
     def make(number: int) -> dict[str, bytes]:
         with TemporaryDirectory() as folder:
             write_shard(recipe, Path(folder), number)
-            names = (f"shard-{number:05}{part}{end}" for part in _PARTS for end in (DATA, META))
-            return {name: Path(folder, name).read_bytes() for name in names}
+            return {name: Path(folder, name).read_bytes() for name in file_names(number)}
 
     return make
 
