@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 
@@ -18,9 +19,10 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-def test_python_examples_run_and_check_their_results(code):
+def test_python_examples_run_and_check_their_results(code, tmp_path):
     assert "assert" in code
-    exec(code, {})
+    (path := tmp_path / "example.py").write_text(code)
+    runpy.run_path(str(path))
 
 
 @pytest.mark.parametrize("text", [b for b in blocks("toml") if ".npz" not in b.values[0]])

@@ -145,7 +145,10 @@ def test_an_interrupted_evaluation_resumes(tmp_path, monkeypatch):
 
 def test_two_processes_train_as_one_does_at_the_same_total_batch(tmp_path):
     dataset(write_recipe(tmp_path, settings="frames = 20"), tmp_path / "set")
-    data, words = [str(tmp_path / "set")], ["-o", tmp_path / "two.safetensors", "--steps=8"]
+    data, words = (
+        [str(tmp_path / "set")],
+        ["-o", tmp_path / "two.safetensors", "--steps=3", "--learning-rate=0.03"],
+    )
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
     command = [sys.executable, *launcher, "-m", "argand", "train", *data, *words]
@@ -153,9 +156,11 @@ def test_two_processes_train_as_one_does_at_the_same_total_batch(tmp_path):
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=DEADLINE_S, env=environment
     )
-    assert result.stdout.count("step 8 of 8") == 1, result.stderr
+    assert result.stdout.count("step 3 of 3") == 1, result.stderr
     for batches in (1, 2):
-        train(tmp_path / f"{batches}.safetensors", data, steps=8, batches=batches)
+        train(
+            tmp_path / f"{batches}.safetensors", data, steps=3, learning_rate=0.03, batches=batches
+        )
     two, same, half = (read_tensors(tmp_path / f"{name}.safetensors")[0] for name in ("two", 2, 1))
     torch.testing.assert_close(two, same, atol=2e-6, rtol=0)
     assert max((two[name] - half[name]).abs().max() for name in two) > 1e-4

@@ -132,7 +132,8 @@ class FanOut(Block):
                 return
             else:
                 job.worker, job.tries = worker, job.tries + 1
-                self._held[worker].append(self._unsent[0])
+                # It goes to the back, so that idle workers take turns.
+                self._held[worker] = [*self._held.pop(worker), self._unsent[0]]
                 self._socket.send_multipart([worker, self._unsent[0], *job.parts], copy=False)
             self._unsent.popleft()
 

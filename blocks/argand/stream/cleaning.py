@@ -13,7 +13,7 @@ from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
 
 LARGEST_SAMPLE = 1e12  # so that sums of squares fit single precision
-_LOOK_FRAMES, _LOOK_SAMPLES = 64, 2**19  # the least between two looks
+_LOOK_FRAMES, _LOOK_SAMPLES = 128, 2**19  # the least between two looks
 _MOST_LINES = 6
 _STRETCH_FFTS, _MEMORY_STRETCHES = 4, 256  # so a canceller disturbs one bin by about -27 dB
 _FADED_SUBCARRIERS = 0.02
@@ -84,9 +84,10 @@ class Cleaner(Block):
 
     def _sound_runs(self, item: Samples) -> Iterator[Samples]:
         values = np.require(item.values, np.complex64, ["C", "W", "A"])
-        bad = np.empty(0, int)
-        if not total_energy(values) < LARGEST_SAMPLE**2:
-            bad = np.flatnonzero(~(abs(values.view(np.float32)) < LARGEST_SAMPLE).all(1))
+        if total_energy(values) < LARGEST_SAMPLE**2:
+            yield item if values is item.values else replace(item, values=values)
+            return
+        bad = np.flatnonzero(~(abs(values.view(np.float32)) < LARGEST_SAMPLE).all(1))
         begins, ends = np.r_[0, bad + 1], np.r_[bad, len(values)]
         kept = (ends - begins > self._shortest) | (begins == 0) | (ends == len(values))
         self._load.broken_samples += len(values) - int((ends - begins)[kept].sum())
@@ -96,6 +97,9 @@ class Cleaner(Block):
 
     def _pass(self, run: Samples) -> Iterator[Samples]:
         while len(run.values):
+            if run.end_sample <= self._due:
+                yield self._cleaned(run)
+                return
             start = self._held[0].first_sample if self._held else max(self._due, run.first_sample)
             count = start + self._size - run.first_sample
             piece, run = _part(run, 0, count), _part(run, count, None)
