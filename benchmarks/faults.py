@@ -1,8 +1,9 @@
 """What each radio fault costs the default receiver, from raw samples. Prints the manual's table.
 
 Every frame has its own channel, and its SNR is one of a ramp. Each fault meets the same frames,
-channels and noise, and is scored by how far it moves the SNR at which a tenth of the frames fail.
-A frame without a CRC fails if it has over 1% of bit errors.
+channels and noise, and is scored by how far it moves the mean SNR that a frame needs.
+On an even ramp, that follows from the share of frames that fail. A frame without a CRC fails if it
+has over 1% of bit errors.
 """
 
 import argparse
@@ -13,7 +14,6 @@ from multiprocessing import get_context
 
 import numpy as np
 import torch
-from scipy import optimize, stats
 
 from argand.receivers import load_receiver
 from argand.stream import Samples
@@ -86,7 +86,7 @@ def link(kind):
 
 @cache
 def air(kind, frames):
-    """The samples, and each frame's SNR. The noise varies, as faults follow the signal."""
+    """It is the noise that varies, as the faults' levels follow the signal's."""
     waveform, transmitter = link(kind), Transmitter(link(kind))
     period, model = transmitter.period_samples, ChannelModel(name="tdl-b", doppler_hz=50)
     channel = Channel(
@@ -98,12 +98,12 @@ def air(kind, frames):
     snr_db = rng.permutation(np.linspace(*SNRS_DB[kind], frames))
     level = waveform.gain * 10 ** (-snr_db / 20) / 2**0.5
     noise = rng.standard_normal((len(x), 2 * ANTENNAS), np.float32).view(np.complex64)
-    return x + noise * np.resize(level.repeat(period), len(x))[:, None].astype(np.float32), snr_db
+    return x + noise * np.resize(level.repeat(period), len(x))[:, None].astype(np.float32)
 
 
 def threshold_db(kind, name, frames, receiver):
     torch.set_num_threads(1)
-    waveform, (x, snr_db) = link(kind), air(kind, frames)
+    waveform, x = link(kind), air(kind, frames)
     faults, period = Faults(**rows(waveform)[name]), Transmitter(waveform).period_samples
     items = (Samples(x[n : n + 2**16], n, waveform.sample_rate_hz) for n in range(0, len(x), 2**16))
     for block in (
@@ -120,24 +120,13 @@ def threshold_db(kind, name, frames, receiver):
         wrong = (int.from_bytes(packet.payload) ^ int.from_bytes(sent(n))).bit_count()
         assert not (wrong and packet.crc_ok)
         good[n] = wrong <= 0.08 * waveform.payload_bytes
-    return fit(good, snr_db)
-
-
-def fit(good, snr_db):
-    """A probit curve, under a floor of frames that fail at any SNR. Returns its point and floor."""
-
-    def cost(p):
-        chance = stats.norm.cdf((snr_db - p[0]) / np.exp(p[1])) * (1 - min(abs(p[2]), 1))
-        return -np.log(np.where(good, chance, 1 - chance) + 1e-12).sum()
-
-    start = [np.quantile(snr_db, 1 - good.mean()), 0, 0.01]
-    middle, log_width, floor = optimize.minimize(cost, start, method="Nelder-Mead").x
-    return middle + stats.norm.ppf(0.9 / (1 - abs(floor))) * np.exp(log_width), good.mean()
+    lowest_db, highest_db = SNRS_DB[kind]
+    return highest_db - (highest_db - lowest_db) * good.mean()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--frames", type=int, default=400)
+    parser.add_argument("--frames", type=int, default=300)
     parser.add_argument("--only", default="", help="words that a row's name may start with")
     parser.add_argument("--receiver", default="neural")
     args = parser.parse_args()
@@ -151,12 +140,11 @@ def main():
         }
     print(f"| fault | {' | '.join(f'`{kind}`' for kind in SNRS_DB)} |\n|---|---|---|---|")
     for name in names:
-        cells = []
-        for kind, (_, highest_db) in SNRS_DB.items():
-            (own, share), (clean, _) = (jobs[row, kind].result() for row in (name, "none"))
-            reached = own < highest_db + 1 and share > 0.05
-            cell = f"{own - clean:+.1f}" if reached else f"over {highest_db - clean:.0f}"
-            cells.append(f"at {own:.1f} dB" if name == "none" else cell)
+        own, clean = ([jobs[row, kind].result() for kind in SNRS_DB] for row in (name, "none"))
+        cells = [
+            f"needs {b:.1f} dB" if name == "none" else f"{a - b:+z.2f}"
+            for a, b in zip(own, clean, strict=True)
+        ]
         print(f"| {name} | {' | '.join(cells)} |")
 
 
