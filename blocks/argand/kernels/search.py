@@ -186,7 +186,7 @@ class CompiledSearch(nn.Module):
             )
         )
 
-    def forward(self, samples: Tensor) -> list[Hit]:
+    def forward(self, samples: Tensor, busy_until: int = 0) -> list[Hit]:
         if (len(samples) - self._size) // self.stride <= self._runs[-1, 1]:
             return []
         values = np.ascontiguousarray(samples.numpy(), np.complex64)
@@ -199,7 +199,8 @@ class CompiledSearch(nn.Module):
             hits = list(compress(tried, settled))
             # Their neighbours are those frames' own weaker images.
             apart = abs(starts[:, None] - starts[settled]) > self.ambiguity_samples
-            starts, fractions = starts[apart.all(1)], fractions[apart.all(1)]
+            left = apart.all(1) & (starts >= busy_until)
+            starts, fractions = starts[left], fractions[left]
         hits += (
             hit for hit in self._verify(values, starts, fractions, self._shifts) if hit.score > 1
         )

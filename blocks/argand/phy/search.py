@@ -138,8 +138,11 @@ class FrameSearch(Tables):
             max(runs[-1, 1] + size // 2, last) + size + reach + 2 * self.stride
         )
 
-    def forward(self, samples: Tensor) -> list[Hit]:
-        """samples: [time, rx]. Returns hits in order, among starts that have history and reach."""
+    def forward(self, samples: Tensor, busy_until: int = 0) -> list[Hit]:
+        """samples: [time, rx]. Returns hits in order, among starts that have history and reach.
+
+        Before `busy_until`, an earlier frame is on the air, so a twin need try only its offset.
+        """
         samples = samples.T.contiguous()
         starts, fractions = self._propose(samples)
         cost = len(samples) * len(self.templates) * self.shifted_bins.numel()

@@ -49,7 +49,8 @@ class BurstSynchroniser(Synchroniser):
             return
         origin = (self._earliest - search.history_samples) // search.stride * search.stride
         samples = self.read(origin, last_start + max(span, lookahead))
-        hits = search(samples[: last_start + lookahead - origin])
+        busy_until = self._last.start + span - search.history_samples if self._last.score else 0
+        hits = search(samples[: last_start + lookahead - origin], busy_until - origin)
         found = self._choose([hit._replace(start=origin + hit.start) for hit in hits], last_start)
         # A start just before the limit may be timed just after it next time, so look again.
         self._earliest = max(self._earliest, last_start - search.history_samples)
