@@ -144,7 +144,7 @@ class Graph:
         """Compile kernels, so that no live source has to wait for one."""
         self.build()
         while self._shared.before_start:
-            self._shared.before_start.pop(0)()
+            self._shared.before_start.pop()()  # the stages' first, as sinks may start clocks
 
     def run(self) -> None:
         """Until the source ends. An error or Ctrl-C is raised once every output is closed."""

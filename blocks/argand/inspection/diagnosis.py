@@ -105,7 +105,7 @@ def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
                 yield (
                     f"carrier offset out of range: the signal is {offset_hz / 1e3:+.0f} kHz from "
                     f"the centre, and {waveform.max_cfo_hz / 1e3:.0f} kHz are searched; "
-                    f"retune, or give --offset-hz {offset_hz:.0f}"
+                    f"retune, or give --offset-hz {round(offset_hz, -3):.0f}"
                 )
 
     if rate_hz != waveform.sample_rate_hz and trier(raw.values).decodes:

@@ -23,4 +23,10 @@ def find_impulses(residual: Tensor, white: Tensor, fft_size: int) -> Tensor:
     )
     threshold = typical * (float(special.gammainccinv(antennas, _FALSE_ALARM)) / antennas)
     share = (1 - (threshold / energy.clamp(min=1e-30)) ** 2).relu()
-    return torch.fft.fft(torch.fft.ifft(residual, fft_size) * share)[..., : residual.shape[-1]]
+
+    def in_band(samples: Tensor) -> Tensor:
+        return torch.fft.fft(samples)[..., : residual.shape[-1]]
+
+    # The band shows only part of an impulse's height, and a second step finds most of the rest.
+    first = torch.fft.ifft(residual, fft_size) * share
+    return in_band((first + torch.fft.ifft(residual - in_band(first), fft_size)) * share)
