@@ -195,6 +195,15 @@ def test_a_gap_costs_only_the_slots_that_it_touches(lost, counted):
     assert found == [*range(25), *range((at + lost) // SLOT + 1, 80)]
 
 
+@pytest.mark.parametrize("after", [3, 30])
+def test_a_wide_bands_short_searches_lose_no_slot_after_silence_or_a_jump(after):
+    link = nr_waveform(resource_blocks=216)
+    sent, slot = simulate(link, 7 + after, "awgn", antennas=2, snr_db=20), link.period_samples
+    quiet = np.zeros((9 * slot + 5, 2), np.complex64)
+    samples = np.concatenate([quiet, sent[: 6 * slot], sent[6 * slot + 9999 :], quiet])
+    assert sum(packet.crc_ok for packet in receive(link, samples)) == 6 + after
+
+
 def test_timing_and_offset_are_tracked_as_they_drift():
     samples = air(240, snr_db=25)
     samples = np.delete(samples, np.arange(100, len(samples), 6 * SLOT), 0)  # 43 ppm

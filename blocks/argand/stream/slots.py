@@ -25,7 +25,8 @@ from argand.stream.load import LoadShedder
 from argand.stream.locks import GROUP_SLOTS, Lock
 from argand.waveform import Waveform
 
-_WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a search looks at
+_WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a window has
+_SEARCH_SLOTS, _SEARCH_PAIRS = 4, 20_000  # of a wide band's window, a search needs only so much
 _HOLD_WINDOWS = 8
 _CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
 _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
@@ -56,6 +57,8 @@ class SlotSynchroniser(Synchroniser):
         self._span = self._search.demodulator.span_samples
         self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
         self._window = self._window_slots * waveform.period_samples
+        enough = max(_SEARCH_SLOTS, _SEARCH_PAIRS // self._search.pairs)
+        self._look = min(self._window_slots, enough) * waveform.period_samples
         self._lock: Lock | None = None
         self._group: list[Measurement] = []
         self._doubtful: list[_Slot] = []
@@ -76,7 +79,7 @@ class SlotSynchroniser(Synchroniser):
             if lock and not overdue and self._follow(lock, final, hurried):
                 yield from self._deliver()
                 continue
-            end = lock.start(lock.next_slot) if overdue and lock else self._searched + self._window
+            end = lock.start(lock.next_slot) if overdue and lock else self._searched + self._look
             unsettled = self._doubtful if lock else self._searched < self.end
             if overdue or (not lock and end <= self.end):
                 self._look_again(end)
@@ -87,7 +90,8 @@ class SlotSynchroniser(Synchroniser):
         yield from self._deliver()
         # A new lock goes back three windows at most, and never over slots that are out.
         reached = min(self.end, lock.start(lock.next_slot) if lock else self._searched)
-        self.release(max(reached - 3 * self._window, self._delivered - self.layout.fft_size))
+        back = 3 * (self._window if lock else self._look)
+        self.release(max(reached - back, self._delivered - self.layout.fft_size))
 
     def _deliver(self) -> Iterator[Frames]:
         ready, self._ready = self._ready, []
@@ -165,20 +169,18 @@ class SlotSynchroniser(Synchroniser):
 
     def _look_again(self, end: int) -> None:
         """Search the window that ends here, unless it has been, and lock on to anything new."""
-        begin = max(self.begin, self._delivered, end - self._window - self.waveform.period_samples)
-        timing = (
-            self._search.acquire(self.read(begin, end))
-            if end > max(begin, self._searched)
-            else None
-        )
-        self._searched = max(self._searched, end)
-        lock = (
-            self._new_lock(Timing(begin + timing.origin, timing.cfo), begin, end)
-            if timing
-            else None
-        )
+        stops = range(end, max(self._searched, end - self._window), -self._look)
+        self._searched, lock = max(self._searched, end), None
+        for stop in stops:
+            begin = max(
+                self.begin, self._delivered, stop - self._look - self.waveform.period_samples
+            )
+            if begin < stop and (timing := self._search.acquire(self.read(begin, stop))):
+                lock = self._new_lock(Timing(begin + timing.origin, timing.cfo), begin, stop)
+                break
         if lock and not self._agrees(lock):
-            self._go_to(lock, max(self.begin, self._delivered, begin - self._window))
+            earliest = end - 2 * self._window - self.waveform.period_samples
+            self._go_to(lock, max(self.begin, self._delivered, earliest))
             self._lock, self._doubtful = lock, []
             return
         self._settle()
