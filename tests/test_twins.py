@@ -149,10 +149,11 @@ def test_the_pilots_evidence_matches_its_twin(rng):
     torch.testing.assert_close(compiled(stage)(grids), stage(grids), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5])
-def test_the_collector_equals_its_twin(rate, rng):
-    (user,) = BurstWaveform(streams=2, modulation="qam16", sample_rate_hz=1e6, code_rate=rate).coded
-    llr = 5 * torch.randn(2, 2, 4, 4000, generator=rng)
+@pytest.mark.parametrize("streams", [1, 2, 3])
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_the_collector_equals_its_twin(rate, streams, rng):
+    link = BurstWaveform(streams=streams, modulation="qam16", sample_rate_hz=1e6, code_rate=rate)
+    (user,), llr = link.coded, 5 * torch.randn(2, streams, 4, 4000, generator=rng)
     llr[0, 0, :3, 500] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     assert (compiled(Collector(user))(llr) == Collector(user)(llr)).all()
 
