@@ -12,12 +12,14 @@ from scipy import signal
 from argand.errors import ArgandError
 from argand.kernels import compiled
 from argand.phy.ofdm import Demodulator
+from argand.phy.spurs import Spectrum
 from argand.stream import Samples
 from argand.stream.cleaning import Cleaner
 from argand.stream.receiving import synchroniser_for
 from argand.stream.resampling import Resampler
 from argand.stream.transmitting import Transmitter
 from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform, preset_names
+from argand_sim.channels import ChannelModel
 from argand_sim.datasets.recipes import Recipe, generator
 from argand_sim.radio.stream import Faults, Radio
 from support import (
@@ -56,6 +58,12 @@ def delivered(kind, runs):
     return [numbers[p.payload] for p in receive(KINDS[kind], runs) if p.crc_ok is not False]
 
 
+def bit_errors(kind, runs):
+    sent = (int.from_bytes(payload_of(KINDS[kind])(n)) for n in range(FRAMES))
+    pairs = zip(receive(KINDS[kind], runs), sent, strict=True)
+    return [(int.from_bytes(p.payload) ^ own).bit_count() for p, own in pairs]
+
+
 def untouched(kind, spans):
     period, length = Transmitter(KINDS[kind]).period_samples, KINDS[kind].layout.frame_samples
     starts = 40 + period * np.arange(FRAMES)
@@ -92,12 +100,43 @@ def test_every_frame_arrives(kind, faults):
 @every_kind
 def test_a_strong_tone_is_cancelled(kind):
     """Without coding, a few bits are lost beside it while the canceller settles."""
-    packets = receive(KINDS[kind], faulty(kind, tone_db=15, tone_hz=1.2345e6))
-    sent = (int.from_bytes(payload_of(KINDS[kind])(n)) for n in range(FRAMES))
-    errors = [
-        (int.from_bytes(p.payload) ^ own).bit_count() for p, own in zip(packets, sent, strict=True)
-    ]
+    errors = bit_errors(kind, faulty(kind, tone_db=15, tone_hz=1.2345e6))
     assert errors[0] <= 20 * (kind == "grid") and not any(errors[1:])
+
+
+@every_kind
+@pytest.mark.parametrize(("level_db", "width_hz"), [(0, 3e4), (15, 500)])
+def test_a_strong_modulated_interferer_is_followed(kind, level_db, width_hz):
+    runs = faulty(kind, tone_db=level_db, tone_hz=1.2345e6, tone_width_hz=width_hz, dc_db=0)
+    errors = bit_errors(kind, runs)
+    assert sum(errors) <= 100 * (kind == "grid")  # of 1.3 million bits without coding
+
+
+def test_further_rounds_null_a_wider_one_where_no_antenna_is_spare():
+    link, faults = KINDS["nr"], Faults(tone_db=-6, tone_hz=1e6, tone_width_hz=3e5)
+    x = simulate(link, 12, snr_db=20)
+    packets = receive(link, list(Radio(link, 2, faults).run([Samples(x)])))
+    assert [p.crc_ok for p in packets] == [True] * 12
+    assert any(p.rounds for p in packets)
+
+
+@pytest.mark.parametrize("blocks", [2, 24])
+def test_a_peak_of_the_channel_is_not_taken_for_an_interferer(blocks):
+    link = nr_waveform(resource_blocks=blocks, user=[NrUser(1, [0], 4)])
+    x = simulate(link, 200, ChannelModel(name="tdl-b", delay_spread_s=6e-7), redraw=True, snr_db=40)
+    spectra = (Spectrum(own, link.layout.fft_size) for own in np.array_split(x, 200))
+    assert not any(own.wanderer(12 * blocks) for own in spectra)
+
+
+def test_a_notch_follows_an_interferer_that_turns_and_shrinks_when_it_stops():
+    x, rng = np.tile(air("burst"), (3, 1)), np.random.default_rng(0)
+    times = np.arange(len(x))[:, None]
+    phase = 0.8 * times + rng.normal(0, 0.01, times.shape).cumsum(0) + 4e-6 * times * [0, 1, -1, 2]
+    y = Samples((x + np.exp(1j * phase) * (times < 300_000)).astype(np.complex64))
+    whole, pieces = (joined(Cleaner(BURST).run(own)) for own in ([y], cut([y], 9000)))
+    np.testing.assert_allclose(pieces, whole, atol=1e-4)
+    error_db = 10 * np.log10(abs(whole - x).reshape(3, -1).var(1) / x.var())
+    assert error_db[0] < -15 and error_db[2] < -25
 
 
 @pytest.mark.parametrize("name", preset_names())

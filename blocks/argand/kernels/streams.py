@@ -90,3 +90,46 @@ def cancel_line(
             gain, turn = (4 * seen - 2) / (seen * (seen + 1) * len(tone)), cmath.rect(1.0, loop[0])
             for r in range(len(left)):
                 amplitude[r], left[r] = (amplitude[r] + gain * left[r]) * turn, 0
+
+
+@lean
+def cancel_wanderer(
+    samples: np.ndarray, vectors: np.ndarray, state: np.ndarray, pole: complex, fft_size: int
+) -> None:
+    """Subtract a Kalman filter's estimate of a `Wanderer` in place, and follow all that changes.
+
+    The filter narrows when a frame comes or the interferer goes, so it harms little of either.
+
+    Args:
+        vectors: [(direction, 1 / usual, the recent mean of samples times conj(a)), antenna].
+        state: a, its error variance, its level, the power of all else, and the samples seen.
+    """
+    direction, weight, pull = vectors[0], vectors[1].real, vectors[2]
+    a, doubt, level, rest, seen = (
+        state[0],
+        state[1].real,
+        state[2].real,
+        state[3].real,
+        state[4].real,
+    )
+    kept, quick, slow = abs(pole) ** 2, 1 / fft_size, 1 / (16 * fft_size)
+    due = int(seen) % fft_size
+    for n in range(len(samples)):
+        a, along = a * pole, 0j
+        doubt = kept * doubt + (1 - kept) * max(level, rest * quick)
+        for r in range(len(weight)):
+            along += weight[r] * direction[r].conjugate() * samples[n, r]
+            pull[r] += slow * (samples[n, r] * a.conjugate() - pull[r])
+        gain, surprise = doubt / (doubt + rest + 1e-100), along - a
+        a, doubt = a + gain * surprise, doubt * (1 - gain)
+        rest += quick * (surprise.real**2 + surprise.imag**2 - rest)
+        level += slow * (a.real**2 + a.imag**2 - level)
+        for r in range(len(weight)):
+            samples[n, r] -= direction[r] * a
+        if (due := due + 1) == fft_size:
+            due, length = 0, 1e-200
+            for r in range(len(weight)):
+                length += weight[r] * (pull[r].real ** 2 + pull[r].imag ** 2)
+            for r in range(len(weight) if level > 4 * rest * quick else 0):
+                direction[r] = pull[r] * length**-0.5
+    state[0], state[1], state[2], state[3], state[4] = a, doubt, level, rest, due

@@ -9,6 +9,7 @@ from argand.nn import power
 from argand.phy.detection import Observation
 from argand.phy.estimation import ChannelEstimate
 from argand.phy.impulses import find_impulses
+from argand.phy.narrowband import Narrowband, measure_narrowband, quiet_bins
 from argand.phy.noise import mix_antennas, noise_covariance, scatter_matrix, whitener
 from argand.phy.soft_bits import soft_symbols
 from argand.phy.tables import Tables
@@ -34,6 +35,7 @@ class Fit(NamedTuple):
         phase: [frame, stream, symbol, 1]; the turn that the estimate's h still needs.
         clean: y less its impulses.
         estimated: the channel is not given, so decisions may improve it.
+        narrowband: an interferer that is not part of the estimate's noise.
     """
 
     y: Tensor
@@ -42,6 +44,7 @@ class Fit(NamedTuple):
     phase: Tensor
     clean: Tensor
     estimated: bool = True
+    narrowband: Narrowband | None = None
 
     def snr_db(self) -> Tensor:
         noise = self.estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
@@ -49,7 +52,7 @@ class Fit(NamedTuple):
 
 
 class Fitter(Tables):
-    """Adds phase tracking, noise measurement and impulse cancellation to a channel estimator.
+    """Adds phase tracking, and the measurement of noise and interference, to a channel estimator.
 
     Args:
         estimator: grids -> `ChannelEstimate`. Decisions improve the channel itself only if it
@@ -129,24 +132,41 @@ class Fitter(Tables):
         variance = variance / (energy * error_var).clamp(min=1)
         known = self.known.expand(len(y), -1, -1, -1)
         x, x_var = self._fill(known, mean) * phase, self._fill(0 * known.real, variance)
-        turn, residual = self._track(y, estimate.h * x[:, None], estimate.noise_cov)
+        trust = fit.narrowband.trust() if fit.narrowband else y.real.new_ones(1, 1, 1, 1)
+        turn, residual = self._track(
+            y * trust, estimate.h * (x * trust)[:, None], estimate.noise_cov
+        )
         x, phase = x * turn, phase * turn
         if (refine := getattr(self.estimator, "refine", None)) and fit.estimated:
-            estimate = refine(estimate, residual, x, x_var)
-            residual = y - (estimate.h * x[:, None]).sum(2)
-        impulses = find_impulses(residual, mix_antennas(whiten, residual), self.fft_size)
+            estimate = refine(estimate, residual, x * trust, x_var * trust**2)
+        residual = y - (estimate.h * x[:, None]).sum(2)
+        white = mix_antennas(whiten, residual)
+        impulses = find_impulses(residual * trust, white * trust, self.fft_size)
         # A doubtful decision has absorbed noise, which its variance puts back.
-        scatter = scatter_matrix(self.data(residual - impulses))
-        scatter = scatter + scatter_matrix(estimate.h * x_var.sqrt()[:, None])
-        noise_cov = noise_covariance(scatter, len(self.data_index), level)
+        residual, absorbed = residual - impulses, estimate.h * x_var.sqrt()[:, None]
+        narrowband = None
+        if (quiet := quiet_bins(white)) is None:
+            scatter = scatter_matrix(self.data(residual)) + scatter_matrix(absorbed)
+            noise_cov = noise_covariance(scatter, len(self.data_index), level)
+        else:
+            weight = quiet.sqrt()[:, None, None]
+            scatter = scatter_matrix(self.data(residual * weight))
+            scatter = scatter + scatter_matrix(absorbed * weight[:, None])
+            scatter = scatter / quiet.mean(1)[:, None, None]
+            noise_cov = noise_covariance(scatter, len(self.data_index), level)
+            narrowband = measure_narrowband(mix_antennas(whitener(noise_cov), residual), quiet)
         estimate = estimate._replace(noise_cov=noise_cov)
-        return fit._replace(estimate=estimate, phase=phase, clean=y - impulses)
+        return Fit(y, level, estimate, phase, y - impulses, fit.estimated, narrowband)
 
     def observe(self, fit: Fit, prior: Tensor | None = None) -> Observation:
         """The data elements, whitened for a detector."""
         whiten = whitener(fit.estimate.noise_cov)
-        y = mix_antennas(whiten, self.data(fit.clean))
-        h = mix_antennas(whiten, self.data(fit.estimate.h * fit.phase[:, None]))
+        y, h = (
+            self.data(fit.narrowband.whiten(mix_antennas(whiten, own)))
+            if fit.narrowband
+            else mix_antennas(whiten, self.data(own))
+            for own in (fit.clean, fit.estimate.h * fit.phase[:, None])
+        )
         return Observation(y, h, self.data(_noise_var(fit.estimate)), self.constellations, prior)
 
     def data(self, grid: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
-"""Taking a radio's faults out of its samples: bad values, DC, tones and I/Q images."""
+"""Taking a radio's faults out of its samples: bad values, DC, interferers and I/Q images."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from argand.kernels.streams import cancel_line, total_energy
+from argand.kernels.streams import total_energy
 from argand.phy.spurs import ImageMeter, Line, Spectrum
 from argand.stream.block import Block
+from argand.stream.cancellers import LineCanceller, Notch
 from argand.stream.items import Samples
 from argand.stream.load import LoadShedder
 from argand.waveform import Waveform
@@ -15,34 +16,7 @@ from argand.waveform import Waveform
 LARGEST_SAMPLE = 1e12  # so that sums of squares fit single precision
 _LOOK_FRAMES, _LOOK_SAMPLES = 128, 2**19  # the least between two looks
 _MOST_LINES = 6
-_STRETCH_FFTS, _MEMORY_STRETCHES = 4, 256  # so a canceller disturbs one bin by about -27 dB
 _FADED_SUBCARRIERS = 0.02
-
-
-class _Canceller:
-    """Follows one line, from the sample on at which its amplitude is given."""
-
-    def __init__(self, line: Line, sample: int, stretch: int, seen_samples: int) -> None:
-        self._radians, self._stretch = line.radians, sample // stretch
-        turns = np.exp(1j * line.radians * np.arange(stretch)).astype(np.complex64)
-        self._tone = np.repeat(turns[:, None], len(line.amplitude), 1)
-        self._phasors = np.outer(
-            [np.exp(-1j * line.radians * (sample % stretch)), 0], line.amplitude
-        )
-        self._loop = np.array(
-            [line.radians * stretch, max(2, seen_samples / stretch), _MEMORY_STRETCHES]
-        )
-
-    @property
-    def line(self) -> Line:
-        return Line(self._radians, self._phasors[0])
-
-    def cancel(self, values: np.ndarray, first: int) -> None:
-        stretch, skipped = divmod(first, len(self._tone))
-        if stretch != self._stretch:  # it has kept turning through the gap
-            self._phasors *= [[np.exp(1j * self._loop[0] * (stretch - self._stretch))], [0]]
-        cancel_line(values, skipped, self._tone, self._phasors, self._loop)
-        self._stretch = (first + len(values)) // len(self._tone)
 
 
 class Cleaner(Block):
@@ -58,6 +32,9 @@ class Cleaner(Block):
             layout.frame_samples - layout.guard_samples,
             layout.frame_samples // 2,
         )
+        used = (layout.data | layout.pilots).any(0)[layout.band]
+        self._used_bins = int(used.sum())
+        self._is_broad = self._used_bins >= 24 and used.mean() > 0.7  # so it is no hump itself
         self._held: list[Samples] = []
         self._restart()
 
@@ -77,7 +54,8 @@ class Cleaner(Block):
 
     def _restart(self) -> None:
         layout = self._waveform.layout
-        self._cancellers: list[_Canceller] = []
+        self._cancellers: list[LineCanceller] = []
+        self._notch: Notch | None = None
         self._meter = ImageMeter(len(layout.subcarriers) / layout.fft_size)
         self._image: np.ndarray | None = None
         self._due, self._has_looked, self._restarted = 0, False, False
@@ -105,7 +83,7 @@ class Cleaner(Block):
             piece, run = _part(run, 0, count), _part(run, count, None)
             if self._has_looked:
                 piece = self._cancelled(piece)
-                yield self._balanced(piece)
+                yield self._filtered(piece)
             if piece.end_sample > start:
                 self._held.append(_part(piece, max(0, start - piece.first_sample), None))
             if piece.end_sample == start + self._size:
@@ -120,18 +98,35 @@ class Cleaner(Block):
             if spectrum.subcarriers_worth(own.line) > _FADED_SUBCARRIERS
         ]
         elapsed, scrambled = self._size * self._has_looked, self._waveform.has_crc
-        while len(self._cancellers) < _MOST_LINES and (line := spectrum.strongest_line(scrambled)):
-            turns = np.exp(1j * line.radians * np.arange(self._size + 1))[:, None] * line.amplitude
-            window = window - turns[:-1].astype(np.complex64)
-            spectrum, line = Spectrum(window, layout.fft_size), Line(line.radians, turns[elapsed])
-            stretch = _STRETCH_FFTS * layout.fft_size
-            self._cancellers.append(_Canceller(line, start + elapsed, stretch, self._size))
+        size, self._notch = layout.fft_size, None
+        while len(self._cancellers) < _MOST_LINES:
+            if (
+                self._is_broad
+                and not self._notch
+                and (wanderer := spectrum.wanderer(self._used_bins))
+            ):
+                window, self._notch = Notch(wanderer, size).cancelled(window), Notch(wanderer, size)
+                self._cancellers = [c for c in self._cancellers if not self._notch.covers(c.line)]
+            elif (line := spectrum.strongest_line(scrambled)) and not (
+                self._notch and self._notch.covers(line)
+            ):
+                turns = (
+                    np.exp(1j * line.radians * np.arange(self._size + 1))[:, None] * line.amplitude
+                )
+                window, line = (
+                    window - turns[:-1].astype(np.complex64),
+                    Line(line.radians, turns[elapsed]),
+                )
+                self._cancellers.append(LineCanceller(line, start + elapsed, size, self._size))
+            else:
+                break
+            spectrum = Spectrum(window, size)
         self._image = self._meter.add(window) if scrambled else None
         yield from self.finish()
         self._due, self._has_looked = start + max(_LOOK_FRAMES * self._size, _LOOK_SAMPLES), True
 
     def _cleaned(self, run: Samples) -> Samples:
-        return self._balanced(self._cancelled(run))
+        return self._filtered(self._cancelled(run))
 
     def _cancelled(self, run: Samples) -> Samples:
         values = run.values.copy() if self._cancellers else run.values
@@ -140,7 +135,9 @@ class Cleaner(Block):
         restarted, self._restarted = self._restarted, False
         return replace(run, values=values, restarted=restarted)
 
-    def _balanced(self, run: Samples) -> Samples:
+    def _filtered(self, run: Samples) -> Samples:
+        if self._notch:
+            run = replace(run, values=self._notch.cancelled(run.values))
         if self._image is None:
             return run
         return replace(run, values=run.values - self._image * run.values.conj())
