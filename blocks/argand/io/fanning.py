@@ -155,7 +155,8 @@ class WorkSource(Source):
 
     def __iter__(self) -> Iterator[Any]:
         with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-            socket.linger, socket.immediate, said_s = 0, True, 0.0
+            # Not `immediate`, which would drop an unread end when the other side closes.
+            socket.linger, socket.sndhwm, said_s = 0, 1, 0.0
             attach(socket, str(self.url), bind=False)
             while True:
                 if time.monotonic() - said_s > _BEAT_S and socket.poll(0, zmq.POLLOUT):
