@@ -21,8 +21,8 @@ from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import BurstWaveform, GridWaveform, NrUser, NrWaveform
 from argand_sim.channels import ChannelModel
+from argand_sim.payloads import batches, random_payloads
 from argand_sim.radio.stream import Faults, Radio
-from argand_sim.scoring import batches, random_payloads
 from argand_sim.stream import Channel
 
 ANTENNAS = 4
@@ -57,6 +57,11 @@ def rows(waveform):
         "narrowband: -10 dB, one subcarrier wide": {
             "tone_db": -10,
             "tone_width_hz": spacing_hz,
+            **tone,
+        },
+        "narrowband: +10 dB, a tenth of that": {
+            "tone_db": 10,
+            "tone_width_hz": spacing_hz / 10,
             **tone,
         },
         "directional, wideband: 0 dB": {"interferer_db": 0},

@@ -11,7 +11,7 @@ from argand.receivers import choose_device, load_receiver
 from argand.waveform import NrUser, NrWaveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.datasets.responses import synchronised
-from argand_sim.scoring import random_payloads
+from argand_sim.payloads import random_payloads
 
 BATCHES, SNR_DB = (1, 4, 16), 14
 

@@ -13,7 +13,8 @@ from argand.stream.receiving import Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import GridWaveform, load_waveform
 from argand_sim.channels import ChannelModel
-from argand_sim.scoring import ErrorCounter, batches, random_payloads
+from argand_sim.payloads import batches, random_payloads
+from argand_sim.scoring import ErrorCounter
 from argand_sim.stream import Channel
 
 # Waveform, antennas, model, delay spread in ns, Doppler in Hz, and the SNRs to try in dB.

@@ -15,7 +15,7 @@ from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import NrUser, NrWaveform
 from argand_sim.channels import ChannelModel
-from argand_sim.scoring import batches, random_payloads
+from argand_sim.payloads import batches, random_payloads
 from argand_sim.stream import Channel
 
 ROOT = Path(__file__).parents[1]

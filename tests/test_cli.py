@@ -16,6 +16,7 @@ from support import (
     ANY_PORT,
     DATA,
     DEADLINE_S,
+    RECIPES,
     argand,
     assert_refused,
     background,
@@ -64,6 +65,18 @@ def test_help_does_not_import_torch():
         for name in ("demo", "receive", "record", "replay", "simulate", "transmit")
     )
     assert "torch" not in result.stderr
+
+
+def test_the_shipped_recording_gives_its_message():
+    result = argand("receive", RECIPES / "hello.sigmf-meta", *W, "--payloads", "-")
+    assert result.stdout == "Hello from the complex plane.\n"
+
+
+def test_an_empty_recording_leaves_an_old_log_as_it_was(tmp_path):
+    (tmp_path / "air.cf32").touch()
+    (log := tmp_path / "p.jsonl").write_text("kept")
+    argand("receive", tmp_path / "air.cf32", *W, "--antennas=2", "--packets", log, check=False)
+    assert log.read_text() == "kept"
 
 
 def test_the_demo_delivers_its_message_and_a_plot(tmp_path):

@@ -238,11 +238,11 @@ LOG = '[blocks.out]\ntype = "sigmf"\npath = "out.sigmf-meta"\n'
         ('wavefrom = "x"', "did you mean waveform?"),
         ("threads = 0\n" + START + LOG, "threads must be"),
         ("", "no blocks"),
-        (START.replace('"burst-2x2"', "false") + LOG, "waveform: Expected `str`"),
+        (START.replace('"burst-2x2"', "false") + LOG, "waveform: expected quoted text"),
         (START + LOG.replace('"out', '"~out/x'), "~out does not exist"),
         (START, "at least one more"),
         (START + "antenas = 2\n" + LOG, "block air: unknown key 'antenas'; did you mean antennas?"),
-        (START + 'antennas = "2"\n' + LOG, "antennas: Expected `int"),
+        (START + 'antennas = "2"\n' + LOG, "antennas: expected a whole number, got quoted text"),
         (START + 'socket = "pub"\n' + LOG, "block air: the socket must be one of sub"),
         (START + '[blocks.s]\ntype = "synchronizer"', "did you mean synchroniser?"),
         (START + '[blocks.s]\ninput = "air"', "block s: the key type is missing"),
@@ -284,7 +284,9 @@ def test_a_third_party_block_is_found_through_its_entry_point(tmp_path, monkeypa
     (tmp_path / "g.toml").write_text(text.replace("[blocks.air]", gain.format(-5)))
     assert "SNR 20." in argand("run", tmp_path / "g.toml").stderr
     (tmp_path / "g.toml").write_text(text.replace("[blocks.air]", gain.format('"loud"')))
-    assert_refused(argand("run", tmp_path / "g.toml", check=False), "gain_db: Expected `float`")
+    assert_refused(
+        argand("run", tmp_path / "g.toml", check=False), "gain_db: expected a real number"
+    )
 
 
 @pytest.mark.parametrize("redraw_samples", [None, 5000])

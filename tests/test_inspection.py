@@ -70,6 +70,9 @@ def test_a_short_oversampled_excerpt_is_too_little_data():
 def test_a_wrong_rate_is_named_and_an_offset_is_measured():
     x = sent(BURST)
     assert diagnose(BURST, Samples(x, 0, 2e7)).startswith("wrong sample rate")
+    assert diagnose(BURST, Samples(x), offset_hz=2e6).startswith("wrong offset")
+    assert diagnose(BURST, Samples(x), live=True).startswith("lost or late")
+    assert diagnose(BURST, Samples(x)).startswith("gaps or receiver")
     assert "+1700 kHz" in diagnose(BURST, Samples(x * tone(x, 0.17)))
 
 

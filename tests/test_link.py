@@ -9,7 +9,8 @@ from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import BurstWaveform, FrameLayout, GridWaveform, load_waveform, preset_names
 from argand_sim.channels import ChannelModel
-from argand_sim.scoring import ErrorCounter, batches
+from argand_sim.payloads import batches
+from argand_sim.scoring import ErrorCounter
 from argand_sim.training.layouts import random_layout
 from support import cut, detect, payload_of, receive, simulate
 from test_detection import qam_error_rate

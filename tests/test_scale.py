@@ -176,7 +176,7 @@ def test_a_data_set_is_streamed(tmp_path, rng):
         data.pick(4, rng, False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < sum(path.stat().st_size for path in data.files) / 10
+    assert peak < sum(path.stat().st_size for path in shards.own_files(tmp_path / "set")) / 10
 
 
 def test_two_workers_give_the_same_packets_as_one_process_in_order(tmp_path):

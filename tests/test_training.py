@@ -139,6 +139,30 @@ def test_a_users_own_networks_train_and_then_receive(tmp_path):
     assert [own["crc_ok"] for own in read_packets(tmp_path / "p.jsonl")] == [True] * 4
 
 
+@pytest.mark.parametrize(
+    ("role", "body", "cause"),
+    [
+        ("estimator", "return self.layer(given[0])", "own.py, line 7: RuntimeError"),
+        ("estimator", "return given[0].abs()", "Own must return a complex tensor"),
+        ("detector", "return given[0].y", "Own must return a Detection"),
+        ("detector", "return (", "own.py: SyntaxError: .* line 7"),
+    ],
+)
+def test_a_mistake_in_a_users_network_is_named(tmp_path, role, body, cause):
+    (code := tmp_path / "own.py").write_text(
+        "from torch import nn\nclass Own(nn.Module):\n  def __init__(self):\n"
+        "    super().__init__()\n    self.layer = nn.Linear(3, 3)\n"
+        f"  def forward(self, *given):\n    {body}\n"
+    )
+    with pytest.raises(ArgandError, match=cause):
+        train(
+            tmp_path / "w.safetensors",
+            [str(RECIPES / "indoor-2x2.toml")],
+            code=code,
+            **{role: "Own"},
+        )
+
+
 def test_fine_tuning_on_a_recording_helps_on_held_out_frames(tmp_path, capsys):
     """It starts from networks that have hardly been trained, so that there is much to gain."""
     start, air = tmp_path / "start.safetensors", tmp_path / "air.sigmf-meta"

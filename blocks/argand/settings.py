@@ -1,6 +1,7 @@
 """Reading TOML files of settings, and checking them against the parameters that they are for."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from inspect import Parameter
@@ -12,6 +13,14 @@ import msgspec
 from argand.errors import ArgandError
 
 _MAX_FILE_BYTES = 2**20
+_TYPE_WORDS = {
+    "int": "a whole number",
+    "float": "a real number",
+    "str": "quoted text",
+    "bool": "true or false",
+    "array": "a [list]",
+    "object": "a table",
+}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -60,7 +69,15 @@ def convert(value: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise ArgandError(str(error).replace("`$.", "`").replace("`$[", "`[")) from None
+        text = re.sub(
+            r"(?<!at )`([a-z |]+)`", _in_words, str(error).replace("Expected", "expected")
+        )
+        raise ArgandError(text.replace("`$.", "`").replace("`$[", "`[")) from None
+
+
+def _in_words(types: re.Match[str]) -> str:
+    words = [_TYPE_WORDS.get(own, f"`{own}`") for own in types[1].split(" | ") if own != "null"]
+    return " or ".join(words)
 
 
 def convert_settings(table: dict[str, Any], parameters: Mapping[str, Parameter]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform
 from argand_sim.channels import ChannelModel
 from argand_sim.pacing import send
-from argand_sim.scoring import batches, random_payloads
+from argand_sim.payloads import batches, random_payloads
 from argand_sim.stream import Channel
 
 _PROCESSES = multiprocessing.get_context("spawn")

@@ -7,7 +7,7 @@ from argand.errors import check_range
 from argand.graphs import Setup, block_type
 from argand.settings import convert_settings
 from argand.stream import Block, Source
-from argand_sim.scoring import batches, random_payloads
+from argand_sim.payloads import batches, random_payloads
 
 
 @block_type(gives="payloads")

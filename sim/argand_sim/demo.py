@@ -34,9 +34,9 @@ class _Inbox(Block):
         return ()
 
 
-def run_demo(message: str, plot: Path, snr_db: float) -> None:
+def run_demo(message: str, plot: Path, snr_db: float, force: bool) -> None:
     check_picture(plot)
-    check_outputs([plot], [], force=True)
+    check_outputs([plot], [], force)
     torch.set_num_threads(1)
     waveform, text = load_waveform(_WAVEFORM), message.encode(errors="surrogateescape")
     print(

@@ -132,15 +132,15 @@ def _rate(per_frame: np.ndarray, metric: str) -> Rate:
     return Rate(mean, min(float(low), mean), max(float(high), mean))
 
 
-def needed_snr_db(points: list[Point], metric: str = "bler", target: float = 0.1) -> float | None:
-    """Where the curve falls through `target` for the last time; None if the sweep misses that."""
-    values = [point.rates[metric].value for point in points]
+def needed_snr_db(points: list[Point]) -> float | None:
+    """Where block errors fall through 10% for the last time; None if the sweep misses that."""
+    values, target = [point.rates["bler"].value for point in points], 0.1
     above = [n for n, value in enumerate(values) if value > target]
     if not above or above[-1] + 1 == len(points):
         return None
     before, after = points[above[-1]], points[above[-1] + 1]
     # No error at all shows only that the rate is below its upper limit.
-    rates = values[above[-1]], after.rates[metric].value or after.rates[metric].high
+    rates = values[above[-1]], after.rates["bler"].value or after.rates["bler"].high
     if rates[1] >= target:
         return after.snr_db
     return float(np.interp(-np.log(target), -np.log(rates), [before.snr_db, after.snr_db]))

@@ -1,25 +1,11 @@
 """Comparing what a receiver decided with what was sent."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from argand.stream import Block, Symbols
 from argand.waveform import Waveform
-
-
-def random_payloads(size: int, seed: int) -> Callable[[int], bytes]:
-    """The payload of each frame number, which a scorer can remake in any order."""
-    return lambda frame: np.random.default_rng([seed, frame]).bytes(size)
-
-
-def batches(payload: Callable[[int], bytes], frames: int | None) -> Iterator[list[bytes]]:
-    """Input for a `Transmitter`: the first `frames` payloads, or all of them for None."""
-    first = 0
-    while frames is None or first < frames:
-        last = first + 8 if frames is None else min(first + 8, frames)
-        yield [payload(frame) for frame in range(first, last)]
-        first = last
 
 
 class ErrorCounter(Block):

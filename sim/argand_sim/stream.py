@@ -8,7 +8,7 @@ import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from argand.errors import check_range
+from argand.errors import ArgandError, check_range
 from argand.phy.ofdm import spin
 from argand.stream import Block, Samples
 from argand.waveform import Waveform
@@ -54,6 +54,7 @@ class Channel(Block):
         check_range("the seed", seed, 0, 2**62)
         self.model, self.antennas, self.streams = model, antennas, waveform.layout.streams
         self._rate_hz, self._cfo_hz = rate_hz, cfo_hz
+        self._frequency_hz: float | None = None
         self._noise_rms = waveform.gain * 10 ** (-snr_db / 20)
         self._channel_rng, self._noise_rng = (
             torch.Generator().manual_seed(2 * seed + i) for i in (0, 1)
@@ -77,6 +78,12 @@ class Channel(Block):
         self._arriving = torch.zeros(antennas, 0, dtype=torch.cfloat)
 
     def process(self, item: Samples) -> Iterator[Samples]:
+        if not math.isclose(item.sample_rate_hz or self._rate_hz, self._rate_hz, rel_tol=1e-3):
+            raise ArgandError(
+                f"the channel runs at the waveform's {self._rate_hz:.10g} Hz, "
+                f"but its input has {item.sample_rate_hz:.10g}"
+            )
+        self._frequency_hz = item.frequency_hz
         self._waiting = np.concatenate([self._waiting, item.values])
         while len(self._waiting) >= self._piece:
             piece, self._waiting = self._waiting[: self._piece], self._waiting[self._piece :]
@@ -147,4 +154,4 @@ class Channel(Block):
             noise, self._noise = self._noise[: len(clean)], self._noise[len(clean) :]
             values = self._noise_rms * noise
             values += clean * spin(self._cfo_hz * times)[:, None]
-            yield Samples(values.numpy(), first, self._rate_hz)
+            yield Samples(values.numpy(), first, self._rate_hz, self._frequency_hz)

@@ -6,6 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from argand.stream.load import MAX_ROUNDS
+from argand.stream.runtime import MAX_LATENCY_MS, MAX_THREADS
+
 
 class InSocket(StrEnum):
     sub = "sub"
@@ -44,7 +47,7 @@ DatatypeName = Annotated[
 ]
 SampleRate = Annotated[
     float | None,
-    Option("--sample-rate-hz", "--sample-rate", help="Of a source that does not tell its own."),
+    Option(help="Of a source that does not tell its own."),
 ]
 Key = Annotated[str | None, Option(help="For a URL: the sender's PUB key.")]
 Tags = Annotated[
@@ -77,7 +80,7 @@ Gap = Annotated[int | None, Option(help="Silence after each frame. [default: 256
 DeviceName = Annotated[Device, Option(help="auto takes the GPU if there is one.")]
 Rounds = Annotated[
     int | None,
-    Option(min=0, max=50, help="The most further rounds. [default: 8; 0 for a pair]"),
+    Option(min=0, max=MAX_ROUNDS, help="The most further rounds. [default: 8; 0 for a pair]"),
 ]
 Code = Annotated[
     Path | None, Option(metavar="FILE.py", help="Run this, for networks that you have written.")
@@ -93,10 +96,10 @@ Threads = Annotated[
     int | None,
     Option(
         min=1,
-        max=256,
+        max=MAX_THREADS,
         help="That share the signal processing. [default: every core; one less when live]",
     ),
 ]
 LatencyMs = Annotated[
-    float, Option(min=0, max=10_000, help="When live: how long to wait for a fuller batch.")
+    float, Option(min=0, max=MAX_LATENCY_MS, help="When live: how long to wait for a fuller batch.")
 ]

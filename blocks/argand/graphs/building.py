@@ -15,7 +15,7 @@ from argand.settings import nearest
 from argand.stream import Block, Flowgraph, Source
 from argand.stream.load import MAX_DELAY_S, LoadShedder
 from argand.stream.meters import PacketMeter, SampleMeter
-from argand.stream.runtime import LATENCY_S
+from argand.stream.runtime import LATENCY_S, MAX_LATENCY_MS, MAX_THREADS
 from argand.waveform import Waveform, load_waveform
 
 
@@ -61,8 +61,8 @@ class Graph:
         path: Path | None = None,
     ) -> None:
         check_choice("device", device, ("auto", "cpu", "cuda"))
-        check_range("threads", 1 if threads is None else threads, 1, 256)
-        check_range("latency_ms", latency_ms, 0, 10_000)
+        check_range("threads", 1 if threads is None else threads, 1, MAX_THREADS)
+        check_range("latency_ms", latency_ms, 0, MAX_LATENCY_MS)
         check_range("max_delay_ms", max_delay_ms, 1, float("inf"))
         self.load, self._path = LoadShedder(max_delay_ms / 1e3), path
         folder = path.parent if path else Path()
@@ -189,6 +189,7 @@ class Graph:
         with self._about(node):
             made = node.maker(**setup, **node.settings)
         node.chain = made if isinstance(made, list) else [made]
+        self._shared.taps_symbols |= "symbols" in node.setup.taps
         return node.chain
 
     def _about(self, node: _Node) -> AbstractContextManager[None]:

@@ -44,6 +44,7 @@ class Shared:
     latency_s: float
     load: LoadShedder
     folder: Path
+    taps_symbols: bool = False  # so they must be the chosen detector's
     source: Source = field(default_factory=Source)
     inputs: list[Path] = field(default_factory=list)
     before_start: list[Callable[[], object]] = field(default_factory=list)

@@ -7,6 +7,7 @@ from argand.errors import check_range
 from argand.graphs.setup import Setup, block_type
 from argand.io.fanning import FanOut
 from argand.stream import Block, Frames
+from argand.stream.load import MAX_ROUNDS
 from argand.stream.parallel import default_threads, in_parallel
 from argand.stream.transmitting import Transmitter
 
@@ -27,7 +28,7 @@ def _antennas(setup: Setup) -> int:
 
 
 def _load(setup: Setup, name: str, code: str | None, rounds: int | None = 0) -> "Receiver":
-    from argand.io.weights import load_classes
+    from argand.io.own_networks import load_classes
     from argand.receivers import load_receiver
 
     return load_receiver(
@@ -36,7 +37,8 @@ def _load(setup: Setup, name: str, code: str | None, rounds: int | None = 0) -> 
         _device(setup),
         rounds=rounds,
         own=load_classes(setup.input(code) if code else None),
-        packets_only=all(maker is decoder for maker, _ in setup.readers),
+        packets_only=not setup.graph.taps_symbols
+        and all(own is decoder for own, _ in setup.readers),
     )
 
 
@@ -73,7 +75,7 @@ def equaliser(
     setup: Setup, receiver: str = "neural", rounds: int | None = None, code: str | None = None
 ) -> list[Block]:
     """The first thread synchronises. Alone, it decodes too."""
-    check_range("rounds", rounds or 0, 0, 50)
+    check_range("rounds", rounds or 0, 0, MAX_ROUNDS)
 
     from argand.stream.receiving import Equaliser
 

@@ -56,7 +56,9 @@ class _Trier:
         return _Outcome(frames, any(own.crc_ok is not False for own in packets), float(bits))
 
 
-def diagnose(waveform: Waveform, excerpt: Samples, offset_hz: float | None = None) -> str:
+def diagnose(
+    waveform: Waveform, excerpt: Samples, offset_hz: float | None = None, live: bool = False
+) -> str:
     """Returns the cause, a colon, and advice."""
     samples = excerpt.values
     levels = Levels(samples.shape[1])
@@ -72,8 +74,12 @@ def diagnose(waveform: Waveform, excerpt: Samples, offset_hz: float | None = Non
     samples, trier = samples / levels.power.max() ** 0.5, _Trier(waveform)
     raw = replace(excerpt, values=samples.astype(np.complex64))
     samples = np.concatenate([run.values for run in Resampler(waveform, offset_hz).run([raw])])
-    if (plain := trier(samples)).decodes:
+    if (plain := trier(samples)).decodes and live:
         return "lost or late samples: an unbroken excerpt does decode; try a lower sample rate"
+    if plain.decodes:
+        return (
+            "gaps or receiver: with its gaps closed, an excerpt decodes by --receiver neural-lmmse"
+        )
     causes = (
         _undone(trier, samples, raw),
         _front_end(trier, plain, levels),
@@ -92,6 +98,8 @@ def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
             yield f"swapped I and Q on antenna {antenna}: it decodes with that mirrored; {advice}"
 
     bins, rate_hz = waveform.layout.subcarriers, raw.sample_rate_hz or waveform.sample_rate_hz
+    if trier(raw.values, rate_hz).decodes:
+        yield "wrong offset: the signal decodes where it lies, unshifted; give --offset-hz 0"
     centre = spectra.band_centre(raw.values, len(bins) * waveform.spacing_hz / rate_hz)
     centre -= bins.mean() * waveform.spacing_hz / rate_hz
     step = 1.8 * max(waveform.max_cfo_hz, waveform.spacing_hz / 2) / rate_hz

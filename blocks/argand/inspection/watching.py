@@ -84,7 +84,7 @@ class Watch(Block):
         text = self._source.silence
         if pieces:
             excerpt = replace(self._facts, values=np.concatenate(pieces), arrived_s=None)
-            text = diagnose(self._waveform, excerpt, self._offset_hz)
+            text = diagnose(self._waveform, excerpt, self._offset_hz, self._source.live)
         if (cause := text.partition(":")[0]) != self._said and not self._decoded:
             logging.getLogger("argand").warning("nothing decodes. %s", text[0].upper() + text[1:])
             self._said = cause

@@ -94,9 +94,7 @@ class SigmfSink(_FileSink):
 
     def __init__(self, path: Path, channels: int = 1, description: str | None = None) -> None:
         if path.suffix not in (META, DATA, "") or not path.name:
-            raise ArgandError(
-                f"the output {path} must end in {META}, or be a URL such as tcp://127.0.0.1:5555"
-            )
+            raise ArgandError(f"the output {path} must be a file that ends in {META}")
         super().__init__(path.with_suffix(DATA))
         self._meta = path.with_suffix(META)
         self.files = [self._meta, *self.files]

@@ -3,13 +3,12 @@
 A file names its networks but holds no code, and loading it runs none that the user did not give.
 """
 
-import runpy
 from pathlib import Path
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from argand.errors import ArgandError
 from argand.io.outputs import replace_file
@@ -63,18 +62,3 @@ def load_weights(path: Path = SHIPPED, own: Classes | None = None) -> Networks:
             raise ArgandError(f"{path}: the tensor {name} holds NaN or infinite values")
     networks.load_state_dict(tensors)
     return networks.requires_grad_(False).eval()
-
-
-def load_classes(code: Path | None) -> Classes:
-    """Run a user's Python file, and return the modules that it defines."""
-    if code is None:
-        return {}
-    if not code.is_file():
-        raise ArgandError(f"the code file {code} does not exist")
-    return {
-        name: value
-        for name, value in runpy.run_path(str(code), run_name=code.stem).items()
-        if isinstance(value, type)
-        and issubclass(value, nn.Module)
-        and value.__module__ == code.stem
-    }

@@ -69,7 +69,7 @@ class ZmqSampleSink(Sender):
             "antennas": item.values.shape[1],
             "rx_rate": item.sample_rate_hz,
             "rx_freq": item.frequency_hz,
-            WAITS_TAG: self._waits,
+            WAITS_TAG: self._waits and item.arrived_s is None,  # a relayed radio cannot wait
         }
         last, self._announced = self._announced, (offset >> 20, *facts.values())
         return [

@@ -1,4 +1,4 @@
-"""Blocks, and the runtime that joins them. Only `stream.receiving` needs PyTorch."""
+"""Blocks, and the runtime that joins them. Importing this package does not import PyTorch."""
 
 from argand.stream.block import Block, Source
 from argand.stream.items import Frames, Packet, Samples, Symbols

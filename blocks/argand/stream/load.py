@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 
 MAX_DELAY_S = 0.25
+MAX_ROUNDS = 50
 
 
 class LoadShedder:

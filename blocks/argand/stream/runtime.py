@@ -10,7 +10,8 @@ from typing import Any
 from argand.errors import ArgandError
 from argand.stream.block import Block, Source
 
-LATENCY_S = 0.003
+LATENCY_S, MAX_LATENCY_MS = 0.003, 10_000
+MAX_THREADS = 256
 _END = object()
 
 
@@ -57,7 +58,7 @@ class Flowgraph:
         self._readers: dict[Source | Block, list[Block]] = {source: []}
         self._inboxes: dict[Block, _Inbox] = {}
         self._errors: list[BaseException] = []
-        self._silent = source.live  # and has given nothing yet
+        self._silent = source.live or source.samples == 0  # and has given nothing yet
 
     def connect(self, first: Source | Block, *rest: Block) -> None:
         """Join a chain of blocks to the source, or to a block that is already joined."""

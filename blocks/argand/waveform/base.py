@@ -15,7 +15,7 @@ from argand.waveform.layout import MAX_ANTENNAS, FrameLayout, Schedule
 
 RMS_LEVEL = 0.2
 PEAK_LEVEL = 0.9  # of full scale; the rest is room for the radio's interpolation filter
-_CFO_SUBCARRIERS, _CRYSTALS, _USUAL_CARRIER_HZ = 4.5, 52e-6, 2.5e9
+_CFO_SUBCARRIERS, _CRYSTALS, USUAL_CARRIER_HZ = 4.5, 52e-6, 2.5e9
 _MOST_DECIMATION = 64
 
 
@@ -80,7 +80,7 @@ class Waveform(ABC):
         self.sample_rate_hz = sample_rate_hz
         self.spacing_hz = sample_rate_hz / layout.fft_size
         if max_cfo_hz is None:
-            crystals_hz = _CRYSTALS * (carrier_frequency_hz or _USUAL_CARRIER_HZ)
+            crystals_hz = _CRYSTALS * (carrier_frequency_hz or USUAL_CARRIER_HZ)
             affordable_hz = min(sample_rate_hz / 8, 32 * self.spacing_hz)
             max_cfo_hz = max(_CFO_SUBCARRIERS * self.spacing_hz, min(crystals_hz, affordable_hz))
         check_range("max_cfo_hz", max_cfo_hz, 0, min(sample_rate_hz / 2, 64 * self.spacing_hz))

@@ -3,6 +3,7 @@
 import inspect
 import re
 import zipfile
+import zlib
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -90,6 +91,15 @@ def _load_layout(path: Path) -> FrameLayout:
         if not np.isin(data, (0, 1)).all() or (prefix % 1).any():
             raise ValueError("data must be true or false, and prefix_samples whole numbers")
         known, data, prefix = known.astype(np.complex64), data.astype(bool), prefix.astype(int)
-    except (OSError, KeyError, TypeError, ValueError, MemoryError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+        MemoryError,
+        EOFError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise ArgandError(f"cannot read the layout {path}: {error}") from None
     return FrameLayout(known=known, data=data, prefix_samples=prefix)

@@ -34,7 +34,7 @@ def bench(
     link.check_source(antennas, None)
 
     from argand.cli.tuning import tune_process
-    from argand.io.weights import load_classes
+    from argand.io.own_networks import load_classes
     from argand.receivers import choose_device, load_receiver
     from argand.stream.parallel import default_threads
     from argand_sim.bench import Bench

@@ -148,7 +148,7 @@ def evaluate(
 def _receivers(
     waveform: "Waveform", names: list[str], rounds: int | None, code: Path | None, device: str
 ) -> list["Receiver"]:
-    from argand.io.weights import load_classes
+    from argand.io.own_networks import load_classes
     from argand.receivers import choose_device, load_receiver
 
     place, own = choose_device(device), load_classes(code)

@@ -71,7 +71,8 @@ def train(
     import torch
 
     from argand.io.outputs import check_outputs
-    from argand.io.weights import SHIPPED, load_classes, load_weights, save_weights
+    from argand.io.own_networks import load_classes
+    from argand.io.weights import SHIPPED, load_weights, save_weights
     from argand.phy.networks import Design, Networks
     from argand.receivers import choose_device
     from argand_sim.training import processes
@@ -130,7 +131,7 @@ def train(
         _run(trainer, checkpoint, picture)
     if processes.rank():
         return
-    save_weights(networks, output, {**plan.about(), **material.about})
+    save_weights(networks, output, {**plan._asdict(), **material.about})
     checkpoint.unlink(missing_ok=True)
     if recordings and before:
         _compare(before, recordings.score(networks))

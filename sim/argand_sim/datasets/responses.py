@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,7 @@ def _load_array(path: Path, stamp: int) -> tuple[np.ndarray, np.ndarray | None]:
         ValueError,
         MemoryError,
         zipfile.BadZipFile,
+        zlib.error,
     ) as error:
         raise ArgandError(f"cannot read responses from {path}: {error}") from None
     return h.reshape(*h.shape[:3], -1, h.shape[-1]) / level**0.5, frequencies_hz

@@ -155,7 +155,7 @@ class DataSet:
             raise ArgandError(f"{folder} is unfinished; run its argand dataset command again")
         if not shards:
             raise ArgandError(f"{folder} holds no data set; make one with argand dataset")
-        self.waveform, self.files = load_waveform(folder / WAVEFORM_FILE), own_files(folder)
+        self.waveform = load_waveform(folder / WAVEFORM_FILE)
         self._frames: list[_Frame] = []
         antennas = set()
         for path in shards:

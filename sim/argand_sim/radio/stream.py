@@ -10,8 +10,8 @@ from argand.errors import ArgandError, check_range
 from argand.stream import Block, Samples
 from argand.stream.resampling import Interpolator
 from argand.waveform import Waveform
+from argand.waveform.base import RMS_LEVEL, USUAL_CARRIER_HZ
 
-_USUAL_CARRIER_HZ = 2.5e9
 _PASS_EDGE, _STOP_EDGE = 0.46, 0.54
 
 
@@ -84,9 +84,8 @@ class Radio(Block):
         self._cables = list(faults.cables or range(antennas))
         if sorted(self._cables) != list(range(antennas)):
             raise ArgandError(f"cables must hold each of 0 to {antennas - 1} once")
-        used = (layout.data | layout.pilots).any(0).mean()
-        self._level = waveform.gain * math.sqrt(used * layout.streams)
-        carrier_hz = waveform.carrier_frequency_hz or _USUAL_CARRIER_HZ
+        self._level = RMS_LEVEL * math.sqrt(layout.streams)
+        carrier_hz = waveform.carrier_frequency_hz or USUAL_CARRIER_HZ
         self._shift_hz = faults.offset_hz + 1e-6 * faults.clock_ppm * carrier_hz
         self._centre_hz = waveform.carrier_frequency_hz and carrier_hz - faults.offset_hz
 

@@ -38,9 +38,6 @@ class Plan(NamedTuple):
     start: str | None
     batches: int = 1
 
-    def about(self) -> dict[str, object]:
-        return {key: own for key, own in self._asdict().items() if (key, own) != ("batches", 1)}
-
 
 class Report(NamedTuple):
     """Mean losses of each part: in training since the last report, and in validation."""
@@ -108,10 +105,10 @@ class Trainer:
 
     def _identity(self) -> str:
         design = msgspec.structs.asdict(self.networks.design)
-        return json.dumps({**design, **self.plan.about(), **self.material.about})
+        return json.dumps({**design, **self.plan._asdict(), **self.material.about})
 
     def _loss(self, part: str, number: int, held_out: bool, batch: int = 0) -> Tensor:
-        entropy = [self.plan.seed, number, held_out, part == "detector", *[batch] * (batch > 0)]
+        entropy = [self.plan.seed, number, held_out, 2 * batch + (part == "detector")]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         self.parts[part].train(not held_out)
         with torch.random.fork_rng(devices=[]):

@@ -44,7 +44,11 @@ class LabelledRecordings:
     def __init__(self, paths: list[str], waveform: str, networks: Networks) -> None:
         sources = [SigmfSource([path]) for path in paths]
         self.waveform = link = load_waveform(waveform, sources[0].sample_rate_hz)
-        self.files = [*link.files, *(path for source in sources for path in source.files)]
+        if sources[0].antennas < link.layout.streams:
+            raise ArgandError(
+                f"{paths[0]} has fewer antennas than the waveform's {link.layout.streams} streams; "
+                "join recordings of single antennas with argand record first"
+            )
         if len({source.antennas for source in sources}) > 1:
             raise ArgandError("the recordings differ in their number of antennas")
         receiver = Equaliser(self._receiver(networks, ROUNDS))
