@@ -109,3 +109,10 @@ def test_a_cut_archive_is_refused(tmp_path, name):
 def test_antennas_with_different_gaps_are_refused():
     with pytest.raises(ArgandError, match="different gaps"):
         SigmfSource([DATA / "sigmf" / name for name in ("gap.sigmf-meta", "cf32_le.sigmf-meta")])
+
+
+def test_whole_numbers_may_be_written_as_reals(tmp_path):
+    about = '{"global": {"core:datatype": "cf32_le", "core:num_channels": 2.0}, "captures": [%s]}'
+    (tmp_path / "a.sigmf-meta").write_text(about % '{"core:sample_start": 0E+00}')
+    (tmp_path / "a.sigmf-data").write_bytes(bytes(160))
+    assert joined(SigmfSource([tmp_path / "a.sigmf-meta"])).shape == (10, 2)

@@ -43,7 +43,8 @@ class Entry:
         with self.open() as file:
             try:
                 # The json module takes a byte order mark, and the bare NaN that GNU Radio writes.
-                return msgspec.convert(json.load(file), kind)
+                # Other tools write whole numbers as 2.0 or 1E+06.
+                return msgspec.convert(json.load(file), kind, strict=False)
             except (ValueError, RecursionError, msgspec.ValidationError) as error:
                 raise ArgandError(f"{self.name} is not valid SigMF: {error}") from None
 
