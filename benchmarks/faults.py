@@ -25,11 +25,15 @@ from argand_sim.payloads import batches, random_payloads
 from argand_sim.radio.stream import Faults, Radio
 from argand_sim.stream import Channel
 
-ANTENNAS = 4
 SNRS_DB = {"burst": (6, 20), "nr-pusch": (6, 20), "grid": (7, 21)}
 
 
-def rows(waveform):
+def snr_range_db(kind, antennas):
+    """With no antenna to spare, frames need more, and by more varied amounts."""
+    return np.add(SNRS_DB[kind], (7, 16) if antennas == 2 else 0)
+
+
+def rows(waveform, antennas):
     spacing_hz, period = waveform.spacing_hz, waveform.period_samples
     tone = {"tone_hz": 17.3 * spacing_hz}
     return {
@@ -42,7 +46,7 @@ def rows(waveform):
         "antenna gains: 0, -10, +6 and -20 dB": {"gain_db": (0, -10, 6, -20)},
         "antenna phases, and swapped cables": {
             "phase_deg": (0, 170, 40, -95),
-            "cables": (2, 0, 3, 1),
+            "cables": tuple(n for n in (2, 3, 1, 0) if n < antennas),
         },
         "antenna skew: 0, 3, 1 and 2 samples": {"skew_samples": (0, 3, 1, 2)},
         "one antenna's noise as strong as its signal": {"noise_db": (0, *[-math.inf] * 3)},
@@ -90,29 +94,29 @@ def link(kind):
 
 
 @cache
-def air(kind, frames):
+def air(kind, frames, antennas):
     """It is the noise that varies, as the faults' levels follow the signal's."""
     waveform, transmitter = link(kind), Transmitter(link(kind))
     period, model = transmitter.period_samples, ChannelModel(name="tdl-b", doppler_hz=50)
     channel = Channel(
-        waveform, model, antennas=ANTENNAS, snr_db=math.inf, redraw_samples=period, seed=21
+        waveform, model, antennas=antennas, snr_db=math.inf, redraw_samples=period, seed=21
     )
     sent = transmitter.run(batches(random_payloads(waveform.payload_bytes, 21), frames))
     x = np.concatenate([run.values for run in channel.run(sent)])
     rng = np.random.default_rng(21)
-    snr_db = rng.permutation(np.linspace(*SNRS_DB[kind], frames))
+    snr_db = rng.permutation(np.linspace(*snr_range_db(kind, antennas), frames))
     level = waveform.gain * 10 ** (-snr_db / 20) / 2**0.5
-    noise = rng.standard_normal((len(x), 2 * ANTENNAS), np.float32).view(np.complex64)
+    noise = rng.standard_normal((len(x), 2 * antennas), np.float32).view(np.complex64)
     return x + noise * np.resize(level.repeat(period), len(x))[:, None].astype(np.float32)
 
 
-def threshold_db(kind, name, frames, receiver):
+def threshold_db(kind, name, frames, antennas, receiver):
     torch.set_num_threads(1)
-    waveform, x = link(kind), air(kind, frames)
-    faults, period = Faults(**rows(waveform)[name]), Transmitter(waveform).period_samples
+    waveform, x = link(kind), air(kind, frames, antennas)
+    faults, period = Faults(**rows(waveform, antennas)[name]), Transmitter(waveform).period_samples
     items = (Samples(x[n : n + 2**16], n, waveform.sample_rate_hz) for n in range(0, len(x), 2**16))
     for block in (
-        Radio(waveform, ANTENNAS, faults),
+        Radio(waveform, antennas, faults),
         synchroniser_for(waveform, offset_hz=faults.offset_hz),
         Equaliser(load_receiver(receiver, waveform, packets_only=True)),
         Deframer(waveform),
@@ -125,21 +129,24 @@ def threshold_db(kind, name, frames, receiver):
         wrong = (int.from_bytes(packet.payload) ^ int.from_bytes(sent(n))).bit_count()
         assert not (wrong and packet.crc_ok)
         good[n] = wrong <= 0.08 * waveform.payload_bytes
-    lowest_db, highest_db = SNRS_DB[kind]
+    lowest_db, highest_db = snr_range_db(kind, antennas)
     return highest_db - (highest_db - lowest_db) * good.mean()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, default=300)
+    parser.add_argument("--antennas", type=int, choices=[2, 4], default=4)
     parser.add_argument("--only", default="", help="words that a row's name may start with")
     parser.add_argument("--receiver", default="neural")
     args = parser.parse_args()
     wanted = ("none", *(args.only.split() or [""]))
-    names = [name for name in rows(link("burst")) if name.startswith(wanted)]
+    names = [name for name in rows(link("burst"), args.antennas) if name.startswith(wanted)]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         jobs = {
-            (name, kind): pool.submit(threshold_db, kind, name, args.frames, args.receiver)
+            (name, kind): pool.submit(
+                threshold_db, kind, name, args.frames, args.antennas, args.receiver
+            )
             for kind in SNRS_DB
             for name in names
         }

@@ -8,6 +8,7 @@ import pytest
 import sigmf
 from matplotlib.image import imread
 
+from argand.graphs import Graph
 from argand.inspection.diagnosis import diagnose
 from argand.inspection.levels import Levels
 from argand.io.file_sinks import SigmfSink
@@ -159,3 +160,11 @@ def test_annotations_mark_each_frame_in_a_copy_and_a_report_is_drawn(tmp_path):
     assert [own["core:label"] for own in marks] == [f"{n} ok" for n in (0, 1, 3, 4, 5)]
     assert imread(tmp_path / "r.png").std() > 0.1
     assert "--force" in argand("receive", path, *W, "--annotate", check=False).stderr
+
+
+@pytest.mark.parametrize("sink", ["report", "packet-log"])
+def test_only_unseen_symbols_come_from_the_quick_detector(tmp_path, sink):
+    graph = Graph(BURST, threads=1).add("payloads", frames=1).add("transmitter")
+    graph.add("synchroniser").add("equaliser").add("decoder")
+    graph.add(sink, path=str(tmp_path / "out.png")).build()
+    assert (graph["equaliser"].receiver.first_try.detector.ep_weights is None) == (sink != "report")

@@ -133,12 +133,12 @@ def test_parallel_work_overlaps_keeps_its_order_and_passes_errors_on():
     assert kept.items == [0, 2, 6]
 
 
-@pytest.mark.parametrize("paced", [False, True])
-def test_only_a_sender_that_keeps_time_counts_as_live(marginal, paced):
-    sender = ZmqSampleSink(ANY_PORT, paced=paced)
-    threading.Thread(target=lambda: list(sender.run([Samples(marginal[:99])])), daemon=True).start()
+@pytest.mark.parametrize(("paced", "arrived_s"), [(False, None), (True, None), (False, 1.0)])
+def test_only_a_sender_that_keeps_time_or_relays_one_counts_as_live(marginal, paced, arrived_s):
+    sender, sent = ZmqSampleSink(ANY_PORT, paced=paced), Samples(marginal[:99], arrived_s=arrived_s)
+    threading.Thread(target=lambda: list(sender.run([sent])), daemon=True).start()
     run = next(filter(None, ZmqSource(sender.url, 2, timeout_s=DEADLINE_S)))
-    assert (run.arrived_s is not None) == paced
+    assert (run.arrived_s is not None) == bool(paced or arrived_s)
 
 
 def test_bench_reports_stages_rates_and_latency(tmp_path):
