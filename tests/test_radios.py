@@ -112,6 +112,12 @@ def test_a_strong_modulated_interferer_is_followed(kind, level_db, width_hz):
     assert sum(errors) <= 100 * (kind == "grid")  # of 1.3 million bits without coding
 
 
+def test_dc_under_a_modulated_interferer_is_cancelled_and_a_gap_costs_no_more():
+    faults = {"tone_db": 10, "tone_hz": 5e4, "tone_width_hz": 1e3, "dc_db": 5, "lost_samples": 999}
+    spans = [(end - 999, end) for end in (100_003, 200_006)]
+    assert delivered("burst", faulty("burst", **faults)) == untouched("burst", spans)
+
+
 def test_further_rounds_null_a_wider_one_where_no_antenna_is_spare():
     link, faults = KINDS["nr"], Faults(tone_db=-6, tone_hz=1e6, tone_width_hz=3e5)
     x = simulate(link, 12, snr_db=20)

@@ -57,6 +57,9 @@ def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, monkeypatch):
         train(pieces, steps=12)
     with pytest.raises(ArgandError, match="other settings"):
         train(pieces, steps=13, resume=True)
+    tensors, about = read_tensors(checkpoint := pieces.with_suffix(".checkpoint"))
+    assert ', "batches": 1' in about["run"]
+    save_file(tensors, checkpoint, about | {"run": about["run"].replace(', "batches": 1', "")})
     train(pieces, steps=12, resume=True)
     torch.testing.assert_close(read_tensors(pieces)[0], read_tensors(whole)[0], rtol=0, atol=0)
     assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".png"}

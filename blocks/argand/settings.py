@@ -77,7 +77,7 @@ def convert(value: Any, kind: Any) -> Any:
 
 def _in_words(types: re.Match[str]) -> str:
     words = [_TYPE_WORDS.get(own, f"`{own}`") for own in types[1].split(" | ") if own != "null"]
-    return " or ".join(words)
+    return " or ".join(words) or "None"
 
 
 def convert_settings(table: dict[str, Any], parameters: Mapping[str, Parameter]) -> dict[str, Any]:

@@ -42,20 +42,26 @@ class Narrowband(NamedTuple):
 
 
 def quiet_bins(white: Tensor) -> Tensor | None:
-    """Weights [frame, bin] that leave out an interferer's, or None if no frame has one.
+    """Weights [frame, bin] that leave out an interferer's. A CPU gives None if all are one.
 
     `white` [frame, rx, symbol, bin] is the residual, whitened as well as is known.
     """
     level = _smooth(power(white).mean((1, 2)))
     level = level / (level.median(1, keepdim=True).values + 1e-30)
     found = level.amax(1, keepdim=True) > _STANDS_OUT
-    return torch.where(found, level.clamp(min=1) ** -2, 1) if found.any() else None
+    if white.is_cpu and not found.any():  # a GPU would have to be waited for
+        return None
+    return torch.where(found, level.clamp(min=1) ** -2, 1)
 
 
 def measure_narrowband(white: Tensor, quiet: Tensor) -> Narrowband:
     """`white` is now whitened by the noise of the `quiet` bins."""
     scatter = scatter_matrix(white * (1 - quiet)[:, None, None])
-    direction = torch.linalg.eigh(scatter.to(torch.cdouble)).eigenvectors[..., -1].to(white.dtype)
+    for _ in range(4):  # until its strongest eigenvector is all that is left
+        scatter = scatter / (scatter.abs().amax((1, 2), keepdim=True) + 1e-30)
+        scatter = scatter @ scatter
+    column = power(scatter).sum(1, keepdim=True).argmax(2, keepdim=True)
+    direction = nn.functional.normalize(scatter.take_along_dim(column, 2)[..., 0])
     along = _smooth(power((direction.conj()[..., None, None] * white).sum(1)).mean(1))
     return Narrowband(direction, (along - _CHANCE).relu() * (quiet < 1).any(1, keepdim=True))
 

@@ -44,13 +44,17 @@ class Notch:
             np.array([direction, 1 / usual, level * direction]),
             fft_size,
         )
-        self._state = np.array([0, level, level, 1, 0], complex)
+        self._state, self._end = np.array([0, level, level, 1, 0], complex), 0
 
     def covers(self, line: Line) -> bool:
         apart = np.angle(self._pole * np.exp(-1j * line.radians)) / (2 * np.pi) * self._fft_size
-        return bool(abs(apart) < 2)
+        direction, weight, _ = self._vectors
+        along = abs((weight * direction.conj()) @ line.amplitude) ** 2
+        return bool(abs(apart) < 2 and along > 0.9 * weight.real @ abs(line.amplitude) ** 2)
 
-    def cancelled(self, values: np.ndarray) -> np.ndarray:
-        values = values.copy()
+    def cancelled(self, values: np.ndarray, first: int) -> np.ndarray:
+        if first != self._end:  # its phase has wandered on, unseen
+            self._state[:2] = 0, self._state[2]
+        values, self._end = values.copy(), first + len(values)
         cancel_wanderer(values, self._vectors, self._state, self._pole, self._fft_size)
         return values

@@ -90,40 +90,39 @@ class Cleaner(Block):
                 yield from self._look(start)
 
     def _look(self, start: int) -> Iterator[Samples]:
-        window, layout = np.concatenate([own.values for own in self._held]), self._waveform.layout
-        spectrum = Spectrum(window, layout.fft_size)
-        self._cancellers = [
-            own
-            for own in self._cancellers
-            if spectrum.subcarriers_worth(own.line) > _FADED_SUBCARRIERS
+        window = self._find_interferers(np.concatenate([own.values for own in self._held]), start)
+        self._image = self._meter.add(window) if self._waveform.has_crc else None
+        yield from self.finish()
+        self._due, self._has_looked = start + max(_LOOK_FRAMES * self._size, _LOOK_SAMPLES), True
+
+    def _find_interferers(self, window: np.ndarray, start: int) -> np.ndarray:
+        """Give each its canceller, strongest first. Returns the window without them."""
+        size, elapsed = self._waveform.layout.fft_size, self._size * self._has_looked
+        spectrum, notch = Spectrum(window, size), None
+        kept = [
+            c for c in self._cancellers if spectrum.subcarriers_worth(c.line) > _FADED_SUBCARRIERS
         ]
-        elapsed, scrambled = self._size * self._has_looked, self._waveform.has_crc
-        size, self._notch = layout.fft_size, None
-        while len(self._cancellers) < _MOST_LINES:
-            if (
-                self._is_broad
-                and not self._notch
-                and (wanderer := spectrum.wanderer(self._used_bins))
+        for _ in range(2 * _MOST_LINES):
+            if self._is_broad and not notch and (wanderer := spectrum.wanderer(self._used_bins)):
+                window, notch = Notch(wanderer, size).cancelled(window, 0), Notch(wanderer, size)
+                kept = [own for own in kept if not notch.covers(own.line)]
+            elif len(kept) < _MOST_LINES and (
+                line := spectrum.strongest_line(self._waveform.has_crc)
             ):
-                window, self._notch = Notch(wanderer, size).cancelled(window), Notch(wanderer, size)
-                self._cancellers = [c for c in self._cancellers if not self._notch.covers(c.line)]
-            elif (line := spectrum.strongest_line(scrambled)) and not (
-                self._notch and self._notch.covers(line)
-            ):
-                turns = (
+                tone = (
                     np.exp(1j * line.radians * np.arange(self._size + 1))[:, None] * line.amplitude
                 )
                 window, line = (
-                    window - turns[:-1].astype(np.complex64),
-                    Line(line.radians, turns[elapsed]),
+                    window - tone[:-1].astype(np.complex64),
+                    Line(line.radians, tone[elapsed]),
                 )
-                self._cancellers.append(LineCanceller(line, start + elapsed, size, self._size))
+                if not (notch and notch.covers(line)):
+                    kept.append(LineCanceller(line, start + elapsed, size, self._size))
             else:
                 break
             spectrum = Spectrum(window, size)
-        self._image = self._meter.add(window) if scrambled else None
-        yield from self.finish()
-        self._due, self._has_looked = start + max(_LOOK_FRAMES * self._size, _LOOK_SAMPLES), True
+        self._cancellers, self._notch = kept, notch
+        return window
 
     def _cleaned(self, run: Samples) -> Samples:
         return self._filtered(self._cancelled(run))
@@ -137,7 +136,7 @@ class Cleaner(Block):
 
     def _filtered(self, run: Samples) -> Samples:
         if self._notch:
-            run = replace(run, values=self._notch.cancelled(run.values))
+            run = replace(run, values=self._notch.cancelled(run.values, run.first_sample))
         if self._image is None:
             return run
         return replace(run, values=run.values - self._image * run.values.conj())

@@ -179,7 +179,11 @@ class SlotSynchroniser(Synchroniser):
                 lock = self._new_lock(Timing(begin + timing.origin, timing.cfo), begin, stop)
                 break
         if lock and not self._agrees(lock):
-            earliest = end - 2 * self._window - self.waveform.period_samples
+            earliest = (
+                end
+                - 2 * (self._window if self._lock else self._look)
+                - self.waveform.period_samples
+            )
             self._go_to(lock, max(self.begin, self._delivered, earliest))
             self._lock, self._doubtful = lock, []
             return

@@ -88,7 +88,8 @@ class Trainer:
         tensors, about = read_tensors(path)
         if about.get(_VERSION_KEY) != _VERSION:
             raise ArgandError(f"{path} is not a checkpoint that this Argand reads")
-        then, now = json.loads(about["run"]), json.loads(self._identity())
+        then = {"batches": 1} | json.loads(about["run"])  # the format leaves that key optional
+        now = json.loads(self._identity())
         if changed := [key for key in now | then if then.get(key) != now.get(key)]:
             raise ArgandError(f"{path} is from a run with other settings: {', '.join(changed)}")
         weights, adam = {}, self.optimiser.state_dict()

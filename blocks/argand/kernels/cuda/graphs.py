@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from argand.errors import ArgandError
 from argand.phy.detection import Detection
 
 
@@ -53,7 +54,7 @@ class GraphedFirstTry(nn.Module):
                 detection, snr_db = self.stage(y)
             graph.replay()
             torch.testing.assert_close(detection.llr, expected.llr, rtol=1e-2, atol=1e-2)
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ArgandError) as error:
             warnings.warn(
                 f"running without a CUDA graph, and so more slowly: {error}", stacklevel=1
             )
