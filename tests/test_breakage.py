@@ -200,9 +200,7 @@ def test_a_stuck_reader_of_a_pipe_does_not_stall_a_live_input(tmp_path):
 
 def test_absent_readers_of_sockets_do_not_stall_a_live_input():
     with pushing(messages(simulate(load_waveform("burst-2x2"), 30, snr_db=30), 8000)) as (url,):
-        graph = Graph("burst-2x2", max_delay_ms=np.inf).add(
-            "samples-in", url=url, socket="pull", ends=True
-        )
+        graph = Graph("burst-2x2").add("samples-in", url=url, socket="pull", ends=True)
         graph.add("synchroniser").add("equaliser").add("decoder").add("symbols-out", url=ANY_PORT)
         graph.add("pdus-out", url=ANY_PORT, socket="push").run()
     assert graph.packets.passed == graph.unread == 30

@@ -98,7 +98,7 @@ def test_a_stock_sink_gives_the_same_20_mhz_packets_as_the_file(tmp_path):
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
         try:
-            words = ["--socket=pull", "--antennas=4", "--datatype=ci16_le", "--max-delay-ms=inf"]
+            words = ["--socket=pull", "--antennas=4", "--datatype=ci16_le"]
             words += ["--samples", len(samples), "--packets", tmp_path / "socket.jsonl"]
             argand("receive", peer.stdout.readline().strip(), "-w", waveform, *words)
         finally:

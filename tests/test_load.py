@@ -1,11 +1,13 @@
 """What is given up under load. Lateness is written into the items, so no test times anything."""
 
+import math
 import threading
 import time
 from dataclasses import replace
 
 import pytest
 
+from argand.graphs import Graph
 from argand.io.zmq_sinks import ZmqSampleSink
 from argand.io.zmq_sources import ZmqSource
 from argand.receivers import load_receiver
@@ -139,6 +141,16 @@ def test_only_a_sender_that_keeps_time_or_relays_one_counts_as_live(marginal, pa
     threading.Thread(target=lambda: list(sender.run([sent])), daemon=True).start()
     run = next(filter(None, ZmqSource(sender.url, 2, timeout_s=DEADLINE_S)))
     assert (run.arrived_s is not None) == bool(paced or arrived_s)
+
+
+@pytest.mark.parametrize(
+    ("socket", "asked_ms", "limit_s"),
+    [("sub", None, 0.25), ("pull", None, math.inf), ("req", None, math.inf), ("pull", 90, 0.09)],
+)
+def test_nothing_is_given_up_for_a_sender_that_waits_unless_asked(socket, asked_ms, limit_s):
+    graph = Graph(BURST, max_delay_ms=asked_ms).add("samples-in", url=ANY_PORT, socket=socket)
+    graph.add("synchroniser").add("equaliser", receiver="ls-zf").add("decoder").build()
+    assert graph.load.max_delay_s == graph["synchroniser"].max_delay_s == limit_s
 
 
 def test_bench_reports_stages_rates_and_latency(tmp_path):

@@ -14,6 +14,7 @@ from typer import Argument, Option, Typer
 from argand.cli import options
 from argand.errors import ArgandError
 from argand.gnuradio import installing
+from argand.stream.load import MAX_DELAY_S
 
 gnuradio = Typer(help="Argand's blocks for GNU Radio Companion.", no_args_is_help=True)
 _Folder = Annotated[
@@ -74,7 +75,7 @@ def serve(
     announcer, ended = None, True
     try:
         while ended:
-            graph = Graph(link, device=device, threads=threads)
+            graph = Graph(link, device=device, threads=threads, max_delay_ms=1e3 * MAX_DELAY_S)
             serving_graph(role, url, graph, **facts, settings=own).prepare()
             if announcer is None:
                 logging.getLogger("argand").addHandler(

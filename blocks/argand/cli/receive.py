@@ -47,8 +47,13 @@ def receive(
     threads: options.Threads = None,
     latency_ms: options.LatencyMs = 1e3 * LATENCY_S,
     max_delay_ms: Annotated[
-        float, Option(min=1, help="When live: drop frames that are this late; inf never drops.")
-    ] = 1e3 * MAX_DELAY_S,
+        float | None,
+        Option(
+            min=1,
+            help="When live: drop frames that are this late. "
+            f"[default: {1e3 * MAX_DELAY_S:g}; inf for --socket pull or req, whose senders wait]",
+        ),
+    ] = None,
     socket: options.Socket = options.InSocket.sub,
     antennas: options.Antennas = None,
     datatype: options.DatatypeName = None,

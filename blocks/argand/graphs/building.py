@@ -1,6 +1,7 @@
 """From named blocks to a running `Flowgraph`, with every mistake reported before it starts."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from argand.graphs.setup import Setup, Shared
 from argand.io.outputs import check_outputs
 from argand.settings import nearest
 from argand.stream import Block, Flowgraph, Source
-from argand.stream.load import MAX_DELAY_S, LoadShedder
+from argand.stream.load import LoadShedder
 from argand.stream.meters import PacketMeter, SampleMeter
 from argand.stream.runtime import LATENCY_S, MAX_LATENCY_MS, MAX_THREADS
 from argand.waveform import Waveform, load_waveform
@@ -44,6 +45,7 @@ class Graph:
     Args:
         threads: that share the signal processing; by default every core, or one less when live.
         latency_ms, max_delay_ms: when live, the wait for a fuller batch, and how late is too late.
+            By default, nothing is too late if the sender can be made to wait.
         path: of the file that describes it, from whose folder its paths start.
 
     Attributes:
@@ -57,14 +59,16 @@ class Graph:
         device: str = "auto",
         threads: int | None = None,
         latency_ms: float = 1e3 * LATENCY_S,
-        max_delay_ms: float = 1e3 * MAX_DELAY_S,
+        max_delay_ms: float | None = None,
         path: Path | None = None,
     ) -> None:
         check_choice("device", device, ("auto", "cpu", "cuda"))
         check_range("threads", 1 if threads is None else threads, 1, MAX_THREADS)
         check_range("latency_ms", latency_ms, 0, MAX_LATENCY_MS)
-        check_range("max_delay_ms", max_delay_ms, 1, float("inf"))
-        self.load, self._path = LoadShedder(max_delay_ms / 1e3), path
+        self.load, self._path, self._is_patient = LoadShedder(), path, max_delay_ms is None
+        if max_delay_ms is not None:
+            check_range("max_delay_ms", max_delay_ms, 1, math.inf)
+            self.load.max_delay_s = max_delay_ms / 1e3
         folder = path.parent if path else Path()
         self._shared = Shared(waveform, device, threads, latency_ms / 1e3, self.load, folder)
         self.samples: SampleMeter | None = None
@@ -178,6 +182,8 @@ class Graph:
         if shared.waveform is not None and not isinstance(shared.waveform, Waveform):
             shared.waveform = load_waveform(shared.waveform, source.sample_rate_hz)
         shared.source = source
+        if source.holds_back and self._is_patient:
+            self.load.max_delay_s = math.inf
         shared.inputs += [*source.files, *filter(None, [self._path])]
         shared.inputs += shared.waveform.files if shared.waveform else ()
 

@@ -73,6 +73,7 @@ class Listener:
             raise ArgandError("a key needs --socket sub")
         self.url, self.key, self._kind = url, key.encode() if key else None, _LISTENERS[socket]
         self._ends, self._timeout_s, self._backlog = ends, timeout_s, backlog
+        self.holds_back = socket != "sub"
         self._gather_s = 0.0 if socket == "req" else gather_s
         self._bound = self._open(bind=True) if bind else None
 

@@ -87,6 +87,7 @@ class ZmqSource(_SocketSource, SampleSource):
         self._listeners = [Listener(url, **listening) for url in urls]
         self._keys: dict[Listener, list[memoryview]] = {}
         super().__init__(self._listeners[0])
+        self.holds_back = self.listener.holds_back
 
     __iter__ = SampleSource.__iter__
 

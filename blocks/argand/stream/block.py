@@ -15,6 +15,7 @@ class Source:
 
     Attributes:
         live: items arrive in their own time, so blocks should not sit on them.
+        holds_back: it is live, but its sender waits for a slow reader.
         antennas, sample_rate_hz, samples: what is known of them beforehand.
         files: what is read from disk.
         url: of its socket, if it has one.
@@ -30,6 +31,7 @@ class Source:
     url: str | None = None
     format = ""
     shows_loss = True
+    holds_back = False
     silence = "no data: the source holds no samples"
     malformed = 0
 
