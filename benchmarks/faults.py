@@ -130,7 +130,7 @@ def threshold_db(kind, name, frames, antennas, receiver):
         assert not (wrong and packet.crc_ok)
         good[n] = wrong <= 0.08 * waveform.payload_bytes
     lowest_db, highest_db = snr_range_db(kind, antennas)
-    return highest_db - (highest_db - lowest_db) * good.mean()
+    return highest_db - (highest_db - lowest_db) * good.mean() if good.any() else math.inf
 
 
 def main():
@@ -154,7 +154,7 @@ def main():
     for name in names:
         own, clean = ([jobs[row, kind].result() for kind in SNRS_DB] for row in (name, "none"))
         cells = [
-            f"needs {b:.1f} dB" if name == "none" else f"{a - b:+z.2f}"
+            f"needs {b:.1f} dB" if name == "none" else f"{a - b:+z.2f}".replace("+inf", "fails")
             for a, b in zip(own, clean, strict=True)
         ]
         print(f"| {name} | {' | '.join(cells)} |")
