@@ -88,10 +88,14 @@ class SlotSynchroniser(Synchroniser):
             else:
                 break
         yield from self._deliver()
-        # A new lock goes back three windows at most, and never over slots that are out.
+        # A new lock goes back three strides at most, and never over slots that are out.
         reached = min(self.end, lock.start(lock.next_slot) if lock else self._searched)
-        back = 3 * (self._window if lock else self._look)
-        self.release(max(reached - back, self._delivered - self.layout.fft_size))
+        self.release(max(reached - 3 * self._stride, self._delivered - self.layout.fft_size))
+
+    @property
+    def _stride(self) -> int:
+        """The samples between searches: a window of doubt under a lock, and else one look."""
+        return self._window if self._lock else self._look
 
     def _deliver(self) -> Iterator[Frames]:
         ready, self._ready = self._ready, []
@@ -179,11 +183,7 @@ class SlotSynchroniser(Synchroniser):
                 lock = self._new_lock(Timing(begin + timing.origin, timing.cfo), begin, stop)
                 break
         if lock and not self._agrees(lock):
-            earliest = (
-                end
-                - 2 * (self._window if self._lock else self._look)
-                - self.waveform.period_samples
-            )
+            earliest = end - 2 * self._stride - self.waveform.period_samples
             self._go_to(lock, max(self.begin, self._delivered, earliest))
             self._lock, self._doubtful = lock, []
             return

@@ -26,6 +26,17 @@ _KINDS: dict[str, type[Waveform]] = {
     "nr-pusch": NrWaveform,
 }
 _PRESETS = Path(__file__).with_name("presets")
+NPZ_ERRORS = (
+    OSError,
+    EOFError,
+    KeyError,
+    TypeError,
+    ValueError,
+    MemoryError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+"""What reading a damaged or unfitting .npz file can raise."""
 _MAX_LAYOUT_BYTES = 32 * MAX_STREAMS * MAX_ELEMENTS
 
 
@@ -91,15 +102,6 @@ def _load_layout(path: Path) -> FrameLayout:
         if not np.isin(data, (0, 1)).all() or (prefix % 1).any():
             raise ValueError("data must be true or false, and prefix_samples whole numbers")
         known, data, prefix = known.astype(np.complex64), data.astype(bool), prefix.astype(int)
-    except (
-        OSError,
-        KeyError,
-        TypeError,
-        ValueError,
-        MemoryError,
-        EOFError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except NPZ_ERRORS as error:
         raise ArgandError(f"cannot read the layout {path}: {error}") from None
     return FrameLayout(known=known, data=data, prefix_samples=prefix)

@@ -1,8 +1,6 @@
 """The channels that a recipe can name, as responses [frame, rx, stream, symbol, bin]."""
 
 import math
-import zipfile
-import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from argand.errors import ArgandError, check_choice, check_range
 from argand.nn import power
 from argand.phy.ofdm import best_lag, spill_table, spin
 from argand.waveform import FrameLayout, Waveform
+from argand.waveform.files import NPZ_ERRORS
 from argand_sim.channels import MODELS, ChannelModel
 
 SIONNA_MODELS = ("cdl-a", "cdl-b", "cdl-c", "cdl-d", "cdl-e", "umi", "uma")
@@ -144,16 +143,7 @@ def _load_array(path: Path, stamp: int) -> tuple[np.ndarray, np.ndarray | None]:
             raise ValueError(
                 "h must be [count, rx, stream, (symbol,) frequency], finite and not all zero"
             )
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        TypeError,
-        ValueError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except NPZ_ERRORS as error:
         raise ArgandError(f"cannot read responses from {path}: {error}") from None
     return h.reshape(*h.shape[:3], -1, h.shape[-1]) / level**0.5, frequencies_hz
 
