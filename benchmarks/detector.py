@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from sionna.phy import mimo
 
-from argand.io.weights import load_weights
 from argand.kernels import compiled
+from argand.models.weights import load_weights
 from argand.phy.detection import LinearDetector, Observation
 from argand.waveform import Constellation
 

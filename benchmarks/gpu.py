@@ -44,7 +44,7 @@ def main() -> None:
         receiver = load_receiver("neural", waveform, device, packets_only=packets_only)
         for count in BATCHES:
             result = receiver(y[:count])
-            passed = sum(own.right.all(1).sum() for own in result.decoded)
+            passed = sum(own.crc_ok.all(1).sum() for own in result.decoded)
             seconds = min(
                 timeit.repeat(
                     "run(y)", number=1, repeat=30, globals={"run": receiver, "y": y[:count]}

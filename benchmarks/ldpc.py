@@ -11,9 +11,9 @@ import torch
 from scipy import optimize, stats
 from sionna.phy.fec.ldpc import LDPC5GDecoder, LDPC5GEncoder
 
+from argand.fec import LdpcCode
 from argand.kernels import compiled
-from argand.phy.ldpc import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
-from argand.waveform.coding import LdpcCode
+from argand.phy.decoding.ldpc import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
 
 # Base graph, lifting size, rate, and a range of Eb/N0 in dB around the threshold.
 CASES = [(2, 192, 0.2, -0.2, 0.7), (1, 128, 0.54, 1.0, 1.8), (1, 128, 0.88, 3.2, 4.1)]

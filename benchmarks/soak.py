@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from argand.io.zmq_sinks import ZmqSampleSink
+from argand.io.zeromq.sinks import ZmqSampleSink
 from argand.stream import Samples
 from argand.stream.transmitting import Transmitter
 from argand.waveform import load_waveform

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from numba import config
 
-from argand.io.weights import load_weights
-from argand.kernels.choosing import cuda_twin
+from argand.fec import LdpcCode
+from argand.kernels.twins import cuda_twin
+from argand.models.weights import load_weights
+from argand.phy.decoding.ldpc import LdpcDecoder
 from argand.phy.detection import LinearDetector, Observation
-from argand.phy.ldpc import LdpcDecoder
 from argand.waveform import Constellation
-from argand.waveform.coding import LdpcCode
 
 DEVICE = "cpu" if config.ENABLE_CUDASIM else "cuda"
 

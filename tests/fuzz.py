@@ -17,10 +17,10 @@ import torch
 
 with atheris.instrument_imports(include=["argand.io"]):
     from argand.errors import ArgandError
-    from argand.io import pmt
     from argand.io.datatypes import Datatype
-    from argand.io.frame_messages import pack_frames, unpack_frames
-    from argand.io.wire import StreamDecoder
+    from argand.io.zeromq import pmt
+    from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
+    from argand.io.zeromq.wire import StreamDecoder
     from argand.stream import Frames, Symbols
     from argand.waveform import FrameLayout, GridWaveform, Schedule
 

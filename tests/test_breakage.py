@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 
 from argand.errors import ArgandError
 from argand.graphs import Graph
-from argand.io.aligning import aligned
 from argand.io.file_sinks import PacketLogSink
-from argand.io.sigmf_source import SigmfSource
-from argand.io.wire import Message, Tag, pack_message
-from argand.io.zmq_sources import ZmqSource
+from argand.io.sigmf.source import SigmfSource
+from argand.io.zeromq.alignment import aligned
+from argand.io.zeromq.sources import ZmqSource
+from argand.io.zeromq.wire import Message, Tag, pack_message
 from argand.stream import Flowgraph, Packet, Source
 from argand.waveform import load_waveform
 from support import (

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import sigmf
 
-from argand.io.sigmf_source import SigmfSource
+from argand.io.sigmf.source import SigmfSource
 from support import (
     ANY_PORT,
     DATA,

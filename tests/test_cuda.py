@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from argand.kernels.detection import lmmse
-from argand.kernels.ep import learned_ep
-from argand.phy.ofdm import Demodulator
+from argand.kernels.traced.ep import learned_ep
+from argand.kernels.traced.lmmse import lmmse
+from argand.phy.ofdm.demodulator import Demodulator
 from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for

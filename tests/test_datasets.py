@@ -9,7 +9,7 @@ import sigmf
 import torch
 
 from argand.errors import ArgandError
-from argand.io.sigmf_source import SigmfSource
+from argand.io.sigmf.source import SigmfSource
 from argand.nn import power
 from argand.receivers import load_receiver
 from argand.waveform import load_waveform

@@ -8,13 +8,13 @@ from sionna.phy.mimo import LinearDetector as SionnaDetector
 from sionna.phy.mimo import MaximumLikelihoodDetector as SionnaSearch
 
 from argand.errors import ArgandError
-from argand.io.weights import load_weights
 from argand.kernels import compiled
+from argand.models.weights import load_weights
 from argand.nn import bit_cross_entropy
 from argand.phy.detection import LinearDetector, Observation
-from argand.phy.ep import LearnedEpDetector
-from argand.phy.search_detection import KBestDetector, MaximumLikelihoodDetector
-from argand.phy.soft_bits import soft_symbols
+from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.detection.soft_bits import soft_symbols
+from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
 from argand.waveform import Constellation
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.training.losses import bit_signs

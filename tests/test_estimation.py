@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from argand.io.weights import load_weights
-from argand.phy.estimation import KernelEstimator
-from argand.phy.least_squares import LeastSquaresEstimator
+from argand.models.weights import load_weights
+from argand.phy.estimation.kernel_estimator import KernelEstimator
+from argand.phy.estimation.least_squares import LeastSquaresEstimator
 from argand.waveform import BurstWaveform, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.training.layouts import random_layout

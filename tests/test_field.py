@@ -23,7 +23,7 @@ from argand.field import (
     node_pair,
     time_phase,
 )
-from argand.phy.regression import PilotRegression
+from argand.phy.estimation.regression import PilotRegression
 from argand.waveform import FrameLayout
 from support import DEADLINE_S, ROOT
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from argand.errors import ArgandError
 from argand.graphs import Graph, block_type, load_graph
-from argand.io.frame_messages import pack_frames, unpack_frames
+from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
 from argand.stream import Block, Frames, Samples, Source
 from argand.stream.receiving import synchroniser_for
 from argand.waveform import load_waveform
@@ -131,7 +131,7 @@ def foreign(waveform, rng, snr_db, frames=4):
     layout = waveform.layout
     x = layout.fill(waveform.encode([payload_of(waveform)(n) for n in range(frames)]))
     if waveform.schedule:
-        x[..., layout.band] *= waveform.schedule.turns[:frames, None]
+        x[..., layout.band] *= waveform.schedule.rotations[:frames, None]
     h = np.array([[1, 0.3j], [0.2, -1], [1j, 0.5]], np.complex64)[None, :, :, None, None] * 40
     noise = torch.randn(frames, 3, *x.shape[2:], dtype=torch.cfloat, generator=rng).numpy()
     return (h * x[:, None]).sum(2) + 40 * 10 ** (-snr_db / 20) * noise, h

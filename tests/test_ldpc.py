@@ -3,11 +3,11 @@ import pytest
 import torch
 from sionna.phy.fec.ldpc import LDPC5GDecoder, LDPC5GEncoder
 
+from argand.fec import LdpcCode, TransportBlock
+from argand.fec.ldpc import LIFTING_SIZES
 from argand.kernels import compiled
 from argand.nn import bit_cross_entropy
-from argand.phy.ldpc import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
-from argand.waveform.coding import LdpcCode, TransportBlock
-from argand.waveform.coding.ldpc import LIFTING_SIZES
+from argand.phy.decoding.ldpc import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
 
 
 def words_and_llr(code, columns, snr_db, count, fading=False):

@@ -8,15 +8,15 @@ from dataclasses import replace
 import pytest
 
 from argand.graphs import Graph
-from argand.io.zmq_sinks import ZmqSampleSink
-from argand.io.zmq_sources import ZmqSource
+from argand.io.zeromq.sinks import ZmqSampleSink
+from argand.io.zeromq.sources import ZmqSource
 from argand.receivers import load_receiver
+from argand.runtime.load import LoadShedder
+from argand.runtime.parallel import in_parallel
+from argand.runtime.scheduler import _Inbox
 from argand.stream import Block, Flowgraph, Samples, Source
-from argand.stream.buffering import Synchroniser
-from argand.stream.load import LoadShedder
-from argand.stream.parallel import in_parallel
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
-from argand.stream.runtime import _Inbox
+from argand.stream.sync.synchroniser import Synchroniser
 from argand.waveform import load_waveform
 from support import ANY_PORT, DEADLINE_S, argand, cut, receive, simulate
 

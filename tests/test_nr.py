@@ -7,9 +7,9 @@ from sionna.phy import config as sionna_config
 from sionna.phy.nr import PUSCHConfig, PUSCHTransmitter
 
 from argand.errors import ArgandError
-from argand.io.weights import load_weights
 from argand.kernels import compiled
-from argand.phy.receiver import Receiver
+from argand.models.weights import load_weights
+from argand.phy.turbo import Receiver
 from argand.stream import Samples
 from argand.stream.receiving import synchroniser_for
 from argand.waveform import NrUser, NrWaveform, load_waveform
@@ -139,7 +139,7 @@ def test_pilots_count_from_the_first_resource_block():
         nr_waveform(resource_blocks=count, first_resource_block=first, carrier_frequency_hz=0)
         for count, first in ((9, 0), (4, 5))
     )
-    assert (whole.schedule.turns[..., 60:] == upper.schedule.turns).all()
+    assert (whole.schedule.rotations[..., 60:] == upper.schedule.rotations).all()
 
 
 @pytest.mark.parametrize(("table", "mcs", "snr_db"), [(1, 0, -3), (1, 28, 24), (2, 27, 31)])

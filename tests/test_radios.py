@@ -11,12 +11,12 @@ from scipy import signal
 
 from argand.errors import ArgandError
 from argand.kernels import compiled
-from argand.phy.ofdm import Demodulator
-from argand.phy.spurs import Spectrum
+from argand.phy.frontend.spurs import Spectrum
+from argand.phy.ofdm.demodulator import Demodulator
 from argand.stream import Samples
-from argand.stream.cleaning import Cleaner
+from argand.stream.frontend.cleaner import Cleaner
+from argand.stream.frontend.resampler import Resampler
 from argand.stream.receiving import synchroniser_for
-from argand.stream.resampling import Resampler
 from argand.stream.transmitting import Transmitter
 from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform, preset_names
 from argand_sim.channels import ChannelModel
@@ -177,7 +177,7 @@ def test_the_demodulator_matches_its_twin_under_drift():
     samples = torch.from_numpy(
         joined(Radio(waveform, 2, Faults(clock_ppm=45, offset_hz=-117e3)).run([x]))
     )
-    turns = torch.from_numpy(waveform.schedule.turns.conj())
+    turns = torch.from_numpy(waveform.schedule.rotations.conj())
     arguments = samples, torch.tensor([32]), torch.zeros(1).double(), turns, torch.tensor([0]), 0.0
     twin, reference = compiled(Demodulator(waveform.layout)), Demodulator(waveform.layout)
     torch.testing.assert_close(

@@ -17,7 +17,7 @@ import zmq
 
 from argand.errors import ArgandError
 from argand.graphs import Graph, block_type
-from argand.io.weights import read_tensors
+from argand.models.weights import read_tensors
 from argand.stream import Samples, Source
 from argand_sim import evaluation
 from argand_sim.cli.recipes import dataset, evaluate

@@ -10,8 +10,8 @@ import pytest
 import zmq
 
 from argand.errors import ArgandError
-from argand.io.zmq_sinks import ZmqSampleSink
-from argand.io.zmq_sources import ZmqSource
+from argand.io.zeromq.sinks import ZmqSampleSink
+from argand.io.zeromq.sources import ZmqSource
 from argand.stream import Block, Flowgraph, Samples, Source
 from argand.stream.meters import SampleMeter
 from support import ANY_PORT, DEADLINE_S, joined

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 from argand.errors import ArgandError
 from argand.io.file_sinks import SigmfSink
-from argand.io.weights import SHIPPED, load_weights, read_tensors
+from argand.models.weights import SHIPPED, load_weights, read_tensors
 from argand.nn import nmse
-from argand.phy.denoising import Cnn, Mlp
+from argand.phy.estimation.denoising import Cnn, Mlp
 from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand_sim.channels import ChannelModel

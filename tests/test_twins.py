@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from argand.io.weights import load_weights
 from argand.kernels import compiled
-from argand.kernels.algebra import convolve
-from argand.kernels.first_try import CompiledFirstTry
+from argand.kernels.cpu.algebra import convolve
+from argand.kernels.cpu.workspace import CompiledFirstTry
 from argand.kernels.lanes import WIDTH
+from argand.models.weights import load_weights
 from argand.nn import power
-from argand.phy.decoding import Collector
+from argand.phy.decoding.transport import Collector
 from argand.phy.detection import LinearDetector
-from argand.phy.fitting import Fitter
-from argand.phy.ofdm import Demodulator
-from argand.phy.receiver import FirstTry
-from argand.phy.search import FrameSearch
-from argand.phy.slots import PilotEvidence
+from argand.phy.estimation.fitting import ChannelFitter
+from argand.phy.ofdm.demodulator import Demodulator
+from argand.phy.sync.bursts import FrameSearch
+from argand.phy.sync.slots import PilotEvidence
+from argand.phy.turbo import FirstTry
 from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.datasets.responses import synchronised
@@ -43,7 +43,7 @@ WAVEFORMS = {
 
 
 def first_tries(waveform):
-    fitter = Fitter(waveform, load_weights().estimator_for(waveform.layout))
+    fitter = ChannelFitter(waveform, load_weights().estimator_for(waveform.layout))
     twin = compiled(FirstTry(fitter, LinearDetector()))
     assert isinstance(twin, CompiledFirstTry)
     return twin, FirstTry(fitter, LinearDetector())

@@ -8,7 +8,7 @@ from sionna.phy.nr.utils import generate_prng_seq
 
 from argand.errors import ArgandError
 from argand.kernels import compiled
-from argand.phy.decoding import UserDecoder
+from argand.phy.decoding.transport import UserDecoder
 from argand.waveform import BurstWaveform, Constellation, load_waveform, preset_names
 from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
 from argand.waveform.constellation import MODULATIONS

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from argand.errors import ArgandError
-from argand.io import pmt
 from argand.io.datatypes import Datatype
-from argand.io.wire import StreamDecoder, Tag, pack_message, split_header
+from argand.io.zeromq import pmt
+from argand.io.zeromq.wire import StreamDecoder, Tag, pack_message, split_header
 from support import DATA, cases, joined, mentions
 
 STREAMS, MESSAGES = (

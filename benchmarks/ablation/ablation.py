@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from argand.io.weights import load_weights
 from argand.kernels import compiled
+from argand.models.weights import load_weights
 from argand.nn import real_parameters
-from argand.phy.denoising import Cnn, Mlp
-from argand.phy.ep import LearnedEpDetector
-from argand.phy.receiver import Receiver
+from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.estimation.denoising import Cnn, Mlp
+from argand.phy.turbo import Receiver
 from argand.receivers import ROUNDS, load_receiver
 from argand_sim.cli.train import train
 from argand_sim.datasets.recipes import Recipe

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from argand.errors import ArgandError
-from argand.io.weights import SHIPPED, load_weights
 from argand.kernels import placed
+from argand.models.networks import Classes
+from argand.models.weights import SHIPPED, load_weights
 from argand.phy.detection import LinearDetector
-from argand.phy.ep import LearnedEpDetector
-from argand.phy.estimation import KernelEstimator
-from argand.phy.least_squares import LeastSquaresEstimator
-from argand.phy.networks import Classes
-from argand.phy.receiver import Receiver
-from argand.phy.search_detection import KBestDetector, MaximumLikelihoodDetector
+from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
+from argand.phy.estimation.kernel_estimator import KernelEstimator
+from argand.phy.estimation.least_squares import LeastSquaresEstimator
+from argand.phy.turbo import Receiver
 from argand.waveform import Waveform
 
 ROUNDS = 8

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from argand.io.zmq_sources import ZmqSource
-from argand.phy.receiver import Receiver
+from argand.io.zeromq.sources import ZmqSource
+from argand.phy.turbo import Receiver
+from argand.runtime.load import MAX_DELAY_S, LoadShedder
+from argand.runtime.parallel import in_parallel
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
-from argand.stream.load import MAX_DELAY_S, LoadShedder
-from argand.stream.parallel import in_parallel
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for, warm_up_synchroniser
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from argand.errors import check_choice, check_range
-from argand.phy.ofdm import spin
+from argand.phy.ofdm.demodulator import spin
 from argand.waveform import FrameLayout
 from argand_sim.tdl import TDL, Profile
 

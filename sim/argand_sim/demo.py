@@ -10,8 +10,8 @@ import torch
 from matplotlib.figure import Figure
 
 from argand.errors import ArgandError
-from argand.io.outputs import check_outputs, check_picture
-from argand.io.zmq_sources import ZmqSource
+from argand.io.zeromq.sources import ZmqSource
+from argand.outputs import check_outputs, check_picture
 from argand.receivers import load_receiver
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for

@@ -12,7 +12,7 @@ from scipy import stats
 from torch import Tensor
 
 from argand.nn import power
-from argand.phy.receiver import Receiver, Reception
+from argand.phy.turbo import Receiver, Reception
 from argand.waveform import Waveform
 from argand_sim.datasets.recipes import Recipe, Sent, generator
 

@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from argand.io.zmq_sinks import ZmqSampleSink
+from argand.io.zeromq.sinks import ZmqSampleSink
 from argand.stream import Samples
 
 _MESSAGE_S = 1e-3

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from argand.io.outputs import replace_file
+from argand.outputs import replace_file
 from argand_sim.evaluation import METRICS, Point, needed_snr_db
 
 Curves = dict[str, list[Point]]

@@ -9,7 +9,7 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from argand.errors import ArgandError, check_range
-from argand.phy.ofdm import spin
+from argand.phy.ofdm.demodulator import spin
 from argand.stream import Block, Samples
 from argand.waveform import Waveform
 from argand.waveform.layout import MAX_ANTENNAS

@@ -14,7 +14,7 @@ from typer import Argument, Option, Typer
 from argand.cli import options
 from argand.errors import ArgandError
 from argand.gnuradio import installing
-from argand.stream.load import MAX_DELAY_S
+from argand.runtime.load import MAX_DELAY_S
 
 gnuradio = Typer(help="Argand's blocks for GNU Radio Companion.", no_args_is_help=True)
 _Folder = Annotated[

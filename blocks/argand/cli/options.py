@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from argand.stream.load import MAX_ROUNDS
-from argand.stream.runtime import MAX_LATENCY_MS, MAX_THREADS
+from argand.runtime.load import MAX_ROUNDS
+from argand.runtime.scheduler import MAX_LATENCY_MS, MAX_THREADS
 
 
 class InSocket(StrEnum):

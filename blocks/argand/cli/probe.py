@@ -26,8 +26,8 @@ def probe(
     from argand.cli.sourcing import add_source
     from argand.graphs import Graph, block_type
     from argand.inspection.probing import Probe
-    from argand.io.sockets import is_url
-    from argand.io.zmq_sources import UnknownSource
+    from argand.io.zeromq.sockets import is_url
+    from argand.io.zeromq.sources import UnknownSource
 
     graph = Graph()
     if antennas is None and len(sources) == 1 and is_url(sources[0]):

@@ -9,8 +9,8 @@ from typer import Option
 
 from argand.cli import options
 from argand.errors import ArgandError
-from argand.stream.load import MAX_DELAY_S
-from argand.stream.runtime import LATENCY_S
+from argand.runtime.load import MAX_DELAY_S
+from argand.runtime.scheduler import LATENCY_S
 
 
 def receive(
@@ -76,7 +76,7 @@ def receive(
     from argand.cli.sourcing import add_source
     from argand.cli.status import run_graph
     from argand.graphs import Graph
-    from argand.io.sockets import is_url
+    from argand.io.zeromq.sockets import is_url
 
     if packets == payloads == "-":
         raise ArgandError("--packets and --payloads cannot both go to standard output")

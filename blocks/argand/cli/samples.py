@@ -52,7 +52,7 @@ def replay(
     from argand.cli.sourcing import add_source, send_samples
     from argand.cli.status import run_graph
     from argand.graphs import Graph
-    from argand.io.sockets import is_url
+    from argand.io.zeromq.sockets import is_url
 
     if not is_url(url) or any(map(is_url, recordings)):
         raise ArgandError("replay takes recordings, and then a URL such as tcp://127.0.0.1:5555")

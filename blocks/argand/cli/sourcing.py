@@ -2,7 +2,7 @@
 
 from argand.errors import ArgandError
 from argand.graphs import Graph
-from argand.io.sockets import is_url
+from argand.io.zeromq.sockets import is_url
 
 
 def add_source(

@@ -10,7 +10,7 @@ import zmq
 from argand.errors import ArgandError
 from argand.gnuradio.argand_link import PROTOCOL, addresses
 from argand.graphs import Graph
-from argand.io.sockets import attach
+from argand.io.zeromq.sockets import attach
 from argand.waveform import Waveform
 
 

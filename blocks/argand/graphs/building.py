@@ -11,12 +11,12 @@ from typing import Any
 from argand.errors import ArgandError, about, check_choice, check_range
 from argand.graphs.registry import Maker, check_settings, find_type
 from argand.graphs.setup import Setup, Shared
-from argand.io.outputs import check_outputs
+from argand.outputs import check_outputs
+from argand.runtime.load import LoadShedder
+from argand.runtime.scheduler import LATENCY_S, MAX_LATENCY_MS, MAX_THREADS
 from argand.settings import nearest
 from argand.stream import Block, Flowgraph, Source
-from argand.stream.load import LoadShedder
 from argand.stream.meters import PacketMeter, SampleMeter
-from argand.stream.runtime import LATENCY_S, MAX_LATENCY_MS, MAX_THREADS
 from argand.waveform import Waveform, load_waveform
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from argand.errors import ArgandError, check_choice
+from argand.runtime.load import LoadShedder
 from argand.stream import Block, Source
-from argand.stream.load import LoadShedder
 from argand.waveform import Waveform, load_waveform
 
 KINDS = ("payloads", "samples", "frames", "estimates", "symbols", "packets")

@@ -3,10 +3,11 @@
 from argand.errors import ArgandError
 from argand.graphs.setup import Setup, block_type
 from argand.inspection.watching import Watch
-from argand.io import file_sinks, zmq_sinks
-from argand.io.fanning import WorkSink, WorkSource
-from argand.io.outputs import check_picture
-from argand.io.sockets import is_url
+from argand.io import file_sinks
+from argand.io.zeromq import sinks as zmq_sinks
+from argand.io.zeromq.fan_out import WorkSink, WorkSource
+from argand.io.zeromq.sockets import is_url
+from argand.outputs import check_picture
 from argand.stream import Block
 from argand.stream.meters import Tap
 

@@ -8,10 +8,10 @@ from itertools import islice
 
 from argand.errors import ArgandError, check_range
 from argand.graphs.setup import Setup, block_type
-from argand.io.fanning import WorkSource
-from argand.io.sigmf_source import SigmfSource
-from argand.io.sockets import Listener
-from argand.io.zmq_sources import ZmqFrameSource, ZmqPduSource, ZmqSource
+from argand.io.sigmf.source import SigmfSource
+from argand.io.zeromq.fan_out import WorkSource
+from argand.io.zeromq.sockets import Listener
+from argand.io.zeromq.sources import ZmqFrameSource, ZmqPduSource, ZmqSource
 from argand.stream import Source
 
 

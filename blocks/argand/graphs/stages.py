@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 from argand.errors import check_range
 from argand.graphs.setup import Setup, block_type
-from argand.io.fanning import FanOut
+from argand.io.zeromq.fan_out import FanOut
+from argand.runtime.load import MAX_ROUNDS
+from argand.runtime.parallel import default_threads, in_parallel
 from argand.stream import Block, Frames
-from argand.stream.load import MAX_ROUNDS
-from argand.stream.parallel import default_threads, in_parallel
 from argand.stream.transmitting import Transmitter
 
 if TYPE_CHECKING:
     import torch
 
-    from argand.phy.receiver import Receiver
+    from argand.phy.turbo import Receiver
 
 
 def _device(setup: Setup) -> "torch.device":
@@ -28,7 +28,7 @@ def _antennas(setup: Setup) -> int:
 
 
 def _load(setup: Setup, name: str, code: str | None, rounds: int | None = 0) -> "Receiver":
-    from argand.io.own_networks import load_classes
+    from argand.models.user_code import load_classes
     from argand.receivers import load_receiver
 
     return load_receiver(

@@ -13,12 +13,12 @@ import torch
 from argand.inspection import spectra
 from argand.inspection.levels import Levels, decibels
 from argand.nn import power
-from argand.phy.ofdm import Demodulator
+from argand.phy.ofdm.demodulator import Demodulator
 from argand.receivers import load_receiver
 from argand.stream import Frames, Samples
-from argand.stream.cleaning import LARGEST_SAMPLE
+from argand.stream.frontend.cleaner import LARGEST_SAMPLE
+from argand.stream.frontend.resampler import Resampler
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
-from argand.stream.resampling import Resampler
 from argand.waveform import Waveform, load_waveform, preset_names
 
 _MOST_FRAMES, _MOST_SHIFTS = 6, 16

@@ -18,8 +18,8 @@ import msgspec
 import numpy as np
 
 from argand.errors import ArgandError
-from argand.io.outputs import replace_file
-from argand.io.sigmf_files import DATA, META
+from argand.io.sigmf.files import DATA, META
+from argand.outputs import replace_file
 from argand.stream import Block, Packet, Samples, Symbols
 from argand.waveform import Waveform
 

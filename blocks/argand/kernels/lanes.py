@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from argand.kernels.target import VECTOR_BYTES
-from argand.phy.ep import MIN_LOG_WEIGHT
+from argand.phy.detection.ep import MIN_LOG_WEIGHT
 
 WIDTH = VECTOR_BYTES // 4
 INT = ir.IntType(32)

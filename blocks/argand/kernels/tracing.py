@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Complex, Lanes
-from argand.kernels.target import kernel
+from argand.kernels.target import kernel, source_digest
 
 _bodies: dict[str, Callable[..., None]] = {}
 
@@ -95,4 +96,4 @@ def compile_kernel(body: Callable[..., None], *settings: Hashable) -> Callable[.
 
     # A cache file for each variant, so that processes compiling different ones do not collide.
     run.__qualname__ = body.__name__
-    return kernel(run, variant=key)
+    return kernel(run, variant=key + source_digest(Path(body.__code__.co_filename)))

@@ -1,101 +1,92 @@
-"""Modules that stand in for PyTorch stages and call their kernels."""
+"""Which stages have a twin."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from argand.kernels import ldpc
-from argand.kernels.detection import Constellations, lmmse
-from argand.kernels.ep import learned_ep
-from argand.kernels.lanes import WIDTH
-from argand.kernels.tracing import compile_kernel
-from argand.phy.detection import Detection, Observation
-from argand.phy.ldpc import LdpcDecoder
-from argand.waveform.coding.ldpc import CORE_ROWS, LdpcCode
+from argand.kernels.cpu import fft
+from argand.kernels.cpu.decoding.transport import CompiledCollector
+from argand.kernels.cpu.detectors import CompiledDecoder, CompiledDetector
+from argand.kernels.cpu.sync.bursts import CompiledSearch
+from argand.kernels.cpu.sync.demodulator import CompiledDemodulator
+from argand.kernels.cpu.sync.slots import CompiledEvidence, CompiledProfile
+from argand.kernels.cpu.workspace import CompiledFirstTry
+from argand.kernels.cuda.graphs import GraphedFirstTry
+from argand.kernels.traced.ep import pack_weights
+from argand.phy.decoding.ldpc import LdpcDecoder
+from argand.phy.decoding.transport import Collector
+from argand.phy.detection import LinearDetector
+from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.detection.tree_search import SearchDetector
+from argand.phy.ofdm.demodulator import Demodulator
+from argand.phy.sync.bursts import FrameSearch
+from argand.phy.sync.slots import DelayProfile, PilotEvidence
+from argand.phy.turbo import FirstTry
 
-
-def check_words(llr: Tensor, code: LdpcCode) -> int:
-    """Refuse what a kernel would overrun. Returns how many rows of checks the words have."""
-    rows = llr.shape[1] - code.info_columns
-    if llr.dtype != torch.int8 or llr.shape[2] != code.z or not CORE_ROWS <= rows <= len(code.rows):
-        raise ValueError(f"{llr.dtype} {llr.shape} does not fit {code}")
-    return rows
-
-
-def check_observation(seen: Observation) -> tuple[int, int, int, int]:
-    """Refuse what a kernel would overrun. Returns the shape of its LLRs."""
-    frames, antennas, streams, elements = seen.h.shape
-    shape = (frames, streams, max(own.bits for own in seen.constellations), elements)
-    if (
-        seen.y.shape != (frames, antennas, elements)
-        or seen.noise_var.shape != (frames, elements)
-        or len(seen.constellations) != streams
-        or (seen.prior is not None and seen.prior.shape != shape)
-    ):
-        raise ValueError(f"the rest of the observation does not fit h {tuple(seen.h.shape)}")
-    return shape
+_Stage = TypeVar("_Stage", bound=nn.Module)
+_PLAIN: dict[type, Any] = {
+    Collector: CompiledCollector,
+    DelayProfile: CompiledProfile,
+    Demodulator: CompiledDemodulator,
+    FrameSearch: CompiledSearch,
+    LdpcDecoder: CompiledDecoder,
+    PilotEvidence: CompiledEvidence,
+}
 
 
-class CompiledDecoder(nn.Module):
-    def __init__(self, decoder: LdpcDecoder) -> None:
-        super().__init__()
-        self.code, self.iterations = decoder.code, decoder.iterations
-        self._edges = np.concatenate(self.code.rows)
-        self._row_ends = np.cumsum([len(row) for row in self.code.rows])
+def compiled(stage: _Stage) -> _Stage:
+    """Put CPU twins in place of the stage and of its parts, where they have one.
 
-    def forward(self, llr: Tensor) -> Tensor:
-        rows = check_words(llr, self.code)
-        result = np.empty(llr.shape, np.int8)
-        ldpc.decode(
-            llr.contiguous().numpy(), self._edges, self._row_ends[:rows], self.iterations, result
-        )
-        return torch.from_numpy(result)
+    Twins are for inference with the present weights. A kernel's first call compiles it, which
+    takes seconds and is then kept on disk.
+    """
+    return _replace(stage, _cpu_twin)
 
 
-class CompiledDetector(nn.Module):
-    def __init__(self, ep_weights: np.ndarray | None) -> None:
-        super().__init__()
-        self.ep_weights = ep_weights
+def placed(stage: _Stage, device: torch.device | str) -> _Stage:
+    """The stage on that device, with the twins that the device has."""
+    kind = torch.device(device).type
+    if kind == "cpu":
+        return compiled(stage)
+    if kind == "cuda":
+        if find_spec("numba_cuda"):
+            stage = _replace(stage, cuda_twin)
+        stage = _replace(stage, _graphed)
+    return stage.to(device)
 
-    def forward(self, seen: Observation) -> Detection:
-        frames, _, _, elements = check_observation(seen)
-        constellations = tuple(seen.constellations)
-        width = max(elements, WIDTH)
 
-        def array(part: Tensor, dtype: type) -> np.ndarray:
-            if width > elements:
-                part = nn.functional.pad(part, (0, width - elements), value=1)
-            return np.ascontiguousarray(part.numpy(force=True), dtype)
+def _replace(stage: nn.Module, twin: Callable[[Any], Any]) -> Any:
+    for name, part in stage.named_children():
+        setattr(stage, name, _replace(part, twin))
+    return twin(stage)
 
-        inputs = [array(seen.y, np.complex64), array(seen.h, np.complex64)]
-        inputs.append(array(seen.noise_var, np.float32))
-        outputs = self.outputs(frames, constellations, width)
-        prior = [] if seen.prior is None else [array(seen.prior, np.float32)]
-        self.run(constellations, inputs, outputs, *prior)
-        return Detection(*(torch.from_numpy(part[..., :elements]) for part in outputs))
 
-    @staticmethod
-    def outputs(frames: int, constellations: Constellations, elements: int) -> list[np.ndarray]:
-        streams, bits = len(constellations), max(own.bits for own in constellations)
-        return [
-            np.empty((frames, streams, elements), np.complex64),
-            np.empty((frames, streams, elements), np.float32),
-            np.empty((frames, streams, bits, elements), np.float32),
-        ]
+def _detector(stage: Any, kind: Callable[[np.ndarray | None], nn.Module]) -> Any:
+    if type(stage) is LearnedEpDetector:
+        return kind(pack_weights(stage))
+    return kind(None) if type(stage) is LinearDetector and not stage.zero_forcing else stage
 
-    def run(
-        self,
-        constellations: Constellations,
-        inputs: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
-        *prior: np.ndarray,
-    ) -> None:
-        """Call the kernel on arrays that are known to fit it."""
-        antennas = inputs[0].shape[1]
-        if self.ep_weights is None:
-            compile_kernel(lmmse, antennas, constellations)((*inputs, *outputs))
-        else:
-            kernel = compile_kernel(learned_ep, antennas, constellations, len(self.ep_weights))
-            kernel((*inputs, *outputs, self.ep_weights, *prior))
+
+def _cpu_twin(stage: Any) -> Any:
+    if twin := _PLAIN.get(type(stage)):
+        return twin(stage) if not hasattr(stage, "fft_size") or fft.fits(stage.fft_size) else stage
+    if type(stage) is FirstTry and isinstance(stage.detector, CompiledDetector):
+        return CompiledFirstTry(stage, stage.detector) if CompiledFirstTry.fits(stage) else stage
+    return _detector(stage, CompiledDetector)
+
+
+def _graphed(stage: Any) -> Any:
+    """The search detectors are references, which copy tables up as they go."""
+    fit = type(stage) is FirstTry and not isinstance(stage.detector, SearchDetector)
+    return GraphedFirstTry(stage) if fit else stage
+
+
+def cuda_twin(stage: Any) -> Any:
+    """It needs the `cuda` extra."""
+    from argand.kernels.cuda.twins import CudaDecoder, CudaDetector
+
+    return CudaDecoder(stage) if type(stage) is LdpcDecoder else _detector(stage, CudaDetector)

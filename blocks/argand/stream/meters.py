@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from argand.stream.block import Block
-from argand.stream.items import Packet, Samples
+from argand.runtime.block import Block
+from argand.runtime.items import Packet, Samples
 
 
 class Tap(Block):

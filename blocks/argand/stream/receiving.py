@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from argand.phy.fitting import KnownChannel
-from argand.phy.receiver import Receiver, Reception
+from argand.phy.estimation.fitting import KnownChannel
 from argand.phy.transfers import upload
-from argand.stream.block import Block
-from argand.stream.buffering import Synchroniser
-from argand.stream.bursts import BurstSynchroniser
-from argand.stream.items import Frames, Packet, Samples, Symbols
-from argand.stream.load import LoadShedder
-from argand.stream.slots import SlotSynchroniser
+from argand.phy.turbo import Receiver, Reception
+from argand.runtime.block import Block
+from argand.runtime.items import Frames, Packet, Samples, Symbols
+from argand.runtime.load import LoadShedder
+from argand.stream.sync.bursts import BurstSynchroniser
+from argand.stream.sync.slots import SlotSynchroniser
+from argand.stream.sync.synchroniser import Synchroniser
 from argand.waveform import Waveform
 
 _JOINED_VALUES = 2**17

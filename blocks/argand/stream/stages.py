@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from argand.kernels import placed
-from argand.phy.decoding import UserDecoder
-from argand.phy.receiver import Receiver, reception_of
+from argand.phy.decoding.transport import UserDecoder
 from argand.phy.transfers import download, upload
-from argand.stream.block import Block
-from argand.stream.items import Frames, Symbols
-from argand.stream.load import LoadShedder
+from argand.phy.turbo import Receiver, reception_of
+from argand.runtime.block import Block
+from argand.runtime.items import Frames, Symbols
+from argand.runtime.load import LoadShedder
 from argand.stream.receiving import Deframer, placed_frames, symbols_of
 from argand.waveform import Waveform
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from argand.errors import check_range
-from argand.stream.block import Block
-from argand.stream.items import Samples
+from argand.runtime.block import Block
+from argand.runtime.items import Samples
 from argand.waveform import Waveform
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from argand.errors import ArgandError, check_range
-from argand.waveform.coding import Checked, TransportBlock
+from argand.fec import Decoded, TransportBlock
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import MAX_ANTENNAS, FrameLayout, Schedule
 
@@ -91,7 +91,7 @@ class Waveform(ABC):
         """One payload per frame -> data symbols [frame, element, stream]."""
 
     @abstractmethod
-    def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
+    def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
         """Soft bits [frame, element, stream, bit], and each of `coded` decoded -> [frame][user]."""
 
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:

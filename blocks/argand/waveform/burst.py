@@ -7,8 +7,8 @@ import anycrc
 import numpy as np
 
 from argand.errors import ArgandError, check_choice, check_range
+from argand.fec import Decoded, TransportBlock, transport_block_bits
 from argand.waveform.base import CodedUser, Payload, Waveform
-from argand.waveform.coding import Checked, TransportBlock, transport_block_bits
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import MAX_STREAMS, FrameLayout
 from argand.waveform.sequences import gold_bits
@@ -121,7 +121,7 @@ class BurstWaveform(Waveform):
         bodies = self.constellation.map(bits.reshape(len(bits), -1, self.constellation.bits))
         return np.hstack([headers, bodies]).reshape(len(bits), -1, self.layout.streams)
 
-    def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
+    def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
         elements = -(-_HEADER_SYMBOLS // self.layout.streams)
         chips = llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
         # A product for each frame: one for all would wake BLAS's threads, which then spin.

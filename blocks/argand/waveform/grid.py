@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from argand.fec import Decoded
 from argand.waveform.base import Payload, Waveform
-from argand.waveform.coding import Checked
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import FrameLayout
 
@@ -41,5 +41,5 @@ class GridWaveform(Waveform):
         bits = np.unpackbits(np.array(padded, np.uint8), 1, count=int(np.prod(self._shape)))
         return self.constellation.map(bits.reshape(-1, *self._shape))
 
-    def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
+    def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
         return [[Payload(np.packbits(frame < 0)[: self.payload_bytes].tobytes())] for frame in llr]

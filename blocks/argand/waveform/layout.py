@@ -147,12 +147,12 @@ class Schedule:
 
     Attributes:
         starts: [frame]; the first sample of each within the cycle.
-        turns: [frame, symbol, bin of the band]; the unit factor on what every stream sends.
+        rotations: [frame, symbol, bin of the band]; the unit factor on what every stream sends.
     """
 
     starts: np.ndarray
     cycle_samples: int
-    turns: np.ndarray
+    rotations: np.ndarray
 
     def start(self, frame: int) -> int:
         """The first sample of any frame, counted from the start of frame 0's cycle."""

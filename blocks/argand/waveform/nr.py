@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from argand.errors import ArgandError, check_choice, check_range
+from argand.fec import Decoded, TransportBlock, transport_block_bits
 from argand.waveform.base import CodedUser, Payload, Waveform
-from argand.waveform.coding import Checked, TransportBlock, transport_block_bits
 from argand.waveform.constellation import Constellation
 from argand.waveform.layout import MAX_FFT_SIZE, MAX_STREAMS, FrameLayout, Schedule
 from argand.waveform.sequences import gold_bits
@@ -213,8 +213,8 @@ class NrWaveform(Waveform):
             start += coding.payload_bytes
         return np.concatenate(symbols, -1)
 
-    def decode(self, llr: np.ndarray, decoded: Sequence[Checked]) -> list[list[Payload]]:
-        users = [map(Payload, own.payloads, np.all(own.right, 1).tolist()) for own in decoded]
+    def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
+        users = [map(Payload, own.payloads, np.all(own.crc_ok, 1).tolist()) for own in decoded]
         return [list(slot) for slot in zip(*users, strict=True)]
 
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:
@@ -222,7 +222,7 @@ class NrWaveform(Waveform):
         slots = []
         for number, grid in enumerate(grids.copy(), first_frame):
             number %= len(self._prefixes)
-            grid[..., self.layout.band] *= self.schedule.turns[number]
+            grid[..., self.layout.band] *= self.schedule.rotations[number]
             layout = replace(self.layout, prefix_samples=self._prefixes[number])
             slots.append(layout.modulate(grid[None])[0])
         return slots

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from argand.cli import options
-from argand.stream.runtime import LATENCY_S
+from argand.runtime.scheduler import LATENCY_S
 
 if TYPE_CHECKING:
     from argand_sim.bench import Trial
@@ -34,9 +34,9 @@ def bench(
     link.check_source(antennas, None)
 
     from argand.cli.tuning import tune_process
-    from argand.io.own_networks import load_classes
+    from argand.models.user_code import load_classes
     from argand.receivers import choose_device, load_receiver
-    from argand.stream.parallel import default_threads
+    from argand.runtime.parallel import default_threads
     from argand_sim.bench import Bench
 
     tune_process()

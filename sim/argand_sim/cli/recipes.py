@@ -10,7 +10,7 @@ from argand.cli import options
 from argand.errors import ArgandError, check_range
 
 if TYPE_CHECKING:
-    from argand.phy.receiver import Receiver
+    from argand.phy.turbo import Receiver
     from argand.waveform import Waveform
 
 ClusterAddress = Annotated[
@@ -36,7 +36,7 @@ def dataset(
     import torch
 
     from argand.cli.status import progress_bar
-    from argand.io.outputs import check_outputs
+    from argand.outputs import check_outputs
     from argand_sim.cluster import Cluster
     from argand_sim.datasets import shards
     from argand_sim.datasets.recipes import Recipe
@@ -99,7 +99,7 @@ def evaluate(
     import torch
 
     from argand.cli.status import progress_bar
-    from argand.io.outputs import check_outputs, check_picture
+    from argand.outputs import check_outputs, check_picture
     from argand_sim import reports
     from argand_sim.cluster import Cluster
     from argand_sim.datasets.recipes import Recipe
@@ -148,7 +148,7 @@ def evaluate(
 def _receivers(
     waveform: "Waveform", names: list[str], rounds: int | None, code: Path | None, device: str
 ) -> list["Receiver"]:
-    from argand.io.own_networks import load_classes
+    from argand.models.user_code import load_classes
     from argand.receivers import choose_device, load_receiver
 
     place, own = choose_device(device), load_classes(code)

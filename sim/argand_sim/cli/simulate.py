@@ -59,7 +59,7 @@ def simulate(
     from argand.cli.sourcing import send_samples
     from argand.cli.status import run_graph
     from argand.graphs import Graph
-    from argand.io.sockets import is_url
+    from argand.io.zeromq.sockets import is_url
     from argand.settings import parse_setting
     from argand_sim import blocks
 

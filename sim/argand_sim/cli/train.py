@@ -70,10 +70,10 @@ def train(
     """
     import torch
 
-    from argand.io.outputs import check_outputs
-    from argand.io.own_networks import load_classes
-    from argand.io.weights import SHIPPED, load_weights, save_weights
-    from argand.phy.networks import Design, Networks
+    from argand.models.networks import Design, Networks
+    from argand.models.user_code import load_classes
+    from argand.models.weights import SHIPPED, load_weights, save_weights
+    from argand.outputs import check_outputs
     from argand.receivers import choose_device
     from argand_sim.training import processes
     from argand_sim.training.loop import Plan, Trainer

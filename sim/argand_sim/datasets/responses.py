@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 
 from argand.errors import ArgandError, check_choice, check_range
 from argand.nn import power
-from argand.phy.ofdm import best_lag, spill_table, spin
+from argand.phy.ofdm.demodulator import best_lag, spill_table, spin
 from argand.waveform import FrameLayout, Waveform
 from argand.waveform.files import NPZ_ERRORS
 from argand_sim.channels import MODELS, ChannelModel

@@ -13,8 +13,8 @@ import torch
 from torch import Generator, Tensor
 
 from argand.errors import ArgandError
-from argand.io.outputs import replace_file
-from argand.io.sigmf_files import DATA, META
+from argand.io.sigmf.files import DATA, META
+from argand.outputs import replace_file
 from argand.settings import read_toml
 from argand.waveform import Waveform, load_waveform
 from argand_sim.datasets.recipes import Recipe, Sent, generator
@@ -55,7 +55,9 @@ def _turns(waveform: Waveform, numbers: np.ndarray) -> Tensor:
     """[frame, 1, symbol, bin]: what the air holds, over what the layout does."""
     if waveform.schedule is None:
         return torch.ones(())
-    return torch.from_numpy(waveform.schedule.turns[numbers % len(waveform.schedule.turns), None])
+    return torch.from_numpy(
+        waveform.schedule.rotations[numbers % len(waveform.schedule.rotations), None]
+    )
 
 
 def _samples(waveform: Waveform, sent: Sent, first_frame: int, rng: Generator) -> list[Tensor]:

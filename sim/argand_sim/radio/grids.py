@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from argand.nn import power
-from argand.phy.ofdm import spin
+from argand.phy.ofdm.demodulator import spin
 from argand.waveform import FrameLayout
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from argand.errors import ArgandError, check_range
 from argand.stream import Block, Samples
-from argand.stream.resampling import Interpolator
+from argand.stream.frontend.resampler import Interpolator
 from argand.waveform import Waveform
 from argand.waveform.base import RMS_LEVEL, USUAL_CARRIER_HZ
 

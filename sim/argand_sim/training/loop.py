@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from argand.errors import ArgandError
-from argand.io.weights import read_tensors, write_tensors
-from argand.phy.networks import Networks
+from argand.models.networks import Networks
+from argand.models.weights import read_tensors, write_tensors
 from argand_sim.training import processes
 from argand_sim.training.material import Material
 

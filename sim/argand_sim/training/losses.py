@@ -7,9 +7,9 @@ from torch import Generator, Tensor, nn
 
 from argand.nn import bit_cross_entropy, gaussian_nll, power
 from argand.phy.detection import Detection, Observation
-from argand.phy.estimation import ChannelEstimate
-from argand.phy.fitting import Fit
-from argand.phy.noise import mix_antennas, whitener
+from argand.phy.estimation.fitting import Fit
+from argand.phy.estimation.kernel_estimator import ChannelEstimate
+from argand.phy.estimation.noise import mix_antennas, whitener
 from argand.waveform import Constellation
 
 _NEGLIGIBLE = 0.01  # of the noise: smaller errors cost a detector nothing, so earn no effort

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Generator, Tensor
 
+from argand.models.networks import Networks
 from argand.phy.detection import Observation
-from argand.phy.fitting import Fitter
-from argand.phy.networks import Networks
+from argand.phy.estimation.fitting import ChannelFitter
 from argand.waveform import Waveform
 from argand_sim.examples import Examples
 from argand_sim.training.losses import channel_loss, detector_loss, prediction_loss
@@ -48,7 +48,7 @@ class FrameMaterial(Material):
         about: Mapping[str, object],
     ) -> None:
         self.networks, self.device, self.draw, self.about = networks, device, draw, about
-        self.fitter = Fitter(waveform, networks.estimator_for(waveform.layout)).to(device)
+        self.fitter = ChannelFitter(waveform, networks.estimator_for(waveform.layout)).to(device)
         self.frames = min(16, max(2, _BATCH_ELEMENTS // waveform.layout.data_elements))
 
     def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor:

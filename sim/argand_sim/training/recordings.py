@@ -8,11 +8,11 @@ import torch
 from torch import Generator
 
 from argand.errors import ArgandError
-from argand.io.sigmf_source import SigmfSource
+from argand.io.sigmf.source import SigmfSource
 from argand.kernels import compiled
+from argand.models.networks import Networks
 from argand.nn import bit_cross_entropy
-from argand.phy.networks import Networks
-from argand.phy.receiver import Receiver
+from argand.phy.turbo import Receiver
 from argand.receivers import ROUNDS
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import load_waveform

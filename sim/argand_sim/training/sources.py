@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from argand.errors import ArgandError
-from argand.phy.networks import Networks
+from argand.models.networks import Networks
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
 from argand_sim.training.material import FrameMaterial, Material

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
+from argand.models.networks import Networks
 from argand.phy.detection import Observation
-from argand.phy.networks import Networks
 from argand.waveform import Constellation, FrameLayout
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.radio.grids import fault_channels, fault_grids

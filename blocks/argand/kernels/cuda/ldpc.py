@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from argand.phy.ldpc import KNEES, LIMIT, MESSAGE_LIMIT
+from argand.phy.decoding.ldpc import KNEES, LIMIT, MESSAGE_LIMIT
 
 _LONGEST_WORD = 68 * 384
 
 
 def decode(llr: Any, edges: Any, row_ends: Any, iterations: int, messages: Any, out: Any) -> None:
-    """As `argand.kernels.ldpc.decode`. `messages` is room for [word, edge, z] int8."""
+    """As `argand.kernels.cpu.decoding.ldpc.decode`. `messages` is room for [word, edge, z] int8."""
     word, check, (_, columns, z) = cuda.blockIdx.x, cuda.threadIdx.x, llr.shape
     posterior = cuda.shared.array(_LONGEST_WORD, np.int8)
 

@@ -9,13 +9,13 @@ import torch
 from numba import config, cuda
 from torch import Tensor
 
+from argand.kernels.cpu.detectors import check_observation, check_words
 from argand.kernels.cuda import ldpc
 from argand.kernels.cuda.threads import trace
-from argand.kernels.detection import lmmse
-from argand.kernels.ep import learned_ep
-from argand.kernels.twins import check_observation, check_words
+from argand.kernels.traced.ep import learned_ep
+from argand.kernels.traced.lmmse import lmmse
+from argand.phy.decoding.ldpc import LdpcDecoder
 from argand.phy.detection import Detection, Observation
-from argand.phy.ldpc import LdpcDecoder
 from argand.phy.tables import Tables
 
 _THREADS = 128

@@ -1,0 +1,1 @@
+"""Reading SigMF recordings, archives and collections."""

@@ -1,0 +1,61 @@
+"""One stream from several sockets that each carry one antenna, lined up by their offsets."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from argand.io.zeromq.wire import Message
+
+_MOST_STALE = 512  # messages; more than that cannot have been waiting
+
+
+class _Piece(NamedTuple):
+    offset: int
+    tags: list
+    items: np.ndarray
+
+    def since(self, offset: int) -> "_Piece | None":
+        rest = self.items[offset - self.offset :]
+        return _Piece(offset, self.tags, rest) if len(rest) else None
+
+
+def aligned(
+    streams: Sequence[Iterator[Message | None]], item_bytes: int
+) -> Iterator[Message | None]:
+    """What one socket has lost is left out of all, and shows as a jump. None says that one is dry.
+
+    Only a socket that is behind is read, so the others wait in their own bounded queues.
+    """
+    pieces: list[_Piece | None] = [None] * len(streams)
+    ends, discarded = [0] * len(streams), 0
+    stale: list[float] = [np.inf] * len(streams)  # offsets from here on are of an earlier run
+    while True:
+        if whole := [own for own in pieces if own]:
+            first = max(own.offset for own in whole)
+            pieces = [own and own.since(first) for own in pieces]
+        if None not in pieces:
+            whole = [own for own in pieces if own]
+            count = min(len(own.items) for own in whole)
+            tags = [tag for tag in whole[0].tags if str(tag.key) != "antennas"]
+            items = np.stack([own.items[:count] for own in whole], 1)
+            yield Message(first, tags, items.view(np.uint8).reshape(-1).data)
+            pieces = [own.since(first + count) for own in whole]
+            continue
+        n = pieces.index(None)
+        if (message := next(streams[n], False)) is False:
+            return
+        if not isinstance(message, Message):
+            yield None
+            continue
+        items = np.frombuffer(message.payload, f"V{item_bytes}")
+        if message.offset < ends[n] and stale[n] == np.inf:  # the first to show a restart
+            pieces, stale = [None] * len(streams), [min(ends)] * len(streams)
+            stale[n] = np.inf
+            discarded = 0
+        elif message.offset < max(ends[n], stale[n]) or discarded > _MOST_STALE:
+            stale[n] = np.inf
+        discarded += message.offset >= stale[n]
+        ends[n] = message.offset + len(items)
+        if len(items) and message.offset < stale[n]:
+            pieces[n] = _Piece(message.offset, message.tags, items)

@@ -1,0 +1,191 @@
+"""Frames out to several receiver processes, and their packets back in order.
+
+A worker's DEALER sockets talk to one ROUTER. It says that it is alive four times a second. While it
+holds fewer than two jobs it gets another, a key and a frame message, answered by key and packets.
+"""
+
+import logging
+import queue
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import msgspec
+import zmq
+
+from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
+from argand.io.zeromq.sockets import attach
+from argand.runtime.load import LoadShedder
+from argand.stream import Block, Frames, Packet, Source
+from argand.waveform import Waveform
+
+_ALIVE, _BEAT_S, _SILENCE_S = b"argand worker 1", 0.25, 3.0
+_HELD_JOBS, _POLL_S = 2, 0.002
+_MOST_UNDELIVERED = 4096  # jobs that are finished, behind one that is not
+
+
+@dataclass
+class _Job:
+    parts: list[Any]
+    frames: int
+    arrived_s: dict[int, float]  # of each frame's sample; empty if the source can wait
+    worker: bytes | None = None
+    tries: int = 0
+    packets: list[Packet] | None = None
+
+
+class FanOut(Block):
+    """`Frames` -> packets. What a dead worker held is lost if live, or else tried once more."""
+
+    backlog, wake_s = 2, _BEAT_S
+
+    def __init__(self, url: str, load: LoadShedder) -> None:
+        self._load, self.max_delay_s = load, load.max_delay_s
+        self._context, self._interrupted = zmq.Context(), threading.Event()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self.url = attach(self._socket, url, bind=True)
+        self._jobs: dict[bytes, _Job] = {}  # in the stream's order
+        self._unsent: deque[bytes] = deque()
+        self._held: dict[bytes, list[bytes]] = {}  # each worker's jobs
+        self._heard_s: dict[bytes, float] = {}
+
+    def process(self, item: Frames) -> Iterator[list[Packet]]:
+        times = zip(item.sample, item.arrived_s or [], strict=False)
+        for parts in pack_frames(replace(item, arrived_s=None)):  # lateness is judged here alone
+            arrived_s = dict(islice(times, len(parts[1])))
+            self._jobs[key := uuid.uuid4().bytes] = _Job(parts, len(parts[1]), arrived_s)
+            self._unsent.append(key)
+        yield from self.flush()
+        while (self._unsent or len(self._jobs) > _MOST_UNDELIVERED) and self._wait():
+            yield from self.flush()
+
+    def flush(self) -> Iterator[list[Packet]]:
+        self._listen()
+        self._bury()
+        self._hand_out()
+        while self._jobs and (job := self._jobs[key := next(iter(self._jobs))]).packets is not None:
+            del self._jobs[key]
+            yield [_timed(packet, job.arrived_s.get(packet.sample)) for packet in job.packets]
+        self.wake_s = _POLL_S if self._jobs else _BEAT_S
+
+    def finish(self) -> Iterator[list[Packet]]:
+        while self._jobs and self._wait():
+            yield from self.flush()
+        self._listen()
+        for worker in () if self._interrupted.is_set() else self._held:
+            self._socket.send_multipart([worker, b""])
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def close(self, failed: bool = False) -> None:
+        self._context.destroy(linger=500)
+
+    def _wait(self) -> bool:
+        """Returns whether to go on: after Ctrl-C, only while there are workers to finish."""
+        self._socket.poll(20)
+        return bool(self._held) or not self._interrupted.is_set()
+
+    def _listen(self) -> None:
+        while self._socket.poll(0):
+            sender, key, *rest = self._socket.recv_multipart()
+            if key == _ALIVE:
+                self._heard_s[sender] = time.monotonic()
+                self._held.setdefault(sender, [])
+            elif (job := self._jobs.get(key)) and job.worker and job.packets is None and rest:
+                try:
+                    job.packets = msgspec.json.decode(rest[0], type=list[Packet])
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    self._lose(job)
+                self._held[job.worker].remove(key)
+                job.parts = []
+
+    def _bury(self) -> None:
+        now = time.monotonic()
+        for worker in [own for own, heard_s in self._heard_s.items() if now - heard_s > _SILENCE_S]:
+            del self._heard_s[worker]
+            held = self._held.pop(worker)
+            frames = sum(self._jobs[key].frames for key in held)
+            logging.getLogger("argand").warning("a worker has gone, holding %d frames", frames)
+            for key in reversed(held):
+                (job := self._jobs[key]).worker = None
+                if job.arrived_s or job.tries > 1:
+                    self._lose(job)
+                else:
+                    self._unsent.appendleft(key)
+
+    def _lose(self, job: _Job) -> None:
+        self._load.orphaned_frames, job.packets = self._load.orphaned_frames + job.frames, []
+
+    def _hand_out(self) -> None:
+        while self._unsent:
+            job = self._jobs[self._unsent[0]]
+            worker = min(self._held, key=lambda own: len(self._held[own]), default=None)
+            if not self._load.allows_frames(job.arrived_s.values()):
+                job.packets, job.parts = [], []
+            elif worker is None or len(self._held[worker]) >= _HELD_JOBS:
+                return
+            else:
+                job.worker, job.tries = worker, job.tries + 1
+                # It goes to the back, so that idle workers take turns.
+                self._held[worker] = [*self._held.pop(worker), self._unsent[0]]
+                self._socket.send_multipart([worker, self._unsent[0], *job.parts], copy=False)
+            self._unsent.popleft()
+
+
+def _timed(packet: Packet, arrived_s: float | None) -> Packet:
+    if arrived_s is None:
+        return packet
+    return replace(packet, latency_ms=1e3 * (time.monotonic() - arrived_s))
+
+
+class WorkSource(Source):
+    """A worker's `Frames`. With `ends`, it stops with the stream, and awaits no other."""
+
+    live = True
+
+    def __init__(self, url: str, waveform: Waveform, ends: bool) -> None:
+        self.url, self._waveform, self._ends = url, waveform, ends
+        self.keys: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def __iter__(self) -> Iterator[Any]:
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            # Not `immediate`, which would drop an unread end when the other side closes.
+            socket.linger, socket.sndhwm, said_s = 0, 1, 0.0
+            attach(socket, str(self.url), bind=False)
+            while True:
+                if time.monotonic() - said_s > _BEAT_S and socket.poll(0, zmq.POLLOUT):
+                    socket.send(_ALIVE)
+                    said_s = time.monotonic()
+                if not socket.poll(50):
+                    yield None
+                    continue
+                key, *parts = (own.buffer for own in socket.recv_multipart(copy=False))
+                if key:
+                    self.keys.put(bytes(key))
+                    yield unpack_frames(parts, self._waveform)
+                elif self._ends:
+                    return
+
+
+class WorkSink(Block):
+    """Answers the source's jobs in their order, so each must give just one list of packets."""
+
+    inline = True
+
+    def __init__(self, source: WorkSource) -> None:
+        self._keys, self._context = source.keys, zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        attach(self._socket, str(source.url), bind=False)
+
+    def process(self, item: list[Packet]) -> Iterable[None]:
+        self._socket.send_multipart([self._keys.get_nowait(), msgspec.json.encode(item)])
+        return ()
+
+    def close(self, failed: bool = False) -> None:
+        self._context.destroy(linger=500)

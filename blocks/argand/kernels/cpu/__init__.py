@@ -1,0 +1,1 @@
+"""Hand-written vector kernels, and the CPU backend of the turbo loop."""

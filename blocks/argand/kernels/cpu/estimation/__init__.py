@@ -1,0 +1,1 @@
+"""The reductions and solves of `argand.phy.estimation.kernel_estimator`."""

@@ -1,0 +1,98 @@
+"""An FFT that other kernels can call, so that a symbol stays in cache from its samples to its bins.
+
+It is Stockham's, in passes of radix 8. Whatever factor is left takes one plain matrix product.
+"""
+
+import numpy as np
+
+from argand.kernels.cpu.algebra import PAIRS
+from argand.kernels.target import nonallocating
+from argand.kernels.vectors import aligned, load, splat, store, times, times_j, weave
+
+_RADIX = 8
+_LARGEST_REST = 32  # its cost grows as its square
+
+
+def _rest(size: int) -> int:
+    return size if size % _RADIX else _rest(size // _RADIX)
+
+
+def fits(size: int) -> bool:
+    return size % _RADIX**2 == 0 and _rest(size) <= _LARGEST_REST
+
+
+def plan(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The twiddles [output, butterfly] of the first pass, and the matrix of the last."""
+    rest = _rest(size)
+    twiddles = np.outer(range(_RADIX), range(size // _RADIX)) / size
+    last = np.outer(range(rest), range(rest)) / rest
+    first, last = (np.exp(-2j * np.pi * own).astype(np.complex64) for own in (twiddles, last))
+    return aligned(first), last
+
+
+@nonallocating
+def _four(a, b, c, d):  # type: ignore[no-untyped-def]
+    turned = times_j(b - d)
+    return (a + c) + (b + d), (a - c) - turned, (a + c) - (b + d), (a - c) + turned
+
+
+@nonallocating
+def _eight(x: np.ndarray, n: int, step: int) -> tuple:
+    """The DFT of eight vectors."""
+    a, b, c, d = _four(
+        load(x, n), load(x, n + 2 * step), load(x, n + 4 * step), load(x, n + 6 * step)
+    )
+    e, f, g, h = _four(
+        load(x, n + step), load(x, n + 3 * step), load(x, n + 5 * step), load(x, n + 7 * step)
+    )
+    f, g, h = (f - times_j(f)) * 0.5**0.5, times_j(g), (h + times_j(h)) * 0.5**0.5
+    return a + e, b + f, c - g, d - h, a - e, b - f, c + g, d + h
+
+
+@nonallocating
+def _weave_eight(a, b, c, d, e, f, g, h):  # type: ignore[no-untyped-def]
+    """Three of these transpose eight vectors."""
+    return weave(a, e) + weave(b, f) + weave(c, g) + weave(d, h)
+
+
+@nonallocating
+def fft(room: np.ndarray, twiddles: np.ndarray, last: np.ndarray) -> int:
+    """The unscaled DFT of room[0]. Rows 0 and 1 are overwritten; returns which has the result."""
+    x, y, row = room[0], room[1], 1
+    step = len(x) // _RADIX
+    for n in range(0, step, PAIRS):  # lanes are butterflies, whose outputs must end up adjacent
+        a, b, c, d, e, f, g, h = _eight(x, n, step)
+        woven = _weave_eight(
+            a,
+            times(b, load(twiddles, 1, n)),
+            times(c, load(twiddles, 2, n)),
+            times(d, load(twiddles, 3, n)),
+            times(e, load(twiddles, 4, n)),
+            times(f, load(twiddles, 5, n)),
+            times(g, load(twiddles, 6, n)),
+            times(h, load(twiddles, 7, n)),
+        )
+        for k, value in enumerate(_weave_eight(*_weave_eight(*woven))):
+            store(value, y, _RADIX * n + k * PAIRS)
+    span = _RADIX
+    while span * len(last) < len(x):  # lanes are now sub-transforms, which share their twiddles
+        x, y, row = y, x, 1 - row
+        for first in range(0, step, span):
+            for n in range(0, span, PAIRS):
+                for k, value in enumerate(_eight(x, first + n, step)):
+                    turn = twiddles[k, first]
+                    value = value * turn.real + times_j(value) * turn.imag
+                    store(value, y, _RADIX * first + k * span + n)
+        span *= _RADIX
+    if len(last) == 1:
+        return row
+    for k in range(len(last)):
+        for n in range(0, span, 2 * PAIRS):
+            a = b = c = d = splat(0)
+            for m in range(len(last)):
+                p, q, turn = load(y, m * span + n), load(y, m * span + n + PAIRS), last[k, m]
+                a, b = a + p * turn.real, b + p * turn.imag
+                c, d = c + q * turn.real, d + q * turn.imag
+            store(a + times_j(b), x, k * span + n)
+            store(c + times_j(d), x, k * span + n + PAIRS)
+    return 1 - row

@@ -1,0 +1,1 @@
+"""The twins of `argand.phy.sync` and `argand.phy.ofdm.demodulator`."""

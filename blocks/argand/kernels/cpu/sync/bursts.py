@@ -1,0 +1,213 @@
+"""The twin of `FrameSearch`. It tries the last frame's carrier offset before all others."""
+
+import math
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from argand.kernels.cpu.algebra import PAIRS, convolve, energy, multiply, ranked
+from argand.kernels.cpu.fft import fft, plan
+from argand.kernels.cpu.sync.demodulator import cut_window, fill_tone
+from argand.kernels.target import kernel, nonallocating
+from argand.kernels.vectors import load, store, table
+from argand.phy.sync.bursts import OVERSHADOWED, FrameSearch, Hit
+
+_CACHED_STEPS = 128
+_AS_STRONG = 0.8  # of the last frame's score, which no wrong offset comes near
+
+
+@kernel
+def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> tuple:
+    """At each stride: the squared likeness of the repeated runs, and their correlation."""
+    flat, group = samples.reshape(-1), stride * samples.shape[1]
+    steps, lag = (len(samples) - size) // stride, size * samples.shape[1]
+    running, terms = np.zeros((3, steps + 1)), np.empty((3, _CACHED_STEPS * group), np.float32)
+    re = im = power = 0.0
+    for done in range(0, steps, _CACHED_STEPS):
+        count, firsts = min(_CACHED_STEPS, steps - done), flat[done * group :]
+        agains = firsts[lag:]
+        for n in range(count * group):
+            x, y = firsts[n], agains[n]
+            terms[0, n] = y.real * x.real + y.imag * x.imag
+            terms[1, n] = y.imag * x.real - y.real * x.imag
+            terms[2, n] = x.real * x.real + x.imag * x.imag + (y.real * y.real + y.imag * y.imag)
+        for step in range(done, done + count):
+            a = b = c = np.float32(0)
+            for n in range(np.uintp((step - done) * group), np.uintp((step - done + 1) * group)):
+                a, b, c = a + terms[0, n], b + terms[1, n], c + terms[2, n]
+            re, im, power = re + float(a), im + float(b), power + float(c)
+            running[0, step + 1], running[1, step + 1], running[2, step + 1] = re, im, power
+    count = steps - runs[-1, 1]
+    sums = np.zeros((3, count))
+    for k in range(3):
+        for run in range(len(runs)):
+            out, begin, end = sums[k], running[k, runs[run, 0] :], running[k, runs[run, 1] :]
+            for n in range(count):
+                out[n] += end[n] - begin[n]
+    floor = 1e-150
+    for n in range(count):
+        floor = max(floor, 1e-12 * sums[2, n])
+    for n in range(count):
+        sums[2, n] = 4 * (sums[0, n] ** 2 + sums[1, n] ** 2) / (sums[2, n] + floor) ** 2
+    return sums[2], sums[:2]
+
+
+@kernel
+def _propose(
+    samples: np.ndarray, size: int, stride: int, runs: np.ndarray, gate: float, span: int, room: int
+) -> tuple:
+    likeness, correlation = _likeness(samples, size, stride, runs)
+    cell = size // (2 * stride)
+    cells = -(-len(likeness) // cell)
+    best, where = np.zeros(cells), np.zeros(cells, np.intp)
+    for c in range(cells):
+        where[c] = c * cell
+        for n in range(c * cell, min(len(likeness), (c + 1) * cell)):
+            if likeness[n] > best[c]:
+                best[c], where[c] = likeness[n], n
+    starts, fractions, found = np.empty(cells, np.intp), np.empty(cells), 0
+    for c in range(cells):
+        if (
+            best[c] > gate**2
+            and not (c and where[c] - where[c - 1] < cell and best[c - 1] >= best[c])
+            and not (c + 1 < cells and where[c + 1] - where[c] < cell and best[c + 1] > best[c])
+            and size // 2 <= where[c] * stride <= len(samples) - room
+        ):
+            for earlier in range(max(0, c - span + 1), c):
+                if best[c] <= OVERSHADOWED**2 * best[earlier]:
+                    break
+            else:
+                starts[found] = where[c] * stride
+                fractions[found] = math.atan2(
+                    correlation[1, where[c]], correlation[0, where[c]]
+                ) / (2 * math.pi)
+                found += 1
+    return starts[:found], fractions[:found]
+
+
+class _Tables(NamedTuple):
+    opens: np.ndarray
+    templates: np.ndarray
+    symbol: np.ndarray  # of each template
+    lags: np.ndarray
+    boxes: np.ndarray
+    spill: np.ndarray
+    twiddles: np.ndarray
+    last: np.ndarray
+
+
+@nonallocating
+def _profiles(
+    samples: np.ndarray, start: int, cfo: float, shifts: np.ndarray, own: _Tables, rooms: tuple
+) -> None:
+    """Fill out [shift, lag] with the share of the energy that the known values explain."""
+    (room, twice, squares, out), antennas, size = rooms, samples.shape[1], own.twiddles.size
+    window, tone = room[0], room[2]
+    squares[:] = 0
+    fill_tone(0.0, -cfo / size, tone)
+    for t, opens in enumerate(own.opens):
+        total = 1e-37
+        for r in range(antennas):
+            cut_window(samples, start + opens, r, tone, window)
+            spectrum = room[fft(room, own.twiddles, own.last)]
+            total += energy(spectrum)
+            for n in range(0, 2 * size, PAIRS):  # twice, so that a shift is a plain offset
+                store(load(spectrum, n if n < size else n - size), twice, r, n)
+        share = 1 / (total * len(own.opens))
+        for k in range(len(own.templates)):
+            for s in range(len(shifts) if own.symbol[k] == t else 0):
+                for r in range(antennas):
+                    multiply(twice[r, shifts[s] % size :], own.templates[k], window)
+                    echoes = room[fft(room, own.twiddles, own.last)]
+                    for n in range(0, size, PAIRS):
+                        value = load(echoes, n)
+                        store(load(squares, s, 2 * n) + value * share * value, squares, s, 2 * n)
+    for s in range(len(shifts)):
+        for n, lag in enumerate(own.lags):  # a forward transform reverses time
+            out[s, n] = squares[s, -2 * lag] + squares[s, 1 - 2 * lag]
+
+
+@kernel
+def _verify(
+    samples: np.ndarray, starts: np.ndarray, cfo: np.ndarray, shifts: np.ndarray, tables: tuple
+) -> list[tuple]:
+    """The fields of `Hit` under the best of these whole offsets from each one's, however weak."""
+    own, hits = _Tables(*tables), []
+    profiles = np.empty((1, len(shifts), len(own.lags)), np.float32)
+    sums = np.empty((len(shifts), own.boxes.shape[1]), np.float32)
+    harm = np.empty((1, own.spill.shape[1]), np.float32)
+    rooms = (
+        np.empty((3, own.twiddles.size), np.complex64),
+        np.empty((samples.shape[1], 2 * own.twiddles.size), np.complex64),
+        np.empty((len(shifts), 2 * own.twiddles.size), np.float32),
+        profiles[0],
+    )
+    for p, start in enumerate(starts):
+        _profiles(samples, start, cfo[p], shifts, own, rooms)
+        convolve(sums, profiles, own.boxes, 0)
+        score, shift, lag = 0.0, 0, 0
+        for s in range(len(shifts)):
+            for value in sums[s]:
+                if value > score:
+                    score, shift = value, s
+        if score > 1:
+            best = profiles[0, shift]
+            peak, usual = best.max(), ranked(best, len(best) * 3 // 10 + 1)
+            floor = min(max(3 * usual, 0.02 * peak), 0.7 * peak)
+            for n in range(len(best)):
+                profiles[0, 0, n] = max(best[n] - floor, 0)
+            convolve(harm, profiles[:, :1], own.spill, 0)
+            for n in range(len(best)):
+                lag = n if harm[0, n] < harm[0, lag] else lag
+        hits.append((start + own.lags[lag], cfo[p] + shifts[shift], score))
+    return hits
+
+
+class CompiledSearch(nn.Module):
+    def __init__(self, stage: FrameSearch) -> None:
+        super().__init__()
+        self.stride, self.history_samples = stage.stride, stage.history_samples
+        self.reach_samples, self.ambiguity_samples = stage.reach_samples, stage.ambiguity_samples
+        self._size, self._runs = stage.fft_size, np.array(stage.runs)
+        self._gates = stage.gate, stage.overshadowing_cells, int(stage.windows.max()) + 1
+        self._shifts, self._unshifted = stage.shifts.numpy(), np.zeros(1, int)
+        self._last: Hit | None = None
+        self._tables = tuple(
+            _Tables(
+                stage.windows[:, 0].numpy().copy(),
+                stage.templates.numpy(),
+                stage.template_symbol.numpy(),
+                stage.lags.numpy(),
+                table(stage.boxes, pad=True),
+                table(stage.spill, pad=True),
+                *plan(stage.fft_size),
+            )
+        )
+
+    def forward(self, samples: Tensor, busy_until: int = 0) -> list[Hit]:
+        if (len(samples) - self._size) // self.stride <= self._runs[-1, 1]:
+            return []
+        values = np.ascontiguousarray(samples.numpy(), np.complex64)
+        starts, fractions = _propose(values, self._size, self.stride, self._runs, *self._gates)
+        hits = []
+        if self._last and len(starts):
+            cfo = fractions + np.rint(self._last.cfo_subcarriers - fractions)
+            tried = self._verify(values, starts, cfo, self._unshifted)
+            settled = np.array([hit.score > max(1, _AS_STRONG * self._last.score) for hit in tried])
+            hits = list(compress(tried, settled))
+            # Their neighbours are those frames' own weaker images.
+            apart = abs(starts[:, None] - starts[settled]) > self.ambiguity_samples
+            left = apart.all(1) & (starts >= busy_until)
+            starts, fractions = starts[left], fractions[left]
+        hits += (
+            hit for hit in self._verify(values, starts, fractions, self._shifts) if hit.score > 1
+        )
+        self._last = max(hits, key=lambda hit: hit.score, default=self._last)
+        return sorted(hits)
+
+    def _verify(
+        self, values: np.ndarray, starts: np.ndarray, cfo: np.ndarray, shifts: np.ndarray
+    ) -> list[Hit]:
+        return list(map(Hit._make, _verify(values, starts, cfo, shifts, self._tables)))

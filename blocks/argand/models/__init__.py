@@ -1,0 +1,1 @@
+"""The trained networks: their designs, their weights files, and users' own classes."""

@@ -1,0 +1,64 @@
+"""Weights files: safetensors, with a format version, the design and the recipe as metadata.
+
+A file names its networks but holds no code, and loading it runs none that the user did not give.
+"""
+
+from pathlib import Path
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from argand.errors import ArgandError
+from argand.models.networks import Classes, Design, Networks
+from argand.outputs import replace_file
+
+SHIPPED = Path(__file__).parent.parent / "weights" / "neural.safetensors"
+_VERSION_KEY, _VERSION = "argand_weights", "1"
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    # safetensors would store a lazy conjugate unconjugated.
+    plain = {
+        name: own.detach().cpu().resolve_conj().contiguous().clone()
+        for name, own in tensors.items()
+    }
+    replace_file(path, save(plain, metadata))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return tensors, file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise ArgandError(f"cannot read {path}: {error}") from None
+
+
+def save_weights(networks: Networks, path: Path, recipe: dict[str, object]) -> None:
+    about = {"design": networks.design, "recipe": recipe}
+    metadata = {key: msgspec.json.encode(value).decode() for key, value in about.items()}
+    write_tensors(path, networks.state_dict(), {_VERSION_KEY: _VERSION, **metadata})
+
+
+def load_weights(path: Path = SHIPPED, own: Classes | None = None) -> Networks:
+    """Ready for inference. `own` has the user's classes, if the file names any."""
+    tensors, metadata = read_tensors(path)
+    if (version := metadata.get(_VERSION_KEY)) is None:
+        raise ArgandError(f"{path} does not hold Argand weights")
+    if version != _VERSION:
+        raise ArgandError(f"{path} has weights format {version}; this Argand reads {_VERSION}")
+    try:
+        networks = Networks(msgspec.json.decode(metadata.get("design", "{}"), type=Design), own)
+    except (msgspec.DecodeError, ArgandError) as error:
+        raise ArgandError(f"{path}: {error}") from None
+    wanted = {name: (own.shape, own.dtype) for name, own in networks.state_dict().items()}
+    for name in sorted(wanted.keys() | tensors.keys()):
+        found = tensors.get(name)
+        if found is None or (found.shape, found.dtype) != wanted.get(name):
+            raise ArgandError(f"{path}: the tensor {name} is missing or does not fit the networks")
+        if not found.isfinite().all():
+            raise ArgandError(f"{path}: the tensor {name} holds NaN or infinite values")
+    networks.load_state_dict(tensors)
+    return networks.requires_grad_(False).eval()

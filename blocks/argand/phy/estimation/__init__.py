@@ -1,0 +1,1 @@
+"""Channel, phase and noise estimation, from pilots and then from soft decisions."""

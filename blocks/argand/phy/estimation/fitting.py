@@ -1,0 +1,189 @@
+"""Fitting y = H x + n to a frame: first on its pilots, and then on soft decisions too."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from argand.nn import power
+from argand.phy.detection import Observation
+from argand.phy.detection.soft_bits import soft_symbols
+from argand.phy.estimation.impulses import find_impulses
+from argand.phy.estimation.kernel_estimator import ChannelEstimate
+from argand.phy.estimation.narrowband import Narrowband, measure_narrowband, quiet_bins
+from argand.phy.estimation.noise import mix_antennas, noise_covariance, scatter_matrix, whitener
+from argand.phy.estimation.phase import PhaseTracker
+from argand.phy.tables import Tables
+from argand.waveform import Waveform
+
+_EXACT = 1e9  # degrees of freedom
+
+
+class KnownChannel(NamedTuple):
+    """As in `ChannelEstimate`, on the scale of the grids that it comes with."""
+
+    h: Tensor
+    error_var: Tensor | None = None
+    noise_cov: Tensor | None = None
+
+
+class Fit(NamedTuple):
+    """
+    Attributes:
+        y: [frame, rx, symbol, bin], scaled to unit power.
+        level: [frame, rx]; each antenna's power in y.
+        phase: [frame, stream, symbol, 1]; the turn that the estimate's h still needs.
+        clean: y less its impulses.
+        estimated: the channel is not given, so decisions may improve it.
+        narrowband: an interferer that is not part of the estimate's noise.
+    """
+
+    y: Tensor
+    level: Tensor
+    estimate: ChannelEstimate
+    phase: Tensor
+    clean: Tensor
+    estimated: bool = True
+    narrowband: Narrowband | None = None
+
+    def snr_db(self) -> Tensor:
+        noise = self.estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
+        return 10 * (power(self.estimate.h).mean((1, 2, 3, 4)) / noise + 1e-10).log10()
+
+
+class ChannelFitter(Tables):
+    """Adds phase tracking, and the measurement of noise and interference, to a channel estimator.
+
+    Args:
+        estimator: grids -> `ChannelEstimate`. Decisions improve the channel itself only if it
+            has a `refine` method, as `KernelEstimator` does.
+    """
+
+    known: Tensor
+    data_index: Tensor
+    tracking_bins: Tensor
+    tracking_rows: Tensor
+
+    def __init__(self, waveform: Waveform, estimator: nn.Module) -> None:
+        super().__init__()
+        layout, self.constellations = waveform.layout, waveform.constellations
+        self.estimator, self.fft_size = estimator, layout.fft_size
+        self.tracker = PhaseTracker(layout.symbols)
+        tracking = layout.tracking[:, layout.band]
+        self.keep(
+            known=layout.known[..., layout.band].astype(np.complex64),
+            data_index=np.flatnonzero(layout.data[:, layout.band]),
+            tracking_bins=np.flatnonzero(tracking.any(0)),
+            tracking_rows=np.flatnonzero(tracking.any(1)),
+        )
+
+    def forward(self, y: Tensor) -> Fit:
+        """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
+        level = power(y).mean((2, 3))
+        scale = level.mean(1, keepdim=True) + 1e-30
+        y, level = y * scale.rsqrt()[..., None, None], level / scale
+        estimate: ChannelEstimate = self.estimator(y)
+        bins, rows = self.tracking_bins, self.tracking_rows
+        if not len(bins):
+            return Fit(y, level, estimate, y.new_ones(len(y), *self.known.shape[:2], 1), y)
+        # Track the phase on the pilots among the data, whose misfit also joins the noise.
+        signal = estimate.h[..., bins] * self.known[..., bins]
+        phase, residual = self._track(y[..., bins], signal, estimate.noise_cov)
+        residual = (residual * _noise_var(estimate)[:, None][..., bins].rsqrt())[:, :, rows]
+        scatter = estimate.noise_cov * estimate.noise_samples + scatter_matrix(residual)
+        noise_cov = noise_covariance(scatter, estimate.noise_samples + len(rows) * len(bins), level)
+        return Fit(y, level, estimate._replace(noise_cov=noise_cov), phase, y)
+
+    def given(self, y: Tensor, known: KnownChannel) -> Fit:
+        """Take the channel as it is. Noise that is not given is what it leaves on the pilots."""
+        level = power(y).mean((2, 3))
+        scale = level.mean(1, keepdim=True) + 1e-30
+        root, level = scale.rsqrt()[..., None, None], level / scale
+        y, h = y * root, known.h * root[..., None]
+        pilots = (self.known != 0).any(0)
+        if known.noise_cov is None:
+            misfit = (y - (h * self.known).sum(2))[:, :, pilots]
+            noise_cov = noise_covariance(scatter_matrix(misfit), misfit.shape[-1], level)
+        else:
+            noise_cov = noise_covariance(known.noise_cov / scale[..., None] * _EXACT, _EXACT, level)
+        error_var = 0 * h[:, 0].real if known.error_var is None else known.error_var
+        estimate = ChannelEstimate(h, error_var, noise_cov, int(pilots.sum()))
+        phase = y.new_ones(len(y), *self.known.shape[:2], 1)
+        return Fit(y, level, estimate, phase, y, estimated=False)
+
+    def export(self, y: Tensor) -> KnownChannel:
+        """The channel that `forward` finds, on the scale of y."""
+        fit, scale = self(y), power(y).mean((1, 2, 3))[:, None, None]
+        h = fit.estimate.h * (fit.phase * scale.sqrt()[..., None])[:, None]
+        return KnownChannel(h, fit.estimate.error_var, fit.estimate.noise_cov * scale)
+
+    def refit(self, fit: Fit, llr: Tensor, error_var: Tensor) -> Fit:
+        """Fit again, given all that is known of the bits and the detector's error variance.
+
+        Pilots can be much cleaner than data, as when an amplifier compresses, so the noise is now
+        measured on the data alone.
+        """
+        y, level, estimate, phase, *_ = fit
+        mean, variance = soft_symbols(llr, self.constellations)
+        # Streams that look alike are in doubt together, and their errors cancel in y. Only the
+        # share of a stream's energy that sets it apart from the others leaves a trace.
+        whiten = whitener(estimate.noise_cov)
+        energy = power(self.data(mix_antennas(whiten, estimate.h))).sum(1)
+        variance = variance / (energy * error_var).clamp(min=1)
+        known = self.known.expand(len(y), -1, -1, -1)
+        x, x_var = self._fill(known, mean) * phase, self._fill(0 * known.real, variance)
+        trust = fit.narrowband.trust() if fit.narrowband else y.real.new_ones(1, 1, 1, 1)
+        turn, residual = self._track(
+            y * trust, estimate.h * (x * trust)[:, None], estimate.noise_cov
+        )
+        x, phase = x * turn, phase * turn
+        if (refine := getattr(self.estimator, "refine", None)) and fit.estimated:
+            estimate = refine(estimate, residual, x * trust, x_var * trust**2)
+        residual = y - (estimate.h * x[:, None]).sum(2)
+        white = mix_antennas(whiten, residual)
+        impulses = find_impulses(residual * trust, white * trust, self.fft_size)
+        # A doubtful decision has absorbed noise, which its variance puts back.
+        residual, absorbed = residual - impulses, estimate.h * x_var.sqrt()[:, None]
+        narrowband = None
+        if (quiet := quiet_bins(white)) is None:
+            scatter = scatter_matrix(self.data(residual)) + scatter_matrix(absorbed)
+            noise_cov = noise_covariance(scatter, len(self.data_index), level)
+        else:
+            weight = quiet.sqrt()[:, None, None]
+            scatter = scatter_matrix(self.data(residual * weight))
+            scatter = scatter + scatter_matrix(absorbed * weight[:, None])
+            scatter = scatter / quiet.mean(1)[:, None, None]
+            noise_cov = noise_covariance(scatter, len(self.data_index), level)
+            narrowband = measure_narrowband(mix_antennas(whitener(noise_cov), residual), quiet)
+        estimate = estimate._replace(noise_cov=noise_cov)
+        return Fit(y, level, estimate, phase, y - impulses, fit.estimated, narrowband)
+
+    def observe(self, fit: Fit, prior: Tensor | None = None) -> Observation:
+        """The data elements, whitened for a detector."""
+        whiten = whitener(fit.estimate.noise_cov)
+        y, h = (
+            self.data(fit.narrowband.whiten(mix_antennas(whiten, own)))
+            if fit.narrowband
+            else mix_antennas(whiten, self.data(own))
+            for own in (fit.clean, fit.estimate.h * fit.phase[:, None])
+        )
+        return Observation(y, h, self.data(_noise_var(fit.estimate)), self.constellations, prior)
+
+    def data(self, grid: Tensor) -> Tensor:
+        """[..., symbol, bin] -> [..., element]"""
+        return grid.flatten(-2).index_select(-1, self.data_index)
+
+    def _fill(self, grid: Tensor, data: Tensor) -> Tensor:
+        return grid.flatten(2).index_copy(2, self.data_index, data).view_as(grid)
+
+    def _track(self, y: Tensor, signal: Tensor, noise_cov: Tensor) -> tuple[Tensor, Tensor]:
+        """The turn [frame, stream, symbol, 1] that each h x needs, and what then remains of y."""
+        whiten = whitener(noise_cov)
+        white = (mix_antennas(whiten, part) for part in (y - signal.sum(2), signal))
+        phase = self.tracker(*white)[..., None]
+        return phase, y - (signal * phase[:, None]).sum(2)
+
+
+def _noise_var(estimate: ChannelEstimate) -> Tensor:
+    """[frame, symbol, bin], in units of `noise_cov`: errors in the channel act as more noise."""
+    return 1 + estimate.error_var.sum(1)

@@ -1,0 +1,1 @@
+"""Measuring a radio's own faults in raw samples."""

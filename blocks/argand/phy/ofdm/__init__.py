@@ -1,0 +1,1 @@
+"""OFDM demodulation, with carrier offset and clock drift taken out."""

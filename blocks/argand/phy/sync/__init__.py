@@ -1,0 +1,1 @@
+"""Finding frames in samples: bursts by their prefixes and pilots, and scheduled slots."""

@@ -1,0 +1,213 @@
+"""Finding frames in raw samples, from the layout alone.
+
+Two steps keep an empty band cheap. A prefix repeats samples one FFT later whatever the channel, so
+a running correlation at that lag proposes starts, each with the fraction of its carrier offset.
+Each proposal is then demodulated and compared with the known values, under every whole offset and
+every delay. Both measures are shares of the received energy, so the input's level does not matter.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor, nn
+
+from argand.errors import ArgandError
+from argand.nn import power
+from argand.phy.ofdm.demodulator import best_lag, fft_windows, repeated_runs, spill_table, spin
+from argand.phy.tables import Tables
+from argand.waveform import FrameLayout
+
+_PROPOSAL_SAMPLES = 160
+_PROPOSAL_SIGMAS = 2.8
+OVERSHADOWED = 0.55  # a proposal this much weaker than one before it lies in that frame's data
+_KNOWN_ELEMENTS = 300
+_FALSE_ALARM = 1e-11  # per offset and delay tried on a proposal
+_SLAB_VALUES = 2**19
+
+
+class Hit(NamedTuple):
+    """A frame's first sample, its carrier offset, and its evidence over the threshold."""
+
+    start: int
+    cfo_subcarriers: float
+    score: float
+
+
+def _reference_symbols(layout: FrameLayout) -> np.ndarray:
+    """The earliest symbols that are rich in known values, and all copies of them.
+
+    A copy left out could pass for the original, and shift the frame.
+    """
+    counts = layout.training.any(0).sum(1)
+    rich = np.flatnonzero(2 * counts >= counts.max())
+    first = rich[: 1 + np.searchsorted(np.cumsum(counts[rich]), _KNOWN_ELEMENTS)]
+    known = layout.training.swapaxes(0, 1)
+    return np.array([t for t in rich if any(np.array_equal(known[t], known[u]) for u in first)])
+
+
+def _threshold(templates: np.ndarray, symbol: np.ndarray, width: int, bins: int) -> float:
+    """The share of energy that chance explains within `width` delays, at the rate _FALSE_ALARM.
+
+    That share is a ratio of quadratic forms; its first two moments are matched by a scaled beta
+    distribution. Antennas, and symbols that are copies, are counted once, as interference need not
+    differ between them.
+    """
+    size = templates.shape[1]
+    delays = np.exp(-2j * np.pi * np.arange(width)[:, None] * np.arange(size) / size)
+    distinct = {templates[symbol == t].tobytes(): templates[symbol == t] for t in np.unique(symbol)}
+    probes = [(rows[:, None] * delays).reshape(-1, size) for rows in distinct.values()]
+    trace = sum(len(rows) for rows in probes)
+    scale = sum((abs(rows @ rows.conj().T) ** 2).sum() for rows in probes) / trace
+    explained, total = trace / scale, bins * len(probes)
+    if explained >= total:
+        return np.inf
+    return float(scale * special.betainccinv(explained, total - explained, _FALSE_ALARM))
+
+
+class FrameSearch(Tables):
+    """Finds every place where a frame may start. Overlapping hits are left to the caller.
+
+    Attributes:
+        stride: proposals lie on multiples of this.
+        history_samples, reach_samples: a hit depends on this much before and after its start.
+        ambiguity_samples: a frame can cause weaker hits this far from its start.
+    """
+
+    windows: Tensor
+    templates: Tensor
+    template_symbol: Tensor
+    shifts: Tensor
+    shifted_bins: Tensor
+    lags: Tensor
+    boxes: Tensor
+    spill: Tensor
+
+    def __init__(self, layout: FrameLayout, max_cfo_subcarriers: float) -> None:
+        super().__init__()
+        size, guard = layout.fft_size, layout.guard_samples
+        self.fft_size, self.frame_samples = size, layout.frame_samples
+        self.stride = max(1, guard // 8)
+        runs = repeated_runs(layout)
+        runs = runs[: 1 + np.searchsorted(np.cumsum(runs[:, 1] - runs[:, 0]), _PROPOSAL_SAMPLES)]
+        lengths = runs[:, 1] - runs[:, 0]
+        self.runs = (runs // self.stride).tolist()
+        self.gate = min(0.7, _PROPOSAL_SIGMAS / lengths.sum() ** 0.5)
+
+        cell_samples = size // (2 * self.stride) * self.stride
+        self.overshadowing_cells = max(1, self.frame_samples // cell_samples - 3)
+
+        symbols = _reference_symbols(layout)
+        rows, row_symbol = [], []
+        for place, symbol in enumerate(symbols):
+            sent = {row.tobytes(): row for row in layout.training[:, symbol] if row.any()}
+            rows += [np.fft.ifftshift(row) / np.linalg.norm(row) for row in sent.values()]
+            row_symbol += [place] * len(sent)
+        templates, template_symbol = np.array(rows, np.complex64), np.array(row_symbol)
+
+        # A long repeated run times a frame only loosely, so its proposals need a wider look.
+        reach = min(size // 2 - 1, max(guard * 3 // 4, int(lengths.max()) // 4))
+        lags = np.arange(-reach, reach + 1)
+        # One echo is best tested for alone, and many together.
+        widths = sorted({2, max(2, guard // 4), max(2, guard * 3 // 4)})
+        used = int((layout.pilots | layout.data)[symbols].sum(1).min())
+        thresholds = [_threshold(templates, template_symbol, width, used) for width in widths]
+        if min(thresholds) >= 1:
+            raise ArgandError("the layout has too few known values for its frames to be found")
+        past = lags[:, None] - lags
+        boxes = [((past >= 0) & (past < w)) / t for w, t in zip(widths, thresholds, strict=True)]
+
+        windows, ramp = (table[symbols] for table in fft_windows(layout))
+        most = int(np.ceil(max_cfo_subcarriers))
+        shifts = np.arange(-most, most + 1)
+        self.keep(
+            windows=windows,
+            templates=templates.conj() * np.fft.ifftshift(ramp, -1)[template_symbol],
+            template_symbol=template_symbol,
+            shifts=shifts,
+            shifted_bins=(np.arange(size) + shifts[:, None]) % size,
+            lags=lags,
+            boxes=np.hstack(boxes).astype(np.float32),
+            spill=spill_table(lags, guard),
+        )
+        first, last = layout.body_starts[symbols[[0, -1]]]
+        self.ambiguity_samples = int(min(last - first + size // 2, self.frame_samples - 2 * guard))
+        self.history_samples = size + reach
+        self.reach_samples = int(
+            max(runs[-1, 1] + size // 2, last) + size + reach + 2 * self.stride
+        )
+
+    def forward(self, samples: Tensor, busy_until: int = 0) -> list[Hit]:
+        """samples: [time, rx]. Returns hits in order, among starts that have history and reach.
+
+        Before `busy_until`, an earlier frame is on the air, so a twin need try only its offset.
+        """
+        samples = samples.T.contiguous()
+        starts, fractions = self._propose(samples)
+        cost = len(samples) * len(self.templates) * self.shifted_bins.numel()
+        slab = max(1, _SLAB_VALUES // cost)
+        hits: list[Hit] = []
+        for first in range(0, len(starts), slab):
+            columns = self._verify(
+                samples, starts[first : first + slab], fractions[first : first + slab]
+            )
+            hits += map(Hit, *(column.tolist() for column in columns))
+        return sorted(hit for hit in hits if hit.score > 1)
+
+    def _propose(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """Starts at which the repeated runs stand out, and their offsets modulo one subcarrier."""
+        size, stride = self.fft_size, self.stride
+        steps = (samples.shape[1] - size) // stride
+        count = steps - self.runs[-1][1]
+        if count < 1:
+            return self.lags[:0], self.lags[:0]
+
+        def over_runs(values: Tensor) -> Tensor:
+            # Double precision, or a strong frame would drown the sums of a weak one after it.
+            strided = values[: steps * stride].view(steps, stride).sum(1)
+            running = strided.cumsum(0, dtype=torch.promote_types(values.dtype, torch.double))
+            running = nn.functional.pad(running, (1, 0))
+            sums = [running[end:][:count] - running[begin:][:count] for begin, end in self.runs]
+            return sum(sums[1:], sums[0])
+
+        energy = power(samples).sum(0)
+        correlation = over_runs((samples[:, size:] * samples[:, :-size].conj()).sum(0))
+        total = over_runs(energy[size:] + energy[:-size]) / 2
+        likeness = (power(correlation).sqrt() / (total + 1e-12 * total.max() + 1e-300)).float()
+
+        # The best start in each half symbol, unless a neighbouring half has a better one.
+        cell = size // (2 * stride)
+        cells = nn.functional.pad(likeness, (0, -count % cell)).view(-1, cell)
+        best, where = cells.max(1)
+        where = where + cell * torch.arange(len(best), device=best.device)
+        padded = nn.functional.pad(best, (1, 1))
+        near = nn.functional.pad(where.diff() < cell, (1, 1))
+        beaten = (near[:-1] & (padded[:-2] >= best)) | (near[1:] & (padded[2:] > best))
+        span = self.overshadowing_cells
+        recent = nn.functional.max_pool1d(nn.functional.pad(best, (span - 1, 0))[None], span, 1)[0]
+        where = where[(best > self.gate) & ~beaten & (best > OVERSHADOWED * recent)]
+        where = where[
+            (where * stride >= self.fft_size // 2)
+            & (where * stride + self.windows.max() < samples.shape[1])
+        ]
+        return where * stride, correlation[where].angle() / (2 * torch.pi)
+
+    def _verify(self, samples: Tensor, starts: Tensor, fractions: Tensor) -> tuple[Tensor, ...]:
+        """The fields of `Hit`, for each proposal."""
+        windows = samples[:, starts[:, None, None] + self.windows]
+        turn = spin(-fractions[:, None, None] * self.windows / self.fft_size)
+        spectra = torch.fft.fft(windows * turn, norm="ortho")
+        spectra = (
+            spectra * (power(spectra).sum((0, 3), keepdim=True) * len(self.windows) + 1e-37).rsqrt()
+        )
+        shifted = spectra[:, :, self.template_symbol[:, None, None], self.shifted_bins]
+        echoes = torch.fft.ifft(shifted * self.templates[:, None], norm="forward")
+        profiles = power(echoes[..., self.lags]).sum((0, 2))  # [proposal, shift, lag]
+        score, shift = (profiles @ self.boxes).amax(-1).max(-1)
+
+        profile = profiles[torch.arange(len(shift), device=shift.device), shift]
+        usual = profile.kthvalue(len(self.lags) * 3 // 10 + 1).values
+        floor = torch.maximum(3 * usual, 0.02 * profile.amax(-1))
+        lag = best_lag(profile, floor, self.spill)
+        return starts + self.lags[lag], fractions + self.shifts[shift], score

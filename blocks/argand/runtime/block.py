@@ -1,0 +1,140 @@
+"""The two interfaces of a flowgraph. Neither knows of threads, so tests can call them directly."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from argand.errors import ArgandError, check_range
+from argand.runtime.items import Samples
+
+
+class Source:
+    """Where items come from. This one hands out those that it is given.
+
+    Attributes:
+        live: items arrive in their own time, so blocks should not sit on them.
+        holds_back: it is live, but its sender waits for a slow reader.
+        antennas, sample_rate_hz, samples: what is known of them beforehand.
+        files: what is read from disk.
+        url: of its socket, if it has one.
+        format, shows_loss: how it is encoded, and whether that tells of missing samples.
+        silence: what to say if it gives nothing.
+        malformed: how many messages had to be skipped.
+    """
+
+    antennas: int | None = None
+    sample_rate_hz: float | None = None
+    samples: int | None = None
+    files: Sequence[Path] = ()
+    url: str | None = None
+    format = ""
+    shows_loss = True
+    holds_back = False
+    silence = "no data: the source holds no samples"
+    malformed = 0
+
+    def __init__(self, items: Iterable[Any] = (), live: bool = False) -> None:
+        self._items, self.live = items, live
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield items, and None now and then while waiting for one."""
+        return iter(self._items)
+
+
+class SampleSource(Source):
+    """A source of `Samples`, which can stop early."""
+
+    _left, _rate_hz = math.inf, 0.0
+
+    def runs(self) -> Iterator[Samples | None]:
+        raise NotImplementedError
+
+    def limit(self, samples: int | None) -> Self:
+        if samples is not None:
+            check_range("samples", samples, 1, 2**62)
+            self._left, self.samples = samples, self.samples and min(self.samples, samples)
+        return self
+
+    def at_rate(self, rate_hz: float | None) -> Self:
+        """For a source that does not tell its own."""
+        if rate_hz is not None:
+            check_range("the sample rate in Hz", rate_hz, 1, 1e10)
+            self._rate_hz = rate_hz
+            self.sample_rate_hz = self._agreed(self.sample_rate_hz)
+        return self
+
+    def _agreed(self, own_hz: float | None) -> float:
+        if own_hz and not math.isclose(own_hz, self._rate_hz, rel_tol=1e-3):
+            raise ArgandError(
+                f"--sample-rate-hz is {self._rate_hz:.10g}, but the source says {own_hz:.10g}"
+            )
+        return self._rate_hz
+
+    def __iter__(self) -> Iterator[Samples | None]:
+        left = self._left
+        for run in self.runs():
+            if run is not None and self._rate_hz:
+                run = replace(run, sample_rate_hz=self._agreed(run.sample_rate_hz))
+            if run is not None and len(run.values) >= left:
+                yield replace(run, values=run.values[: int(left)])
+                return
+            left -= 0 if run is None else len(run.values)
+            yield run
+
+
+class Block:
+    """Turns items into zero or more others. How its input was cut must not change its output.
+
+    Attributes:
+        files: what the block will write on disk.
+        antennas: how many its output has, if that is not as many as its input.
+        passes_samples: it is a sink, but passes on what it has taken, to be counted.
+        backlog: how many items may wait for it, before their writer must wait too.
+        max_delay_s: if it drops live items that are later than this, their writer need not wait.
+        unread: how many live items it has dropped, as the outside world did not take them.
+        wake_s: with a live source, flush it after this long even if nothing has come.
+        inline: it is quick and holds nothing back, so it runs in its writer's thread.
+    """
+
+    files: Sequence[Path] = ()
+    antennas: int | None = None
+    passes_samples = False
+    backlog = 4
+    max_delay_s = math.inf
+    unread = 0
+    wake_s: float | None = None
+    inline = False
+
+    def process(self, item: Any) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def join(self, first: Any, second: Any) -> Any:
+        """One item that stands for two that are waiting, if that is less work; or else None."""
+        return None
+
+    def may_miss(self, item: Any) -> bool:
+        """Whether to drop this item, rather than make its writer wait for a full queue."""
+        return False
+
+    def flush(self) -> Iterable[Any]:
+        """Stop waiting for a fuller batch. More input may follow."""
+        return ()
+
+    def finish(self) -> Iterable[Any]:
+        """The input has ended."""
+        return self.flush()
+
+    def interrupt(self) -> None:
+        """Called from another thread: give up any wait for the outside world."""
+
+    def close(self, failed: bool = False) -> None:
+        """Release files and sockets. `failed` says that the run had an error, or got nothing."""
+
+    def run(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Pass a whole input through this block alone, in the calling thread."""
+        for item in items:
+            yield from self.process(item)
+        yield from self.finish()
+        self.close()

@@ -1,0 +1,87 @@
+"""What flows between blocks. Items are shared between readers, so no block changes one."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from argand.fec import Decoded
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Samples:
+    """An unbroken run of I/Q.
+
+    Attributes:
+        values: [time, antenna] complex64.
+        first_sample: counted from the stream's start, lost samples included, so a jump is a loss.
+        sample_rate_hz, frequency_hz: None where the source does not tell.
+        restarted: an unknown time has passed since the previous run.
+        arrived_s: by `time.monotonic`, if the source cannot wait. Late samples may then be dropped.
+    """
+
+    values: np.ndarray
+    first_sample: int = 0
+    sample_rate_hz: float | None = None
+    frequency_hz: float | None = None
+    restarted: bool = False
+    arrived_s: float | None = None
+
+    @property
+    def end_sample(self) -> int:
+        return self.first_sample + len(self.values)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Synchronised frames: `grid` [frame, rx, symbol, bin], and facts about each.
+
+    `number` is a frame's place in its schedule, or None for a waveform that has none.
+    `arrived_s` is that of each frame's last sample.
+
+    Frames whose `channel` is known or estimated are called estimates. It, `channel_var` and
+    `noise_cov` are the h, error_var and noise_cov of a `ChannelEstimate`.
+    """
+
+    grid: "Tensor"
+    sample: list[int]
+    cfo_hz: list[float]
+    number: list[int | None]
+    arrived_s: list[float] | None = None
+    channel: "Tensor | None" = None
+    channel_var: "Tensor | None" = None
+    noise_cov: "Tensor | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symbols:
+    """Received frames: the facts of `Frames`, and those of `argand.phy.turbo.Reception`."""
+
+    values: np.ndarray
+    error_var: np.ndarray
+    llr: np.ndarray
+    decoded: list[Decoded]
+    sample: list[int]
+    cfo_hz: list[float]
+    number: list[int | None]
+    snr_db: list[float]
+    rounds: list[int]
+    arrived_s: list[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packet:
+    """One user's payload in one frame. Packets travel in lists."""
+
+    payload: bytes
+    crc_ok: bool | None
+    sample: int
+    user: int
+    frame: int | None
+    snr_db: float
+    cfo_hz: float
+    rounds: int = 0
+    latency_ms: float | None = None

@@ -1,0 +1,50 @@
+"""Running a block that keeps no state between items on several cores, with its output in order."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from argand.runtime.block import Block
+
+
+class _Job(NamedTuple):
+    results: Future[list[Any]]
+    arrived_s: Any
+
+
+class _Scatter(Block):
+    inline = True
+
+    def __init__(self, block: Block, threads: int) -> None:
+        self._block, self._pool = block, ThreadPoolExecutor(threads)
+
+    def process(self, item: Any) -> Iterator[_Job]:
+        results = self._pool.submit(lambda: list(self._block.process(item)))
+        yield _Job(results, getattr(item, "arrived_s", None))
+
+    def close(self, failed: bool = False) -> None:
+        self._pool.shutdown()
+        self._block.close(failed)
+
+
+class _Gather(Block):
+    def __init__(self, block: Block, threads: int) -> None:
+        self.backlog, self.max_delay_s = threads, block.max_delay_s
+
+    def process(self, item: _Job) -> list[Any]:
+        return item.results.result()
+
+
+def in_parallel(block: Block, threads: int) -> list[Block]:
+    """A chain that does what `block` does. With no thread of its own, it runs in its writer's."""
+    if threads > 1:
+        return [_Scatter(block, threads), _Gather(block, threads)]
+    block.inline = threads == 0
+    return [block]
+
+
+def default_threads(live: bool) -> int:
+    """Every core, less one for a live stream's radio and socket."""
+    from numba import config  # which knows the cores that this process may use
+
+    return max(1, config.NUMBA_DEFAULT_NUM_THREADS - live)

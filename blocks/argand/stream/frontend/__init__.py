@@ -1,0 +1,1 @@
+"""Blocks that condition raw samples: rate, centre, bad values and interferers."""

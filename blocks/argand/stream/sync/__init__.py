@@ -1,0 +1,1 @@
+"""The synchronisers, which turn a stream of samples into frames."""

@@ -1,0 +1,213 @@
+"""The synchroniser for frames that follow a schedule.
+
+Without a lock, it searches one window of samples after another. With one, it demodulates every
+slot, and holds back those whose pilots leave doubt. A convincing slot settles the doubtful ones
+before it. A whole window of doubt starts a new search, in case the timing has jumped; if that finds
+nothing new, the lock runs on through the fade. Every new lock goes back over the samples held.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from argand.kernels import placed
+from argand.phy.sync.slots import Measurement, SlotSearch, Timing
+from argand.phy.transfers import upload
+from argand.runtime.items import Frames
+from argand.runtime.load import LoadShedder
+from argand.stream.sync.lock import GROUP_SLOTS, Lock
+from argand.stream.sync.synchroniser import Synchroniser
+from argand.waveform import Waveform
+
+_WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a window has
+_SEARCH_SLOTS, _SEARCH_PAIRS = 4, 20_000  # of a wide band's window, a search needs only so much
+_HOLD_WINDOWS = 8
+_CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
+_SWITCH_COST = 4.0  # the same, for the signal starting or stopping
+
+
+class _Slot(NamedTuple):
+    grids: Tensor  # those measured with it
+    row: int
+    start: int
+    cfo: float
+    number: int
+    log_odds: float
+
+
+class SlotSynchroniser(Synchroniser):
+    def __init__(
+        self,
+        waveform: Waveform,
+        device: torch.device | str,
+        load: LoadShedder,
+        offset_hz: float | None,
+    ) -> None:
+        super().__init__(waveform, device, load, offset_hz)
+        assert waveform.schedule
+        self._schedule = waveform.schedule
+        search = SlotSearch(self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz)
+        self._search = placed(search, device)
+        self._span = self._search.demodulator.span_samples
+        self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
+        self._window = self._window_slots * waveform.period_samples
+        enough = max(_SEARCH_SLOTS, _SEARCH_PAIRS // self._search.pairs)
+        self._look = min(self._window_slots, enough) * waveform.period_samples
+        self._lock: Lock | None = None
+        self._group: list[Measurement] = []
+        self._doubtful: list[_Slot] = []
+        self._ready: list[_Slot] = []
+        self._searched = self._delivered = 0  # the ends of the last window and the last slot out
+
+    def start_run(self, restarted: bool) -> None:
+        if restarted or self.begin - self._delivered > _HOLD_WINDOWS * self._window:
+            self._lock = None
+        self._searched = self._delivered = self.begin
+        if self._lock:  # the gap's length is known, so the timing still holds
+            self._go_to(self._lock, self.begin)
+
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
+        while True:
+            lock = self._lock
+            overdue = lock and not self._group and len(self._doubtful) >= self._window_slots
+            if lock and not overdue and self._follow(lock, final, hurried):
+                yield from self._deliver()
+                continue
+            end = lock.start(lock.next_slot) if overdue and lock else self._searched + self._look
+            unsettled = self._doubtful if lock else self._searched < self.end
+            if overdue or (not lock and end <= self.end):
+                self._look_again(end)
+            elif final and unsettled:
+                self._look_again(self.end)
+            else:
+                break
+        yield from self._deliver()
+        # A new lock goes back three strides at most, and never over slots that are out.
+        reached = min(self.end, lock.start(lock.next_slot) if lock else self._searched)
+        self.release(max(reached - 3 * self._stride, self._delivered - self.layout.fft_size))
+
+    @property
+    def _stride(self) -> int:
+        """The samples between searches: a window of doubt under a lock, and else one look."""
+        return self._window if self._lock else self._look
+
+    def _deliver(self) -> Iterator[Frames]:
+        ready, self._ready = self._ready, []
+        for _, together in groupby(ready, lambda slot: id(slot.grids)):
+            (grids, *_), rows, starts, cfos, numbers, _ = zip(*together, strict=True)
+            grid = grids if len(rows) == len(grids) else grids[list(rows)]
+            yield self.frames(grid, starts, cfos, numbers)
+
+    def _go_to(self, lock: Lock, sample: int) -> None:
+        lock.go_to(sample - self.layout.guard_samples)
+        self._group = []
+
+    def _starts(self, lock: Lock, most: int, end: int) -> list[int]:
+        starts = (lock.start(lock.next_slot + n) for n in range(most))
+        return [start for start in starts if start + self._span <= end]
+
+    def _measure(self, lock: Lock, starts: list[int]) -> tuple[Tensor, Measurement]:
+        samples = self.read(starts[0], starts[-1] + self._span)
+        numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
+        where = np.subtract(starts, starts[0]), np.array(numbers)
+        firsts, within = (upload(torch.from_numpy(own), self.device) for own in where)
+        return self._search.measure(samples, firsts, within, lock.cfo, lock.drift_ppm)
+
+    def _follow(self, lock: Lock, final: bool, hurried: bool) -> bool:
+        """Take the next slots of the group. Returns whether there were any."""
+        missing = GROUP_SLOTS - sum(len(part.cfo) for part in self._group)
+        wanted = min(missing, self.batch_samples // self.waveform.period_samples)
+        starts = self._starts(lock, wanted, self.end + final * self.layout.guard_samples // 2)
+        if not starts or (len(starts) < wanted and not hurried):
+            return False
+        grids, measured = self._measure(lock, starts)
+        self._group.append(measured)
+        columns = (own.tolist() for own in (measured.cfo, measured.evidence, abs(measured.prefix)))
+        for row, (start, cfo, evidence, likeness) in enumerate(zip(starts, *columns, strict=True)):
+            # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
+            expected = min(max(0.7 * lock.evidence, 1), 7)
+            log_odds = math.log(special.i0e(expected * evidence)) + expected * (
+                evidence - expected / 2
+            )
+            number = lock.next_slot % len(self._schedule.starts)
+            self._doubtful.append(_Slot(grids, row, start, cfo, number, log_odds))
+            lock.next_slot += 1
+            # Pilots outlast a jump in timing that ruins the data, but the prefixes do not.
+            recent = sum(slot.log_odds for slot in self._doubtful[-4:])
+            if max(log_odds, recent) > _CONVINCING and likeness > 0.4 * lock.likeness:
+                self._settle()
+        if len(starts) == missing:
+            self._learn(lock)
+        return True
+
+    def _learn(self, lock: Lock) -> None:
+        lock.learn(self._group)
+        self._group = []
+
+    def _settle(self) -> None:
+        """Pass on the doubtful slots that the likeliest pattern of starts and stops includes."""
+        absent: tuple[float, list[_Slot]] = (0.0, [])
+        present: tuple[float, list[_Slot]] = (0.0, [])
+        for slot in self._doubtful:
+            score, kept = (
+                present
+                if present[0] >= absent[0] - _SWITCH_COST
+                else (absent[0] - _SWITCH_COST, absent[1])
+            )
+            absent = (
+                absent
+                if absent[0] >= present[0] - _SWITCH_COST
+                else (present[0] - _SWITCH_COST, present[1])
+            )
+            present = (score + slot.log_odds, [*kept, slot])
+        kept = present[1] if present[0] > absent[0] else absent[1]
+        self._ready += kept
+        self._delivered = kept[-1].start + self.layout.frame_samples if kept else self._delivered
+        self._doubtful = []
+
+    def _look_again(self, end: int) -> None:
+        """Search the window that ends here, unless it has been, and lock on to anything new."""
+        stops = range(end, max(self._searched, end - self._window), -self._look)
+        self._searched, lock = max(self._searched, end), None
+        for stop in stops:
+            begin = max(
+                self.begin, self._delivered, stop - self._look - self.waveform.period_samples
+            )
+            if begin < stop and (timing := self._search.acquire(self.read(begin, stop))):
+                lock = self._new_lock(Timing(begin + timing.origin, timing.cfo), begin, stop)
+                break
+        if lock and not self._agrees(lock):
+            earliest = end - 2 * self._stride - self.waveform.period_samples
+            self._go_to(lock, max(self.begin, self._delivered, earliest))
+            self._lock, self._doubtful = lock, []
+            return
+        self._settle()
+        if end - self._delivered > _HOLD_WINDOWS * self._window:
+            self._lock = None
+
+    def _new_lock(self, timing: Timing, begin: int, end: int) -> Lock | None:
+        """A lock that has learnt from the window, so that the first slots fare like the rest."""
+        lock = Lock(self._search, timing)
+        self._go_to(lock, begin)
+        starts = self._starts(lock, 2 * self._window_slots, end + self.layout.guard_samples // 2)
+        most = self.batch_samples // self.waveform.period_samples
+        for first in range(0, len(starts), most):
+            self._group.append(self._measure(lock, starts[first : first + most])[1])
+            lock.next_slot += len(self._group[-1].cfo)
+        if starts:
+            self._learn(lock)
+        return lock if lock.evidence else None
+
+    def _agrees(self, lock: Lock) -> bool:
+        if self._lock is None:
+            return False
+        cycle = self._schedule.cycle_samples
+        apart = lock.origin(lock.next_slot) - self._lock.origin(self._lock.next_slot)
+        apart = (apart + cycle // 2) % cycle - cycle // 2
+        return abs(apart) < self.layout.guard_samples / 4 and abs(lock.cfo - self._lock.cfo) < 0.05

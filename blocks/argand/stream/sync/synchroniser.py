@@ -1,0 +1,138 @@
+"""What both synchronisers share: holding samples until they can be used."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from argand.phy.transfers import upload
+from argand.runtime.block import Block
+from argand.runtime.items import Frames, Samples
+from argand.runtime.load import LoadShedder
+from argand.stream.frontend.cleaner import Cleaner
+from argand.stream.frontend.resampler import Resampler
+from argand.waveform import Waveform
+
+_BATCH_VALUES = 2**20  # samples times antennas
+
+
+class Synchroniser(Block):
+    """`Samples` -> `Frames`, each once, however the stream is cut. Get one from `synchroniser_for`.
+
+    Samples are first resampled if need be, and cleaned. A gap or a restart ends a run of samples,
+    and a frame that it touches is lost.
+
+    Attributes:
+        begin, end: the samples that are held. They are counted at the waveform's rate.
+    """
+
+    backlog = 2
+
+    def __init__(
+        self,
+        waveform: Waveform,
+        device: torch.device | str,
+        load: LoadShedder,
+        offset_hz: float | None,
+    ) -> None:
+        self._resampler, self._cleaner = Resampler(waveform, offset_hz), Cleaner(waveform, load)
+        self.load, self.max_delay_s = load, load.max_delay_s
+        self.waveform, self.layout, self.device = waveform, waveform.layout, torch.device(device)
+        self.begin = self.end = self._examined = 0
+        self._held: deque[Tensor] = deque()
+        self._arrivals: deque[tuple[int, float]] = deque()  # the end of each live run, and when
+        self._antennas = 0  # zero between runs
+
+    def start_run(self, restarted: bool) -> None:
+        raise NotImplementedError
+
+    @property
+    def batch_samples(self) -> int:
+        return max(_BATCH_VALUES // self._antennas, 2 * self.waveform.period_samples)
+
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
+        """Emit what the samples held so far settle; everything, if the run has ended.
+
+        Unless it is hurried, it may wait for a fuller batch.
+        """
+        raise NotImplementedError
+
+    def process(self, item: Samples) -> Iterator[Frames]:
+        self.waveform.check_source(item.values.shape[1], item.sample_rate_hz)
+        if item.restarted or self.load.allows_samples(item.arrived_s, len(item.values)):
+            for run in self._resampler.process(item):
+                yield from self._take(self._cleaner.process(run))
+
+    def _take(self, runs: Iterable[Samples]) -> Iterator[Frames]:
+        for item in runs:
+            if item.restarted or item.first_sample != self.end or not self._antennas:
+                yield from self._end_run()
+                self._antennas = item.values.shape[1]
+                self.begin = self.end = self._examined = item.first_sample
+                self.start_run(item.restarted)
+            if item.arrived_s is not None:
+                self._arrivals.append((item.end_sample, item.arrived_s))
+            for first in range(0, len(item.values), batch := self.batch_samples):
+                self._held.append(
+                    upload(torch.from_numpy(item.values[first:][:batch]), self.device)
+                )
+                self.end += len(self._held[-1])
+                if self.end - self._examined >= batch:
+                    self._examined = self.end
+                    yield from self.find(final=False, hurried=False)
+
+    def flush(self) -> Iterator[Frames]:
+        if self._antennas:
+            self._examined = self.end
+            yield from self.find(final=False, hurried=True)
+
+    def finish(self) -> Iterator[Frames]:
+        for run in self._resampler.finish():
+            yield from self._take(self._cleaner.process(run))
+        yield from self._take(self._cleaner.finish())
+        yield from self._end_run()
+
+    def _end_run(self) -> Iterator[Frames]:
+        if self._antennas:
+            yield from self.find(final=True, hurried=True)
+            self._held.clear()
+            self._arrivals.clear()
+            self._antennas, self._examined = 0, self.end
+
+    def read(self, begin: int, end: int) -> Tensor:
+        """[time, rx] on the device, with zeros for what is not held."""
+        parts, first = [], self.begin
+        for piece in self._held:
+            if begin < first + len(piece) and first < end:
+                parts.append(piece[max(0, begin - first) : end - first])
+            first += len(piece)
+        before, after = min(self.begin, end) - begin, end - max(self.end, begin)
+        for place, count in ((0, before), (len(parts) + 1, after)):
+            if count > 0:
+                zeros = torch.zeros(count, self._antennas, dtype=torch.cfloat, device=self.device)
+                parts.insert(place, zeros)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def frames(
+        self, grid: Tensor, starts: Sequence[int], cfos: Sequence[float], numbers: Sequence
+    ) -> Frames:
+        """With starts in the source's samples, offsets in Hz, and when each had all arrived."""
+        arrived_s = None
+        if self._arrivals:
+            ends, times = zip(*self._arrivals, strict=True)
+            whole = self.layout.frame_samples - self.layout.guard_samples
+            arrived_s = [
+                times[min(bisect_left(ends, own + whole), len(ends) - 1)] for own in starts
+            ]
+        cfo_hz = [own * self.waveform.spacing_hz for own in cfos]
+        return Frames(
+            grid, [*map(self._resampler.source_sample, starts)], cfo_hz, [*numbers], arrived_s
+        )
+
+    def release(self, before: int) -> None:
+        while len(self._arrivals) > 1 and self._arrivals[0][0] <= before:
+            self._arrivals.popleft()
+        while self._held and self.begin + len(self._held[0]) <= before:
+            self.begin += len(self._held.popleft())
