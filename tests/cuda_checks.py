@@ -15,7 +15,7 @@ DEVICE = "cpu" if config.ENABLE_CUDASIM else "cuda"
 
 
 def check_detectors():
-    rng, own = torch.Generator().manual_seed(0), [Constellation(2), Constellation(6)]
+    rng, constellations = torch.Generator().manual_seed(0), [Constellation(2), Constellation(6)]
     y = torch.randn(2, 3, 9, dtype=torch.cfloat, generator=rng)
     h = torch.randn(2, 3, 2, 9, dtype=torch.cfloat, generator=rng)
     h[..., 4] = 0  # a dead subcarrier
@@ -23,7 +23,7 @@ def check_detectors():
     prior[:, 0, 2:] = 0
     learned = load_weights().detector
     for detector, given in ((LinearDetector(), None), (learned, None), (learned, prior)):
-        seen = Observation(y, h, noise_var, own, given)
+        seen = Observation(y, h, noise_var, constellations, given)
         moved = Observation(*(p.to(DEVICE) if torch.is_tensor(p) else p for p in seen))
         actual = cuda_twin(detector).to(DEVICE)(moved)
         torch.testing.assert_close(actual, detector(seen), rtol=1e-2, atol=1e-2, check_device=False)

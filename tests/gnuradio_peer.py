@@ -57,8 +57,8 @@ def link(through, sizes):
     sent = [rng.bytes(size) for size in json.loads(sizes)]
     starts = np.cumsum([0, *map(len, sent)])
     tags = [
-        gr.python_to_tag([int(at), pmt.intern("size"), pmt.from_long(len(own)), pmt.PMT_F])
-        for at, own in zip(starts, sent)  # noqa: B905
+        gr.python_to_tag([int(at), pmt.intern("size"), pmt.from_long(len(payload)), pmt.PMT_F])
+        for at, payload in zip(starts, sent)  # noqa: B905
     ]
     cutter = pdu.tagged_stream_to_pdu(gr.types.byte_t, "size")
     graph.connect(blocks.vector_source_b(list(b"".join(sent)), tags=tags), cutter)
@@ -80,7 +80,7 @@ def link(through, sizes):
     packets, measured = (stored(graph, receiver, port) for port in ("packets", "measurements"))
     graph.run()
     result = {
-        "intact": [bytes(pmt.u8vector_elements(pmt.cdr(own))) for own in packets()] == sent,
+        "intact": [bytes(pmt.u8vector_elements(pmt.cdr(packet))) for packet in packets()] == sent,
         "measured": [*map(pmt.to_python, measured())],
         "bursts": [(tag.offset, pmt.to_python(tag.value)) for tag in lengths(bursts)],
         "symbols": [tag.offset for tag in lengths(symbols)] + [len(symbols.data())],

@@ -48,15 +48,15 @@ def pushing(*streams):
     """A PUSH socket for each list of messages, which then says that it has ended."""
     with zmq.Context() as context:
         sockets = [context.socket(zmq.PUSH) for _ in streams]
-        for own in sockets:
-            own.linger, own.sndtimeo = 0, 1000 * DEADLINE_S
-            own.bind(ANY_PORT)
+        for socket in sockets:
+            socket.linger, socket.sndtimeo = 0, 1000 * DEADLINE_S
+            socket.bind(ANY_PORT)
 
         def send(socket, messages):
             for message in [*messages, b""]:
                 socket.send(message)
 
-        urls = [own.getsockopt_string(zmq.LAST_ENDPOINT) for own in sockets]
+        urls = [socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in sockets]
         threads = [
             threading.Thread(target=send, args=pair) for pair in zip(sockets, streams, strict=True)
         ]
@@ -142,8 +142,8 @@ def test_aligned_antennas_never_mix_offsets_or_runs(data):
                 offset += size
 
     out = [
-        np.frombuffer(own.payload, "u1").reshape(-1, 3)
-        for own in aligned([stream() for _ in range(3)], 1)
+        np.frombuffer(message.payload, "u1").reshape(-1, 3)
+        for message in aligned([stream() for _ in range(3)], 1)
     ]
     rows = np.concatenate(out)
     assert (rows == rows[:, :1]).all()

@@ -54,7 +54,7 @@ def air(tmp_path_factory):
 
 
 def named(words, air):
-    return [{"AIR": air, "FAST": air.with_name("FAST")}.get(own, own) for own in words.split()]
+    return [{"AIR": air, "FAST": air.with_name("FAST")}.get(word, word) for word in words.split()]
 
 
 def test_help_does_not_import_torch():

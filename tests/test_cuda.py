@@ -46,11 +46,14 @@ def test_kernels_compile_for_sm_90_in_single_precision(name):
             typeof(np.zeros((2,) * axes, dtype)) if axes else typeof(1) for dtype, axes in specs
         )
 
-    own = (Constellation(4),) * 2
+    constellations = (Constellation(4),) * 2
     detector = [("F", 3), ("F", 4), ("f", 2), ("F", 3), ("f", 3), ("f", 4)]
     function, signature = {
-        "lmmse": lambda: (trace(lmmse, 6, 4, own), kinds(*detector)),
-        "ep": lambda: (trace(learned_ep, 8, 4, own, 4), kinds(*detector, ("f", 2), ("f", 4))),
+        "lmmse": lambda: (trace(lmmse, 6, 4, constellations), kinds(*detector)),
+        "ep": lambda: (
+            trace(learned_ep, 8, 4, constellations, 4),
+            kinds(*detector, ("f", 2), ("f", 4)),
+        ),
         "ldpc": lambda: (decode, kinds(("b", 3), ("q", 2), ("q", 1), ("", 0), ("b", 3), ("b", 3))),
     }[name]()
     ptx, _ = cuda.compile_ptx(function, signature, cc=(9, 0), device=False)
@@ -61,7 +64,9 @@ def test_kernels_compile_for_sm_90_in_single_precision(name):
 class NoCopies(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        assert not any(torch.is_tensor(own) and own.is_cpu for own in (*args, result)), function
+        assert not any(torch.is_tensor(value) and value.is_cpu for value in (*args, result)), (
+            function
+        )
         return result
 
 
@@ -75,8 +80,8 @@ def test_a_batch_makes_no_cpu_tensor_and_reads_no_value(name, kind):
         Demodulator(waveform.layout).to("meta"),
     )
     samples, starts = (
-        torch.empty(own, dtype=t, device="meta")
-        for own, t in (((9000, 4), torch.cfloat), (3, torch.long))
+        torch.empty(shape, dtype=t, device="meta")
+        for shape, t in (((9000, 4), torch.cfloat), (3, torch.long))
     )
 
     def run():

@@ -24,14 +24,17 @@ DETECTORS = {"lmmse": LinearDetector, "neural": lambda: load_weights().detector}
 
 def problem(rng, antennas, bits, snr_db, count, model="rayleigh"):
     """An observation, and the symbols sent; `bits` has an entry for each stream."""
-    own = [Constellation(b) for b in bits]
+    constellations = [Constellation(b) for b in bits]
     x = torch.stack(
-        [torch.from_numpy(c.points)[torch.randint(2**c.bits, (count,), generator=rng)] for c in own]
+        [
+            torch.from_numpy(c.points)[torch.randint(2**c.bits, (count,), generator=rng)]
+            for c in constellations
+        ]
     )[None]
     paths = ChannelModel(name=model).draw(count, antennas, len(bits), rng)
     h = paths.gains(torch.zeros(1)).sum(-1).permute(3, 1, 2, 0).contiguous()
     noise_var = torch.full((1, count), 10 ** (-snr_db / 10))
-    return Observation(receive_grid(h, x, noise_var, rng), h, noise_var, own), x
+    return Observation(receive_grid(h, x, noise_var, rng), h, noise_var, constellations), x
 
 
 def error_rate(detector, seen, x):
@@ -95,7 +98,9 @@ def test_exact_ml_soft_bits_equal_sionnas(streams, bits, rng):
 
 def test_k_best_decides_as_ml_does_and_ml_refuses_a_hopeless_size(rng):
     seen, _ = problem(rng, 3, [2, 4, 6], 16, 1000)
-    exact, pruned = (own(seen).symbols for own in (MaximumLikelihoodDetector(), KBestDetector()))
+    exact, pruned = (
+        detector(seen).symbols for detector in (MaximumLikelihoodDetector(), KBestDetector())
+    )
     assert ((exact - pruned).abs() > 1e-3).float().mean() < 0.003
     with pytest.raises(ArgandError, match="16,777,216 hypotheses"):
         MaximumLikelihoodDetector()(problem(rng, 4, [6] * 4, 16, 1)[0])
@@ -116,13 +121,15 @@ def test_kernels_match_their_twins(name, antennas, bits, prior, rng):
         weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.double))
     for count in (1, 15, 16, 17, 250):  # around the vector width
         seen, x = problem(rng, antennas, bits, 14, count)
-        y, h, noise_var, own, given = with_prior(seen, x, rng) if prior else seen
+        y, h, noise_var, constellations, given = with_prior(seen, x, rng) if prior else seen
         h[..., count // 2] = 0  # a dead subcarrier
         y, h = torch.cat([y, 2 * y.conj()]), torch.cat([h, 2 * h.conj()])
         noise_var = torch.cat([noise_var, 3 * noise_var])
         given = torch.cat([given, -given]).double() if prior else None
-        expected = reference(Observation(y.cdouble(), h.cdouble(), noise_var.double(), own, given))
-        actual = kernel(Observation(y, h, noise_var, own, given))
+        expected = reference(
+            Observation(y.cdouble(), h.cdouble(), noise_var.double(), constellations, given)
+        )
+        actual = kernel(Observation(y, h, noise_var, constellations, given))
         # Rounding errs by up to 1e-3 after four passes; a wrong term errs by about 1.
         torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
 
@@ -131,8 +138,8 @@ def test_kernels_match_their_twins(name, antennas, bits, prior, rng):
 def test_kernels_stay_finite_on_singular_channels_without_noise(name, rng):
     seen, x = problem(rng, 2, [4, 4], 60, 2000)
     seen.h[:, :, 1] = seen.h[:, :, 0]
-    for own in (seen, with_prior(seen, x, rng, 4)):
-        assert all(part.isfinite().all() for part in compiled(DETECTORS[name]())(own))
+    for observation in (seen, with_prior(seen, x, rng, 4)):
+        assert all(part.isfinite().all() for part in compiled(DETECTORS[name]())(observation))
 
 
 def test_kernels_refuse_shapes_that_they_would_overrun(rng):
@@ -173,12 +180,14 @@ def test_the_detectors_networks_and_their_complex_layers_matter(rng):
 
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
 def test_soft_symbols_are_the_moments_over_the_constellation(bits, rng):
-    llr, own = 3 * torch.randn(1, 1, bits, 50, generator=rng), Constellation(bits)
+    llr, constellation = 3 * torch.randn(1, 1, bits, 50, generator=rng), Constellation(bits)
     signs = 1 - 2 * (torch.arange(2**bits)[:, None] >> torch.arange(bits).flip(0) & 1)
     chance, points = (
         (signs[..., None] * llr[0]).sigmoid().prod(1),
-        torch.from_numpy(own.points)[:, None],
+        torch.from_numpy(constellation.points)[:, None],
     )
     mean = (chance * points).sum(0)
     expected = mean, (chance * (points - mean).abs() ** 2).sum(0)
-    torch.testing.assert_close(tuple(part[0, 0] for part in soft_symbols(llr, [own])), expected)
+    torch.testing.assert_close(
+        tuple(part[0, 0] for part in soft_symbols(llr, [constellation])), expected
+    )

@@ -38,4 +38,4 @@ def test_toml_examples_load(text, tmp_path):
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
-    assert [own for own in targets if not (page.parent / own).exists()] == []
+    assert [target for target in targets if not (page.parent / target).exists()] == []

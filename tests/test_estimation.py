@@ -31,8 +31,8 @@ def test_the_network_and_its_imaginary_parts_matter(snr_db, rng):
         if weight.is_complex():
             weight.imag.zero_()
     best, stripped, fitted, broad = (
-        error_db(KernelEstimator(BURST.layout, *own), y, h)
-        for own in ([trained], [real_only], [None], [None, 0])
+        error_db(KernelEstimator(BURST.layout, *arguments), y, h)
+        for arguments in ([trained], [real_only], [None], [None, 0])
     )
     assert best < stripped - 0.2
     assert best < fitted < broad - 1

@@ -116,7 +116,7 @@ def home(tmp_path_factory):
     """The environment of a user who has installed the blocks."""
     folder = tmp_path_factory.mktemp("a user's höme")
     unset = ("XDG_", "GRC_", "PYTHON")
-    environment = {key: own for key, own in os.environ.items() if not key.startswith(unset)}
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(unset)}
     environment |= {"HOME": str(folder), "QT_QPA_PLATFORM": "offscreen"}
     argand("gnuradio", "install", env=environment)
     return environment
@@ -144,10 +144,9 @@ def test_bytes_pass_intact_from_our_transmitter_block_to_our_receiver_block(home
     assert result["intact"]
     assert result["bursts"] == [[n * period, period] for n in range(len(sizes))]
     assert result["symbols"] == [4000 * n for n in range(len(sizes) + 1)]
-    assert [(own["frame"], own["crc_ok"]) for own in result["measured"]] == [
-        (n, True) for n in range(len(sizes))
-    ]
-    assert np.median([own["cfo_hz"] for own in result["measured"]]) == pytest.approx(3e4, abs=500)
+    measured = result["measured"]
+    assert [(m["frame"], m["crc_ok"]) for m in measured] == [(n, True) for n in range(len(sizes))]
+    assert np.median([m["cfo_hz"] for m in measured]) == pytest.approx(3e4, abs=500)
 
 
 def test_an_error_in_mid_run_is_shown_and_ends_the_flowgraph(home):
@@ -203,8 +202,8 @@ def test_the_loopback_decodes_and_leaves_no_process_even_when_killed(home, scrip
     ) as run:
         try:
             assert any("CRC ok" in line for line in run.stderr)
-            own = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
-            children = [os.pidfd_open(int(pid)) for pid in own]
+            pids = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+            children = [os.pidfd_open(int(pid)) for pid in pids]
         finally:
             run.kill()
     assert len(children) == 3

@@ -138,9 +138,9 @@ def foreign(waveform, rng, snr_db, frames=4):
 
 
 def message(header=None, **arrays):
-    shapes = {name: own.shape for name, own in arrays.items()}
+    shapes = {name: array.shape for name, array in arrays.items()}
     head = json.dumps({"argand_frames": 1, "arrays": shapes} | (header or {}))
-    return [head.encode(), *(own.tobytes() for own in arrays.values())]
+    return [head.encode(), *(array.tobytes() for array in arrays.values())]
 
 
 @pytest.mark.parametrize("waveform", [BURST, nr_waveform()], ids=["burst", "nr"])
@@ -148,7 +148,9 @@ def message(header=None, **arrays):
 def test_frames_that_somebody_else_synchronised_decode(waveform, told, rng):
     y, h = foreign(waveform, rng, 20)
     known = {"channel": h, "noise_cov": np.full((1, 1, 1), 16, np.complex64)}
-    parts = message({"number": [0, 1, 2, 3]}, grid=y, **{own: known[own] for own in told.split()})
+    parts = message(
+        {"number": [0, 1, 2, 3]}, grid=y, **{name: known[name] for name in told.split()}
+    )
     for stages in [["equaliser"]] + [["detector"]] * bool(told):
         source = block_type(gives="estimates")(lambda: Source([unpack_frames(parts, waveform)]))
         packets = packets_of(add(Graph(waveform).add(source), *stages, "decoder"))
@@ -302,7 +304,9 @@ def test_flushing_the_channel_gives_its_samples_sooner_and_changes_none(redraw_s
         )
         for _ in range(2)
     )
-    runs = [own for run in cut([sent], 9000) for own in (*flushed.process(run), *flushed.flush())]
+    runs = [
+        output for run in cut([sent], 9000) for output in (*flushed.process(run), *flushed.flush())
+    ]
     assert runs[-1].end_sample == len(sent.values) - 24
     np.testing.assert_allclose(
         joined([*runs, *flushed.finish()]), joined(whole.run([sent])), atol=1e-5

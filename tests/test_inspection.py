@@ -114,8 +114,10 @@ def test_a_live_receiver_says_what_is_wrong_while_it_runs():
         background("receive", url, *W) as receiver,
         background("receive", "ipc://nobody", *W) as lonely,
     ):
-        assert any("offset out of range: the signal is +900 kHz" in own for own in receiver.stderr)
-        assert any("No data: nothing came from ipc://nobody" in own for own in lonely.stderr)
+        assert any(
+            "offset out of range: the signal is +900 kHz" in line for line in receiver.stderr
+        )
+        assert any("No data: nothing came from ipc://nobody" in line for line in lonely.stderr)
 
 
 def test_levels_do_not_depend_on_how_the_stream_is_cut():
@@ -147,17 +149,17 @@ def test_probe_shows_a_recording_and_finds_a_sockets_antennas(tmp_path):
 def test_annotations_mark_each_frame_in_a_copy_and_a_report_is_drawn(tmp_path):
     x = simulate(BURST, 6, snr_db=25, delay_samples=100)
     path = save(tmp_path / "air.sigmf-meta", (0, x[:15_000]), (18_000, x[18_000:]))
-    before = {own: hashlib.sha256(own.read_bytes()).digest() for own in tmp_path.iterdir()}
+    before = {file: hashlib.sha256(file.read_bytes()).digest() for file in tmp_path.iterdir()}
     outputs = "--report", tmp_path / "r.png", "--packets", tmp_path / "p.jsonl"
     argand("receive", path, *W, "--annotate", *outputs)
-    assert all(hashlib.sha256(own.read_bytes()).digest() == before[own] for own in before)
+    assert all(hashlib.sha256(file.read_bytes()).digest() == before[file] for file in before)
     copy = sigmf.fromfile(tmp_path / "air.annotated.sigmf-meta")
     copy.validate()
     assert (copy.read_samples() == np.r_[x[:15_000, 0], x[18_000:, 0]]).all()
     marks = json.loads((tmp_path / "air.annotated.sigmf-meta").read_text())["annotations"]
     starts = [p["sample"] - 3000 * (p["frame"] > 2) for p in read_packets(tmp_path / "p.jsonl")]
-    assert [own["core:sample_start"] for own in marks] == starts
-    assert [own["core:label"] for own in marks] == [f"{n} ok" for n in (0, 1, 3, 4, 5)]
+    assert [mark["core:sample_start"] for mark in marks] == starts
+    assert [mark["core:label"] for mark in marks] == [f"{n} ok" for n in (0, 1, 3, 4, 5)]
     assert imread(tmp_path / "r.png").std() > 0.1
     assert "--force" in argand("receive", path, *W, "--annotate", check=False).stderr
 

@@ -70,9 +70,9 @@ def test_late_samples_are_skipped_until_the_stream_has_caught_up(marginal):
         for n, share in enumerate(shares)
     ]
     found = [
-        round(own / PERIOD)
+        round(start / PERIOD)
         for frames in synchroniser_for(BURST, "cpu", load).run(runs)
-        for own in frames.sample
+        for start in frames.sample
     ]
     assert found == [*range(8), *range(16, 24)]
     assert load.dropped_samples == 8 * PERIOD

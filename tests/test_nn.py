@@ -56,8 +56,8 @@ def test_gradients_match_finite_differences(name):
     layer = make(bias=True) if name in LAYERS else make()
     names = [key for key, _ in layer.named_parameters()]
     inputs = [
-        own.detach().to(torch.promote_types(own.dtype, torch.double)).requires_grad_()
-        for own in (randn(*shape), *layer.parameters())
+        tensor.detach().to(torch.promote_types(tensor.dtype, torch.double)).requires_grad_()
+        for tensor in (randn(*shape), *layer.parameters())
     ]
 
     def run(z, *weights):

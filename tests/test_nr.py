@@ -130,7 +130,7 @@ def test_slots_equal_sionnas_and_are_decoded(seed):
     receiver = Receiver(waveform, networks.estimator_for(waveform.layout), networks.detector)
     compiled(receiver.decoders)
     packets = receive(waveform, y, receiver)
-    assert [(p.payload, p.crc_ok) for p in packets] == [(own, True) for own in payloads] * slots
+    assert [(p.payload, p.crc_ok) for p in packets] == [(sent, True) for sent in payloads] * slots
     assert packets[0].frame == slot
 
 
@@ -173,9 +173,9 @@ def test_how_the_stream_is_cut_changes_nothing():
         found += [*synchroniser.process(run), *synchroniser.flush()]
     found += synchroniser.finish()
     whole = list(synchroniser_for(LINK).run([samples]))
-    assert len(starts := [n for own in whole for n in own.sample]) == 40
-    assert [n for own in found for n in own.sample] == starts
-    grids = (torch.cat([own.grid for own in frames]) for frames in (found, whole))
+    assert len(starts := [n for batch in whole for n in batch.sample]) == 40
+    assert [n for batch in found for n in batch.sample] == starts
+    grids = (torch.cat([batch.grid for batch in frames]) for frames in (found, whole))
     torch.testing.assert_close(*grids, atol=1e-4, rtol=0)
 
 

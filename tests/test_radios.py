@@ -61,7 +61,7 @@ def delivered(kind, runs):
 def bit_errors(kind, runs):
     sent = (int.from_bytes(payload_of(KINDS[kind])(n)) for n in range(FRAMES))
     pairs = zip(receive(KINDS[kind], runs), sent, strict=True)
-    return [(int.from_bytes(p.payload) ^ own).bit_count() for p, own in pairs]
+    return [(int.from_bytes(p.payload) ^ bits).bit_count() for p, bits in pairs]
 
 
 def untouched(kind, spans):
@@ -91,7 +91,7 @@ def untouched(kind, spans):
         {"linewidth_hz": 2, "clip_db": 10, "bits": 8, "iq_gain_db": 0.2, "iq_phase_deg": 1},
         {"interferer_db": -3},
     ],
-    ids=lambda faults: ",".join(f"{key}={own}" for key, own in list(faults.items())[:1]),
+    ids=lambda faults: ",".join(f"{key}={value}" for key, value in list(faults.items())[:1]),
 )
 def test_every_frame_arrives(kind, faults):
     assert delivered(kind, faulty(kind, **faults)) == [*range(FRAMES)]
@@ -130,8 +130,8 @@ def test_further_rounds_null_a_wider_one_where_no_antenna_is_spare():
 def test_a_peak_of_the_channel_is_not_taken_for_an_interferer(blocks):
     link = nr_waveform(resource_blocks=blocks, user=[NrUser(1, [0], 4)])
     x = simulate(link, 200, ChannelModel(name="tdl-b", delay_spread_s=6e-7), redraw=True, snr_db=40)
-    spectra = (Spectrum(own, link.layout.fft_size) for own in np.array_split(x, 200))
-    assert not any(own.wanderer(12 * blocks) for own in spectra)
+    spectra = (Spectrum(piece, link.layout.fft_size) for piece in np.array_split(x, 200))
+    assert not any(spectrum.wanderer(12 * blocks) for spectrum in spectra)
 
 
 def test_a_notch_follows_an_interferer_that_turns_and_shrinks_when_it_stops():
@@ -139,7 +139,7 @@ def test_a_notch_follows_an_interferer_that_turns_and_shrinks_when_it_stops():
     times = np.arange(len(x))[:, None]
     phase = 0.8 * times + rng.normal(0, 0.01, times.shape).cumsum(0) + 4e-6 * times * [0, 1, -1, 2]
     y = Samples((x + np.exp(1j * phase) * (times < 300_000)).astype(np.complex64))
-    whole, pieces = (joined(Cleaner(BURST).run(own)) for own in ([y], cut([y], 9000)))
+    whole, pieces = (joined(Cleaner(BURST).run(runs)) for runs in ([y], cut([y], 9000)))
     np.testing.assert_allclose(pieces, whole, atol=1e-4)
     error_db = 10 * np.log10(abs(whole - x).reshape(3, -1).var(1) / x.var())
     assert error_db[0] < -15 and error_db[2] < -25
@@ -249,11 +249,12 @@ def test_cleaning_takes_faults_out_however_the_stream_is_cut_and_leaves_a_sound_
     assert (joined(Cleaner(BURST).run(cut([Samples(x)], 9000))) == x).all()
     faults = Faults(dc_db=10, tone_db=0, tone_hz=-2e6, iq_gain_db=1, iq_phase_deg=5)
     y, again = (
-        joined(Radio(BURST, 4, faults).run(own)) for own in ([Samples(x)], cut([Samples(x)], 9000))
+        joined(Radio(BURST, 4, faults).run(runs))
+        for runs in ([Samples(x)], cut([Samples(x)], 9000))
     )
     np.testing.assert_allclose(again, y, atol=1e-6)
     whole, pieces = (
-        joined(Cleaner(BURST).run(own)) for own in ([Samples(y)], cut([Samples(y)], 9000))
+        joined(Cleaner(BURST).run(runs)) for runs in ([Samples(y)], cut([Samples(y)], 9000))
     )
     np.testing.assert_allclose(pieces, whole, atol=1e-4)
     gain = (whole * x.conj()).sum(0) / (abs(x) ** 2).sum(0)

@@ -28,7 +28,7 @@ def frames(waveform, count, antennas, snr_db, rng):
 
 def passed(waveform, result):
     decoded = waveform.decode(result.llr.numpy(), result.decoded)
-    return np.array([all(own.crc_ok for own in users) for users in decoded])
+    return np.array([all(payload.crc_ok for payload in users) for users in decoded])
 
 
 @pytest.mark.parametrize("waveform", [LINK, load_waveform("burst-2x2")], ids=["nr", "burst"])
@@ -44,9 +44,9 @@ def test_rounds_rescue_failed_frames_and_leave_the_others_alone(waveform, rng):
 
 def test_a_frames_result_does_not_depend_on_its_batch(rng):
     y, receiver = frames(LINK, 12, 2, 6, rng)[0], load_receiver("neural", LINK)
-    together, apart = receiver(y), [receiver(own[None]) for own in y]
+    together, apart = receiver(y), [receiver(frame[None]) for frame in y]
     assert together.rounds.any()
-    assert passed(LINK, together).tolist() == [passed(LINK, own).item() for own in apart]
+    assert passed(LINK, together).tolist() == [passed(LINK, result).item() for result in apart]
 
 
 def test_hopeless_frames_are_given_up_early(rng):

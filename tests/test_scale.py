@@ -44,7 +44,9 @@ def contents(folder):
 def rates(path):
     curves = json.loads(path.read_text())["receivers"].values()
     return [
-        [point[name] for name in evaluation.METRICS] for own in curves for point in own["points"]
+        [point[name] for name in evaluation.METRICS]
+        for curve in curves
+        for point in curve["points"]
     ]
 
 
@@ -195,8 +197,8 @@ def test_two_workers_give_the_same_packets_as_one_process_in_order(tmp_path):
             assert any("0 frames" in line for line in worker.stderr)  # it is ready
         front.run()
         shares = [
-            int(own.communicate(timeout=DEADLINE_S)[1].splitlines()[-1].split()[0])
-            for own in workers
+            int(worker.communicate(timeout=DEADLINE_S)[1].splitlines()[-1].split()[0])
+            for worker in workers
         ]
     assert front["Keep"].packets == packets_of(add(source(Graph(BURST)), "equaliser", "decoder"))
     assert sum(shares) == 400 and min(shares) > 0

@@ -31,7 +31,7 @@ def brief_validation(monkeypatch):
 
 
 def validation_losses(text, part):
-    return [float(own) for own in re.findall(rf"{part} [^|]*validation (\S+)", text)]
+    return [float(loss) for loss in re.findall(rf"{part} [^|]*validation (\S+)", text)]
 
 
 def test_the_shipped_weights_say_that_the_default_command_made_them():
@@ -93,12 +93,12 @@ def test_plain_estimators_learn_to_beat_least_squares(name, tmp_path, rng):
     recipe = Recipe(path)
     y, _, h, _ = recipe.pick(16, rng, True)
     trained, plain = (
-        nmse(load_receiver(own, recipe.waveform).fitter.estimator(y).h, h)
-        for own in (str(output), "ls-lmmse")
+        nmse(load_receiver(receiver, recipe.waveform).fitter.estimator(y).h, h)
+        for receiver in (str(output), "ls-lmmse")
     )
     assert trained < 0.9 * plain
     torch.testing.assert_close(
-        *(load_weights(own).detector.state_dict() for own in (output, SHIPPED))
+        *(load_weights(weights).detector.state_dict() for weights in (output, SHIPPED))
     )
 
 
@@ -139,7 +139,7 @@ def test_a_users_own_networks_train_and_then_receive(tmp_path):
     )
     assert_refused(argand(*words, check=False), "give its file with --code")
     argand(*words, "--code", code)
-    assert [own["crc_ok"] for own in read_packets(tmp_path / "p.jsonl")] == [True] * 4
+    assert [packet["crc_ok"] for packet in read_packets(tmp_path / "p.jsonl")] == [True] * 4
 
 
 @pytest.mark.parametrize(

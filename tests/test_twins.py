@@ -135,8 +135,8 @@ def test_the_search_matches_its_twin(name, snr_db):
         samples
         * torch.exp(2j * np.pi * 3 / waveform.layout.fft_size * torch.arange(len(samples)))[:, None]
     )
-    for own, more in ((samples, 0), (shifted, 3)):
-        best = max(twin(own), key=lambda hit: hit.score)
+    for signal, more in ((samples, 0), (shifted, 3)):
+        best = max(twin(signal), key=lambda hit: hit.score)
         assert best.cfo_subcarriers == pytest.approx(more - 2.4, abs=0.1)
 
 

@@ -16,17 +16,18 @@ from argand.waveform.sequences import gold_bits
 
 
 def certain_llr(waveform, symbols):
-    own = waveform.constellation
-    labels = abs(symbols[..., None] - own.points).argmin(-1)
-    return 1.0 - 2 * (labels[..., None] >> np.arange(own.bits)[::-1] & 1)
+    constellation = waveform.constellation
+    labels = abs(symbols[..., None] - constellation.points).argmin(-1)
+    return 1.0 - 2 * (labels[..., None] >> np.arange(constellation.bits)[::-1] & 1)
 
 
 @pytest.mark.parametrize("bits", MODULATIONS.values())
 def test_constellations_equal_sionnas(bits):
-    own = Constellation(bits)
-    np.testing.assert_allclose(own.points, qam(bits), atol=1e-6)
+    constellation = Constellation(bits)
+    np.testing.assert_allclose(constellation.points, qam(bits), atol=1e-6)
     noisy = np.random.default_rng(0).standard_normal(2000).view(complex)
-    assert (own.nearest(noisy) == own.points[abs(noisy[:, None] - own.points).argmin(1)]).all()
+    nearest = constellation.points[abs(noisy[:, None] - constellation.points).argmin(1)]
+    assert (constellation.nearest(noisy) == nearest).all()
 
 
 @pytest.mark.parametrize("seed", [0, 1, 12345, 2**31 - 1])
@@ -37,7 +38,7 @@ def test_gold_sequence_equals_sionnas(seed):
 def decode(waveform, llr):
     by_stream = torch.from_numpy(llr).float().movedim(1, -1)
     words = [(user, compiled(UserDecoder(user))(by_stream).numpy()) for user in waveform.coded]
-    decoded = [user.coding.check(own) for user, own in words]
+    decoded = [user.coding.check(codewords) for user, codewords in words]
     return [users[0] for users in waveform.decode(llr, decoded)]
 
 
