@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
+from argand.graphs import block_type
 from argand.receivers import load_receiver
-from argand.stream import Samples
+from argand.stream import Block, Samples
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
-from argand.waveform import NrUser, NrWaveform
+from argand.waveform import FrameLayout, GridWaveform, NrUser, NrWaveform
 from argand_sim.channels import ChannelModel
 from argand_sim.payloads import batches, random_payloads
 from argand_sim.stream import Channel
@@ -81,6 +83,22 @@ def nr_waveform(**changes):
     return NrWaveform(**settings | {"cell_id": 9, "user": [NrUser(3, [0, 1], 13)]} | changes)
 
 
+def wifi_like():
+    """Each of two streams trains in turn; then data, with four pilots that they share."""
+    known, data = np.zeros((2, 34, 64)), np.zeros((34, 64), bool)
+    used, pilots = np.r_[6:32, 33:59], [11, 25, 39, 53]
+    known[0, :2, used] = known[1, 2:4, used] = np.random.default_rng(0).choice([-1, 1], (52, 1))
+    known[:, 4:, pilots] = 1
+    data[4:, np.setdiff1d(used, pilots)] = True
+    layout = FrameLayout(known=known, data=data, prefix_samples=np.r_[32, 0, 32, 0, [16] * 30])
+    return GridWaveform(layout=layout, modulation="qam16", sample_rate_hz=5e6)
+
+
+def qam_error_rate(bits, snr):
+    per_axis = 2 * (1 - 2 ** (-bits / 2)) * stats.norm.sf(np.sqrt(3 * snr / (2**bits - 1)))
+    return 1 - (1 - per_axis) ** 2
+
+
 def write_recipe(folder, waveform="burst-2x2", settings="", channel='model = "tdl-a"', snr_db=25):
     text = f'waveform = "{waveform}"\nsnr_db = {snr_db}\n{settings}\n[[channel]]\n{channel}\n'
     (folder / "recipe.toml").write_text(text)
@@ -101,6 +119,27 @@ def detect(waveform, runs, receiver="neural"):
 
 def receive(waveform, runs, receiver="neural"):
     return [p for batch in Deframer(waveform).run(detect(waveform, runs, receiver)) for p in batch]
+
+
+@block_type(takes="packets")
+class Keep(Block):
+    def __init__(self):
+        self.packets = []
+
+    def process(self, item):
+        self.packets += item
+        return ()
+
+
+def add(graph, *stages):
+    for stage in stages:
+        graph.add(stage)
+    return graph
+
+
+def packets_of(graph):
+    graph.add(Keep).run()
+    return graph["Keep"].packets
 
 
 def argand(*words, check=True, **options):

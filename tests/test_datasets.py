@@ -17,9 +17,15 @@ from argand_sim.cli.recipes import dataset
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
 from argand_sim.evaluation import METRICS, needed_snr_db, sweep
-from support import RECIPES, argand, assert_refused, receive, write_recipe
-from test_detection import qam_error_rate
-from test_link import wifi_like
+from support import (
+    RECIPES,
+    argand,
+    assert_refused,
+    qam_error_rate,
+    receive,
+    wifi_like,
+    write_recipe,
+)
 
 UPLINK = (RECIPES / "urban-uplink.waveform.toml").as_posix()
 

@@ -18,6 +18,7 @@ from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDet
 from argand.waveform import Constellation
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.training.losses import bit_signs
+from support import qam_error_rate
 
 DETECTORS = {"lmmse": LinearDetector, "neural": lambda: load_weights().detector}
 
@@ -50,11 +51,6 @@ def with_prior(seen, x, rng, spread=2.0):
 def sionnas_llr(detector, seen):
     covariance = seen.noise_var[0, :, None, None] * torch.eye(seen.y.shape[1], dtype=torch.cfloat)
     return -detector(seen.y[0].T, seen.h[0].permute(2, 0, 1), covariance).permute(1, 2, 0)[None]
-
-
-def qam_error_rate(bits, snr):
-    per_axis = 2 * (1 - 2 ** (-bits / 2)) * stats.norm.sf(np.sqrt(3 * snr / (2**bits - 1)))
-    return 1 - (1 - per_axis) ** 2
 
 
 @pytest.mark.parametrize(("bits", "snr_db"), [(2, 6), (4, 13), (6, 19), (8, 25)])

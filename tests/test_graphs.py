@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from argand.errors import ArgandError
 from argand.graphs import Graph, block_type, load_graph
 from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
-from argand.stream import Block, Frames, Samples, Source
+from argand.stream import Frames, Samples, Source
 from argand.stream.receiving import synchroniser_for
 from argand.waveform import load_waveform
 from argand_sim.channels import ChannelModel
@@ -24,6 +24,8 @@ from support import (
     ANY_PORT,
     DEADLINE_S,
     ROOT,
+    Keep,
+    add,
     argand,
     assert_refused,
     background,
@@ -31,6 +33,7 @@ from support import (
     detect,
     joined,
     nr_waveform,
+    packets_of,
     payload_of,
     read_packets,
     simulate,
@@ -39,31 +42,10 @@ from support import (
 BURST = load_waveform("burst-2x2")
 
 
-@block_type(takes="packets")
-class Keep(Block):
-    def __init__(self):
-        self.packets = []
-
-    def process(self, item):
-        self.packets += item
-        return ()
-
-
 def air(waveform, *stages, snr_db=11):
     graph = Graph(waveform).add("payloads", frames=24, seed=7).add("transmitter")
     graph.add("channel", snr_db=snr_db, redraw=True, cfo_hz=2e3)
     return add(graph, "synchroniser", *stages)
-
-
-def add(graph, *stages):
-    for stage in stages:
-        graph.add(stage)
-    return graph
-
-
-def packets_of(graph):
-    graph.add(Keep).run()
-    return graph["Keep"].packets
 
 
 def test_the_shipped_files_load_and_the_link_runs():

@@ -7,13 +7,12 @@ from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
-from argand.waveform import BurstWaveform, FrameLayout, GridWaveform, load_waveform, preset_names
+from argand.waveform import BurstWaveform, GridWaveform, load_waveform, preset_names
 from argand_sim.channels import ChannelModel
 from argand_sim.payloads import batches
 from argand_sim.scoring import ErrorCounter
 from argand_sim.training.layouts import random_layout
-from support import cut, detect, payload_of, receive, simulate
-from test_detection import qam_error_rate
+from support import cut, detect, payload_of, qam_error_rate, receive, simulate, wifi_like
 
 BURST = load_waveform("burst-2x2")
 PERIOD = BURST.layout.frame_samples + 256
@@ -180,17 +179,6 @@ def test_anybodys_grid_is_found_and_decoded(seed):
     assert [p.payload for p in receive(waveform, samples)] == [
         payload_of(waveform)(n) for n in range(4)
     ]
-
-
-def wifi_like():
-    """Each of two streams trains in turn; then data, with four pilots that they share."""
-    known, data = np.zeros((2, 34, 64)), np.zeros((34, 64), bool)
-    used, pilots = np.r_[6:32, 33:59], [11, 25, 39, 53]
-    known[0, :2, used] = known[1, 2:4, used] = np.random.default_rng(0).choice([-1, 1], (52, 1))
-    known[:, 4:, pilots] = 1
-    data[4:, np.setdiff1d(used, pilots)] = True
-    layout = FrameLayout(known=known, data=data, prefix_samples=np.r_[32, 0, 32, 0, [16] * 30])
-    return GridWaveform(layout=layout, modulation="qam16", sample_rate_hz=5e6)
 
 
 def through_air(x, snr_db=25):

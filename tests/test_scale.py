@@ -19,6 +19,7 @@ from argand.errors import ArgandError
 from argand.graphs import Graph, block_type
 from argand.models.weights import read_tensors
 from argand.stream import Samples, Source
+from argand.waveform import load_waveform
 from argand_sim import evaluation
 from argand_sim.cli.recipes import dataset, evaluate
 from argand_sim.cli.train import train
@@ -28,13 +29,16 @@ from support import (
     ANY_PORT,
     DEADLINE_S,
     ROOT,
+    Keep,
+    add,
     background,
+    packets_of,
     simulate,
     write_recipe,
 )
-from test_graphs import BURST, Keep, add, packets_of
 
 pytestmark = pytest.mark.xdist_group("scale")
+BURST = load_waveform("burst-2x2")
 
 
 def contents(folder):

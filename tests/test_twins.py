@@ -21,8 +21,7 @@ from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.datasets.responses import synchronised
 from argand_sim.training.layouts import random_layout
-from support import nr_waveform, payload_of, simulate
-from test_link import wifi_like
+from support import nr_waveform, payload_of, simulate, wifi_like
 
 
 def grid(seed):
