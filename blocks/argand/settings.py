@@ -45,7 +45,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
 
 def nearest(name: str, known: Collection[str], plural: str) -> str:
     near = difflib.get_close_matches(name.lower(), known, 1)
-    near = near or [own for own in known if own.startswith(f"{name}_")]  # it lacks its unit
+    near = near or [other for other in known if other.startswith(f"{name}_")]  # it lacks its unit
     if near:
         return f"did you mean {near[0]}?"
     return f"the {plural} are {', '.join(known)}" if known else f"there are no {plural} here"
@@ -76,7 +76,7 @@ def convert(value: Any, kind: Any) -> Any:
 
 
 def _in_words(types: re.Match[str]) -> str:
-    words = [_TYPE_WORDS.get(own, f"`{own}`") for own in types[1].split(" | ") if own != "null"]
+    words = [_TYPE_WORDS.get(name, f"`{name}`") for name in types[1].split(" | ") if name != "null"]
     return " or ".join(words) or "None"
 
 

@@ -69,14 +69,14 @@ def serve(
 
     if attached:
         threading.Thread(target=_end_with_input, daemon=True).start()
-    link, own = load_waveform(waveform), dict(map(parse_setting, settings or []))
+    link, block_settings = load_waveform(waveform), dict(map(parse_setting, settings or []))
     facts: dict[str, Any] = {"live": live, "symbols": symbols}
     facts["antennas"] = link.layout.streams if antennas is None else antennas
     announcer, ended = None, True
     try:
         while ended:
             graph = Graph(link, device=device, threads=threads, max_delay_ms=1e3 * MAX_DELAY_S)
-            serving_graph(role, url, graph, **facts, settings=own).prepare()
+            serving_graph(role, url, graph, **facts, settings=block_settings).prepare()
             if announcer is None:
                 logging.getLogger("argand").addHandler(
                     announcer := Announcer(url, role, link, **facts)

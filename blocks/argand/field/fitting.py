@@ -66,9 +66,9 @@ def fit_power(
 
     def misfits(c: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         psi = (design * c[..., None, :]).sum(-1)
-        data, turn = root * (power(psi) - values), (c * undo).angle()
-        cost = data.square().sum(-1) + (ridge * power(c) + phase_penalty * turn**2).sum(-1)
-        return psi, data, turn, cost
+        data, phase_error = root * (power(psi) - values), (c * undo).angle()
+        cost = data.square().sum(-1) + (ridge * power(c) + phase_penalty * phase_error**2).sum(-1)
+        return psi, data, phase_error, cost
 
     def real(rows: Tensor) -> Tensor:
         """Re(rows . c) as a row for c's real and then its imaginary parts."""
@@ -81,7 +81,7 @@ def fit_power(
     )
     eye = torch.eye(2 * count, dtype=points.dtype, device=points.device)
     for _ in range(steps):
-        psi, data, turn, cost = misfits(c)
+        psi, data, phase_error, cost = misfits(c)
         rows = real(2 * (root * psi.conj())[..., None] * design)
         normal, slope = (
             rows.mT @ rows,
@@ -91,7 +91,7 @@ def fit_power(
         if phase_penalty:
             rows = real(torch.diag_embed(-1j * c.conj() / (power(c) + 1e-12)))
             normal = normal + phase_penalty * rows.mT @ rows
-            slope = slope + phase_penalty * rows.mT @ turn[..., None]
+            slope = slope + phase_penalty * rows.mT @ phase_error[..., None]
         step = torch.linalg.solve_ex(normal + scale[..., None, None] * eye, slope).result[..., 0]
         tried = c - torch.complex(step[..., :count], step[..., count:])
         better = misfits(tried)[3] < cost

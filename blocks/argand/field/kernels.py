@@ -105,15 +105,15 @@ class LearnedPhaseKernel(Kernel):
         return (power(pair.sgn().mean(-1)) + (pair.abs() - 1).square().mean(-1)).mean()
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return self.base(a, b) * self._turn(a, b)
+        return self.base(a, b) * self._rotation(a, b)
 
     def gradient(self, a: Tensor, b: Tensor) -> Tensor:
         # Each point's phase depends on that point alone, so one backward pass gives them all.
         slope = torch.func.grad(lambda points: self._pair(points).angle().sum())(a)
         inner = self.base.gradient(a, b) + 1j * self.base(a, b)[..., None] * slope[..., None, :]
-        return inner * self._turn(a, b)[..., None]
+        return inner * self._rotation(a, b)[..., None]
 
-    def _turn(self, a: Tensor, b: Tensor) -> Tensor:
+    def _rotation(self, a: Tensor, b: Tensor) -> Tensor:
         return self.phasor(a)[..., :, None] * self.phasor(b).conj()[..., None, :]
 
     def _pair(self, points: Tensor) -> Tensor:

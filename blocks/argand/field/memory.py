@@ -65,15 +65,15 @@ class Memory:
             raise ArgandError(f"this memory's points have {axes} axes, got {points.shape[-1]}")
         points = points.to(self._counts).expand(*shape, axes)
         rest = [
-            torch.as_tensor(own, dtype=torch.double, device=points.device).expand(shape)
-            for own in (values, phases, counts)
+            torch.as_tensor(column, dtype=torch.double, device=points.device).expand(shape)
+            for column in (values, phases, counts)
         ]
         if not (points.sum(-1) + sum(rest)).isfinite().all() or (rest[2] < 0).any():
             raise ArgandError("an experience holds NaN or infinite values, or a negative count")
         self._counts = self._keep * self._counts
         for first in range(0, shape[-1], _AT_ONCE):
             some = slice(first, first + _AT_ONCE)
-            self._add(points[..., some, :], *(own[..., some] for own in rest))
+            self._add(points[..., some, :], *(column[..., some] for column in rest))
         self.field = self._refitted()
         return self.field
 
@@ -123,8 +123,8 @@ def _clusters(gram: Tensor, counts: Tensor, wanted: int) -> Tensor:
     """[..., cluster, particle], one for members: Ward's rule, at the distances of the kernel."""
     batch, size = counts.shape[:-1], counts.shape[-1]
     gram, counts = gram.reshape(-1, size, size), counts.reshape(-1, size).clone()
-    own, rows = gram.diagonal(dim1=1, dim2=2), torch.arange(len(gram), device=gram.device)
-    apart = (own[:, None] + own[..., None] - 2 * gram).clamp(min=0) + 1e-9
+    norms, rows = gram.diagonal(dim1=1, dim2=2), torch.arange(len(gram), device=gram.device)
+    apart = (norms[:, None] + norms[..., None] - 2 * gram).clamp(min=0) + 1e-9
     cost = apart / (1 / counts[:, None] + 1 / counts[..., None])
     cost.diagonal(dim1=1, dim2=2).fill_(math.inf)
     members = torch.eye(size).to(gram).repeat(len(gram), 1, 1)

@@ -37,8 +37,8 @@ class Field:
     def __add__(self, other: "Field") -> "Field":
         """The particles of both, under this one's kernel."""
         batch = torch.broadcast_shapes(self._batch, other._batch)
-        positions = [own.positions.expand(*batch, -1, -1) for own in (self, other)]
-        weights = [own.weights.expand(*batch, -1) for own in (self, other)]
+        positions = [field.positions.expand(*batch, -1, -1) for field in (self, other)]
+        weights = [field.weights.expand(*batch, -1) for field in (self, other)]
         return Field(self.kernel, torch.cat(positions, -2), torch.cat(weights, -1))
 
     def value(self, z: Tensor, phase: Tensor | float | None = None) -> Tensor:

@@ -136,7 +136,7 @@ class _Reader(gr.sync_block):
             name = self._sockets[socket]
             while socket.poll(0) and not (name == "stream" and len(self._values)):
                 if not (message := socket.recv()):
-                    self._open = [own for own in self._open if own is not socket]
+                    self._open = [other for other in self._open if other is not socket]
                 elif name != "stream":
                     self.message_port_pub(pmt.intern(name), pmt.deserialize_str(message))
                 elif self._streams:

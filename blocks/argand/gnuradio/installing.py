@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 _HERE = Path(__file__).parent
-_FILES = ["argand_blocks.py", "argand_link.py", *sorted(own.name for own in _HERE.glob("*.yml"))]
+_FILES = ["argand_blocks.py", "argand_link.py", *sorted(path.name for path in _HERE.glob("*.yml"))]
 
 
 def default_folder() -> Path:
@@ -32,10 +32,10 @@ def uninstall(folder: Path) -> bool:
     """Remove only what `install` wrote. Returns whether there was any."""
     target = folder / "argand"
     compiled = target.glob("__pycache__/argand_*.pyc")
-    found = [own for own in (*map(target.joinpath, _FILES), *compiled) if own.is_file()]
+    found = [path for path in (*map(target.joinpath, _FILES), *compiled) if path.is_file()]
     for path in found:
         path.unlink()
-    for own in (target / "__pycache__", target):
-        if own.is_dir() and not any(own.iterdir()):
-            own.rmdir()
+    for directory in (target / "__pycache__", target):
+        if directory.is_dir() and not any(directory.iterdir()):
+            directory.rmdir()
     return bool(found)

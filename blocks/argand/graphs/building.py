@@ -136,7 +136,7 @@ class Graph:
                 for block in self._make(node):
                     opened.callback(block.close, True)
                     opened.callback(block.interrupt)
-                blocks = [b for own in rest for b in (*own.chain, *own.setup.taps.values())]
+                blocks = [b for other in rest for b in (*other.chain, *other.setup.taps.values())]
                 files = [path for block in blocks for path in block.files]
                 check_outputs(files, self._shared.inputs, force, self.source.live)
             opened.pop_all()
@@ -167,11 +167,11 @@ class Graph:
         if feed is not None and feed not in self._nodes:
             hint = nearest(feed, self._nodes, "blocks")
             raise ArgandError(f"its input {feed!r} is not a block before it; {hint}")
-        for own in [self._nodes[feed]] if feed else reversed(self._nodes.values()):
-            if kinds := [kind for kind in takes if kind in own.offers()]:
-                node.feed, node.setup.fed = own, kinds[0]
-                node.setup.upstream = own.setup.upstream | {kinds[0]}
-                own.setup.readers.append((node.maker, kinds[0]))
+        for candidate in [self._nodes[feed]] if feed else reversed(self._nodes.values()):
+            if kinds := [kind for kind in takes if kind in candidate.offers()]:
+                node.feed, node.setup.fed = candidate, kinds[0]
+                node.setup.upstream = candidate.setup.upstream | {kinds[0]}
+                candidate.setup.readers.append((node.maker, kinds[0]))
                 return
         given = " or ".join(self._nodes[feed].maker.gives) if feed else ""
         problem = f"{feed} gives {given or 'nothing'}" if feed else "no block before it gives any"
@@ -188,9 +188,9 @@ class Graph:
         shared.inputs += shared.waveform.files if shared.waveform else ()
 
     def _make(self, node: _Node) -> list[Any]:
-        blocks = [block for own in node.upstream() for block in reversed(own.chain)]
+        blocks = [block for earlier in node.upstream() for block in reversed(earlier.chain)]
         node.setup.feed = blocks[0] if node.feed and node.feed.chain else None
-        node.setup.antennas = next((own.antennas for own in blocks if own.antennas), None)
+        node.setup.antennas = next((block.antennas for block in blocks if block.antennas), None)
         setup = {"setup": node.setup} if "setup" in inspect.signature(node.maker).parameters else {}
         with self._about(node):
             made = node.maker(**setup, **node.settings)
@@ -207,7 +207,7 @@ class Graph:
             assert node.feed
             flow.connect(node.feed.chain[-1], *node.chain)
             for kind, tap in node.setup.taps.items():
-                path = (own for own in (node, *node.upstream()) if own.setup.fed == kind)
+                path = (step for step in (node, *node.upstream()) if step.setup.fed == kind)
                 if (reader := next(path, None)) and reader.feed:
                     flow.connect(reader.feed.chain[-1], tap)
             if node.setup.fed == "samples":  # what a sink has taken, if it says, is the truest

@@ -28,15 +28,15 @@ def load_graph(path: Path | str) -> Graph:
         parameters = inspect.signature(Graph).parameters
         settings = convert_settings(table, {key: parameters[key] for key in _SETTINGS})
         graph = Graph(waveform, **settings, path=Path(path))
-        for name, own in blocks.items():
+        for name, block_table in blocks.items():
             with about(f"block {name}"):
-                own = convert(own, dict[str, Any])
-                if "type" not in own:
+                block_table = convert(block_table, dict[str, Any])
+                if "type" not in block_table:
                     raise ArgandError("the key type is missing")
                 kind, feed = (
-                    convert(own.pop("type"), str),
-                    convert(own.pop("input", None), str | None),
+                    convert(block_table.pop("type"), str),
+                    convert(block_table.pop("input", None), str | None),
                 )
-            graph.add(kind, name, feed, **own)
+            graph.add(kind, name, feed, **block_table)
         graph.check()
     return graph

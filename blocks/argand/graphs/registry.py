@@ -11,7 +11,7 @@ from argand.graphs import sinks, sources, stages
 from argand.settings import convert_settings, nearest
 
 Maker = Callable[..., Any]
-_OWN: dict[str, Maker] = {
+_BUILT_IN: dict[str, Maker] = {
     name.replace("_", "-"): maker
     for module in (sources, stages, sinks)
     for name, maker in vars(module).items()
@@ -20,12 +20,12 @@ _OWN: dict[str, Maker] = {
 
 
 def type_names() -> list[str]:
-    return [*_OWN, *sorted(entry_points(group="argand.blocks").names - _OWN.keys())]
+    return [*_BUILT_IN, *sorted(entry_points(group="argand.blocks").names - _BUILT_IN.keys())]
 
 
 def find_type(name: str) -> Maker:
-    if name in _OWN:
-        return _OWN[name]
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
     for plugin in entry_points(group="argand.blocks", name=name):
         try:
             return plugin.load()

@@ -27,7 +27,7 @@ def recording(
     paths = [path] if isinstance(path, str) else path
     if not paths:
         raise ArgandError("path is an empty list")
-    source = SigmfSource([setup.path(own) for own in paths], antennas, datatype)
+    source = SigmfSource([setup.path(name) for name in paths], antennas, datatype)
     for warning in source.warnings:
         logging.getLogger("argand").warning("warning: %s", warning)
     return source.limit(samples).at_rate(sample_rate_hz)

@@ -46,20 +46,22 @@ class _Trier:
         )
         if not found:
             return _Outcome(None)
-        own, some = max(found, key=lambda own: len(own.sample)), slice(_MOST_FRAMES)
-        frames = Frames(own.grid[some], own.sample[some], own.cfo_hz[some], own.number[some])
+        largest, some = max(found, key=lambda batch: len(batch.sample)), slice(_MOST_FRAMES)
+        frames = Frames(
+            largest.grid[some], largest.sample[some], largest.cfo_hz[some], largest.number[some]
+        )
         self.equaliser = self.equaliser or Equaliser(load_receiver("neural-lmmse", self.waveform))
         (symbols,) = self.equaliser.process(frames)
         (packets,) = Deframer(self.waveform).process(symbols)
-        most = [own.bits for own in self.waveform.constellations]
+        most = [constellation.bits for constellation in self.waveform.constellations]
         bits = np.minimum(np.log2(1 + 1 / symbols.error_var), most).mean((1, 2)).max()
-        return _Outcome(frames, any(own.crc_ok is not False for own in packets), float(bits))
+        return _Outcome(frames, any(packet.crc_ok is not False for packet in packets), float(bits))
 
 
 def diagnose(
     waveform: Waveform, excerpt: Samples, offset_hz: float | None = None, live: bool = False
 ) -> str:
-    """Returns the cause, a colon, and advice."""
+    """Rerotations the cause, a colon, and advice."""
     samples = excerpt.values
     levels = Levels(samples.shape[1])
     levels.add(samples)
@@ -93,8 +95,8 @@ def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
     waveform, advice = trier.waveform, "swap them back, or add a Complex Conjugate block"
     if trier(samples.conj()).decodes:
         yield f"swapped I and Q: the mirrored signal decodes; {advice}"
-    for antenna, own in enumerate(np.eye(samples.shape[1], dtype=bool)):
-        if len(own) > 1 and trier(np.where(own, samples.conj(), samples)).decodes:
+    for antenna, mirrored in enumerate(np.eye(samples.shape[1], dtype=bool)):
+        if len(mirrored) > 1 and trier(np.where(mirrored, samples.conj(), samples)).decodes:
             yield f"swapped I and Q on antenna {antenna}: it decodes with that mirrored; {advice}"
 
     bins, rate_hz = waveform.layout.subcarriers, raw.sample_rate_hz or waveform.sample_rate_hz
@@ -105,8 +107,8 @@ def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
     step = 1.8 * max(waveform.max_cfo_hz, waveform.spacing_hz / 2) / rate_hz
     for count in sorted(range(-_MOST_SHIFTS // 2, _MOST_SHIFTS // 2), key=abs):
         shift = (centre + count * step + 0.5) % 1 - 0.5
-        turns = np.exp(-2j * np.pi * shift * np.arange(len(raw.values)))
-        outcome = trier(raw.values * turns[:, None], rate_hz)
+        rotations = np.exp(-2j * np.pi * shift * np.arange(len(raw.values)))
+        outcome = trier(raw.values * rotations[:, None], rate_hz)
         if outcome.frames and outcome.decodes:
             offset_hz = shift * rate_hz + np.median(outcome.frames.cfo_hz)
             if abs(offset_hz) > waveform.max_cfo_hz:
@@ -150,8 +152,8 @@ def _rest(plain: _Outcome, trier: _Trier, samples: np.ndarray) -> Iterator[str]:
     waveform, layout = trier.waveform, trier.waveform.layout
     pilots = "check the streams and the pilots' settings, such as cell_id and dmrs_ports in NR"
     if plain.frames and trier.equaliser:
-        coded_bits = sum(8 * own.coding.payload_bytes for own in waveform.coded)
-        most = float(np.mean([own.bits for own in waveform.constellations]))
+        coded_bits = sum(8 * user.coding.payload_bytes for user in waveform.coded)
+        most = float(np.mean([constellation.bits for constellation in waveform.constellations]))
         needed = coded_bits / (layout.data_elements * layout.streams) or 0.98 * most
         if plain.bits > (needed + most) / 2:
             yield (

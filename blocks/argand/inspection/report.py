@@ -50,7 +50,7 @@ class Report(Block):
         self._frames = item
 
     def see_symbols(self, item: Symbols) -> None:
-        self._symbols.extend(own.copy() for own in item.values[-(self._symbols.maxlen or 1) :])
+        self._symbols.extend(frame.copy() for frame in item.values[-(self._symbols.maxlen or 1) :])
 
     def process(self, item: list[Packet]) -> Iterable[None]:
         for packet in item:
@@ -77,10 +77,10 @@ class Report(Block):
             axes.set_visible(stream < streams)
             axes.set(title=f"Stream {stream}", xlabel="I", ylabel="Q", aspect="equal")
             if self._symbols and stream < streams:
-                own = np.concatenate(self._symbols)[:, stream]
+                symbols = np.concatenate(self._symbols)[:, stream]
                 axes.hist2d(
-                    own.real,
-                    own.imag,
+                    symbols.real,
+                    symbols.imag,
                     150,
                     [(-1.5, 1.5)] * 2,
                     cmap="magma",
@@ -100,8 +100,10 @@ class Report(Block):
         axes.set(title="Spectrum", xlabel="MHz from the centre", ylabel="dBFS per bin")
         if self._spectra:
             frequencies = (np.arange(_BINS) / _BINS - 0.5) * self._rate_hz / 1e6
-            for antenna, own in enumerate(self._spectrum / self._spectra):
-                axes.plot(frequencies, decibels(own + 1e-20), lw=0.8, label=f"antenna {antenna}")
+            for antenna, spectrum in enumerate(self._spectrum / self._spectra):
+                axes.plot(
+                    frequencies, decibels(spectrum + 1e-20), lw=0.8, label=f"antenna {antenna}"
+                )
             axes.legend(fontsize="small", ncols=4, loc="lower center")
 
     def _draw_history(self, axes: Any) -> None:
@@ -128,10 +130,10 @@ class Report(Block):
         h = load_receiver("neural", self._waveform).fitter(grid).estimate.h
         frequencies = layout.subcarriers * self._waveform.spacing_hz / 1e6
         for rx, stream in np.ndindex(h.shape[1:3]):
-            own = h[0, rx, stream, layout.symbols // 2].numpy(force=True)
+            response = h[0, rx, stream, layout.symbols // 2].numpy(force=True)
             style = {"color": f"C{rx}", "ls": ["-", "--", ":", "-."][stream % 4], "lw": 1}
             label = f"stream {stream} to antenna {rx}"
-            magnitude.plot(frequencies, decibels(abs(own) ** 2 + 1e-8), label=label, **style)
-            phase.plot(frequencies, np.degrees(np.unwrap(np.angle(own))), **style)
+            magnitude.plot(frequencies, decibels(abs(response) ** 2 + 1e-8), label=label, **style)
+            phase.plot(frequencies, np.degrees(np.unwrap(np.angle(response))), **style)
         if len(magnitude.lines) <= 8:
             magnitude.legend(fontsize="x-small", ncols=2)

@@ -59,10 +59,10 @@ class Watch(Block):
                 self._filled += len(piece)
                 # Strength at the start counts a little more, so that a lone frame is held whole.
                 if (level := sum(self._levels) + 0.1 * self._levels[0]) >= self._best[0]:
-                    self._best = level, [own for quarter in self._quarters for own in quarter]
+                    self._best = level, [part for quarter in self._quarters for part in quarter]
 
     def process(self, item: list[Packet]) -> Iterable[None]:
-        self._decoded = self._decoded or any(own.crc_ok is not False for own in item)
+        self._decoded = self._decoded or any(packet.crc_ok is not False for packet in item)
         return ()
 
     def start(self) -> None:

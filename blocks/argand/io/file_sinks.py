@@ -182,7 +182,7 @@ class AnnotatedSink(SigmfSink):
     def _annotation(self, packet: Packet) -> dict[str, Any]:
         """SigMF counts only the samples that are in the file."""
         waveform, key = self._waveform, "core:global_index"
-        place = bisect_right(self._captures, packet.sample, key=lambda own: own[key])
+        place = bisect_right(self._captures, packet.sample, key=lambda capture: capture[key])
         capture = self._captures[max(0, place - 1)]
         centre_hz = (capture["core:frequency"] or 0) + packet.cfo_hz
         edges_hz = (waveform.layout.subcarriers[[0, -1]] + [-0.5, 0.5]) * waveform.spacing_hz

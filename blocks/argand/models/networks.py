@@ -34,15 +34,19 @@ class Design(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Networks(nn.Module):
-    def __init__(self, design: Design, own: Classes | None = None) -> None:
+    def __init__(self, design: Design, user_classes: Classes | None = None) -> None:
         super().__init__()
         self.design, options = design, {}
         if design.width is not None:
             check_range("the width", design.width, 2, 2048)
             options["width"] = design.width
-        estimator = _make("estimator", design.estimator, {**(own or {}), **_ESTIMATORS}, options)
+        estimator = _make(
+            "estimator", design.estimator, {**(user_classes or {}), **_ESTIMATORS}, options
+        )
         self.estimator = estimator if design.estimator == "kernel" else Denoiser(estimator)
-        self.detector = _make("detector", design.detector, {**(own or {}), **_DETECTORS}, {})
+        self.detector = _make(
+            "detector", design.detector, {**(user_classes or {}), **_DETECTORS}, {}
+        )
 
     def estimator_for(self, layout: FrameLayout) -> nn.Module:
         kind = KernelEstimator if self.design.estimator == "kernel" else DenoisingEstimator

@@ -37,7 +37,7 @@ def _blaming(code: Path) -> Iterator[None]:
         yield
     except Exception as error:
         stack = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {own.lineno}" for own in stack if own.filename == str(code)]
+        lines = [f", line {frame.lineno}" for frame in stack if frame.filename == str(code)]
         text = " ".join(str(error).split())
         raise ArgandError(f"{code}{''.join(lines[-1:])}: {type(error).__name__}: {text}") from error
 
@@ -61,10 +61,13 @@ def _watched(kind: Any, code: Path) -> type:
 
 def _check_detection(name: str, seen: Observation, result: Any) -> None:
     frames, _, streams, elements = seen.h.shape
-    each, bits = (frames, streams, elements), max(own.bits for own in seen.constellations)
+    each, bits = (
+        (frames, streams, elements),
+        max(constellation.bits for constellation in seen.constellations),
+    )
     wanted = [(each, True), (each, False), ((frames, streams, bits, elements), False)]
     parts = result if isinstance(result, Detection) else ()
-    if [(own.shape, own.is_complex()) for own in parts if isinstance(own, Tensor)] != wanted:
+    if [(part.shape, part.is_complex()) for part in parts if isinstance(part, Tensor)] != wanted:
         raise ArgandError(
             f"{name} must return a Detection: complex symbols and real error_var "
             "[frame, stream, element], and llr [frame, stream, bit, element]"

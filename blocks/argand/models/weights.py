@@ -21,8 +21,8 @@ _VERSION_KEY, _VERSION = "argand_weights", "1"
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     # safetensors would store a lazy conjugate unconjugated.
     plain = {
-        name: own.detach().cpu().resolve_conj().contiguous().clone()
-        for name, own in tensors.items()
+        name: tensor.detach().cpu().resolve_conj().contiguous().clone()
+        for name, tensor in tensors.items()
     }
     replace_file(path, save(plain, metadata))
 
@@ -42,18 +42,20 @@ def save_weights(networks: Networks, path: Path, recipe: dict[str, object]) -> N
     write_tensors(path, networks.state_dict(), {_VERSION_KEY: _VERSION, **metadata})
 
 
-def load_weights(path: Path = SHIPPED, own: Classes | None = None) -> Networks:
-    """Ready for inference. `own` has the user's classes, if the file names any."""
+def load_weights(path: Path = SHIPPED, user_classes: Classes | None = None) -> Networks:
+    """Ready for inference. `user_classes` has the user's classes, if the file names any."""
     tensors, metadata = read_tensors(path)
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise ArgandError(f"{path} does not hold Argand weights")
     if version != _VERSION:
         raise ArgandError(f"{path} has weights format {version}; this Argand reads {_VERSION}")
     try:
-        networks = Networks(msgspec.json.decode(metadata.get("design", "{}"), type=Design), own)
+        networks = Networks(
+            msgspec.json.decode(metadata.get("design", "{}"), type=Design), user_classes
+        )
     except (msgspec.DecodeError, ArgandError) as error:
         raise ArgandError(f"{path}: {error}") from None
-    wanted = {name: (own.shape, own.dtype) for name, own in networks.state_dict().items()}
+    wanted = {name: (tensor.shape, tensor.dtype) for name, tensor in networks.state_dict().items()}
     for name in sorted(wanted.keys() | tensors.keys()):
         found = tensors.get(name)
         if found is None or (found.shape, found.dtype) != wanted.get(name):

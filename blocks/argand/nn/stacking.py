@@ -19,7 +19,9 @@ def block_matrix(weight: Tensor) -> Tensor:
 
 def real_parameters(module: nn.Module) -> int:
     """How many real numbers the module learns. A complex one counts twice."""
-    return sum(own.numel() * (1 + own.is_complex()) for own in module.parameters())
+    return sum(
+        parameter.numel() * (1 + parameter.is_complex()) for parameter in module.parameters()
+    )
 
 
 class Stacked(nn.Module):

@@ -65,10 +65,10 @@ class SampleSource(Source):
             self.sample_rate_hz = self._agreed(self.sample_rate_hz)
         return self
 
-    def _agreed(self, own_hz: float | None) -> float:
-        if own_hz and not math.isclose(own_hz, self._rate_hz, rel_tol=1e-3):
+    def _agreed(self, stated_hz: float | None) -> float:
+        if stated_hz and not math.isclose(stated_hz, self._rate_hz, rel_tol=1e-3):
             raise ArgandError(
-                f"--sample-rate-hz is {self._rate_hz:.10g}, but the source says {own_hz:.10g}"
+                f"--sample-rate-hz is {self._rate_hz:.10g}, but the source says {stated_hz:.10g}"
             )
         return self._rate_hz
 

@@ -1,4 +1,4 @@
-"""What a receiver gives up when a live source outruns it: further rounds first, and then frames."""
+"""Load shedding when a live source outruns the receiver: turbo iterations first, then frames."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ class LoadShedder:
     """Decides by how long ago the samples arrived, and counts. Items with no time never are late.
 
     Attributes:
-        hurried_frames: those that were denied a further round.
+        hurried_frames: those that were denied a turbo iteration.
         dropped_frames: those that were found, but not decoded.
         dropped_samples: those that were not even searched.
         broken_samples: those that were NaN, infinite or absurd, or lay close between such.

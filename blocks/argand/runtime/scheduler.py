@@ -154,6 +154,6 @@ class Flowgraph:
     def _end(self, block: Block) -> None:
         self._send(block, [_END])
         try:
-            block.close(self._silent or any(isinstance(own, Exception) for own in self._errors))
+            block.close(self._silent or any(isinstance(e, Exception) for e in self._errors))
         except BaseException as error:
             self._fail(error)

@@ -154,7 +154,7 @@ class SigmfSource(SampleSource):
     def __init__(
         self, paths: Sequence[Path | str], antennas: int | None = None, datatype: str | None = None
     ) -> None:
-        entries = [own for path in paths for own in _entries(Path(path), datatype)]
+        entries = [entry for path in paths for entry in _entries(Path(path), datatype)]
         check_range("the number of antennas", max(len(entries), antennas or 1), 1, MAX_ANTENNAS)
         self._recordings = [
             _Recording(*e, antennas if len(entries) == 1 else None) for e in entries

@@ -31,16 +31,16 @@ def aligned(
     ends, discarded = [0] * len(streams), 0
     stale: list[float] = [np.inf] * len(streams)  # offsets from here on are of an earlier run
     while True:
-        if whole := [own for own in pieces if own]:
-            first = max(own.offset for own in whole)
-            pieces = [own and own.since(first) for own in pieces]
+        if held := [piece for piece in pieces if piece]:
+            first = max(piece.offset for piece in held)
+            pieces = [piece and piece.since(first) for piece in pieces]
         if None not in pieces:
-            whole = [own for own in pieces if own]
-            count = min(len(own.items) for own in whole)
-            tags = [tag for tag in whole[0].tags if str(tag.key) != "antennas"]
-            items = np.stack([own.items[:count] for own in whole], 1)
+            held = [piece for piece in pieces if piece]
+            count = min(len(piece.items) for piece in held)
+            tags = [tag for tag in held[0].tags if str(tag.key) != "antennas"]
+            items = np.stack([piece.items[:count] for piece in held], 1)
             yield Message(first, tags, items.view(np.uint8).reshape(-1).data)
-            pieces = [own.since(first + count) for own in whole]
+            pieces = [piece.since(first + count) for piece in held]
             continue
         n = pieces.index(None)
         if (message := next(streams[n], False)) is False:

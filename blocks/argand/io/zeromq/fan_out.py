@@ -66,7 +66,7 @@ class FanOut(Block):
 
     def flush(self) -> Iterator[list[Packet]]:
         self._listen()
-        self._bury()
+        self._drop_silent_workers()
         self._hand_out()
         while self._jobs and (job := self._jobs[key := next(iter(self._jobs))]).packets is not None:
             del self._jobs[key]
@@ -105,9 +105,10 @@ class FanOut(Block):
                 self._held[job.worker].remove(key)
                 job.parts = []
 
-    def _bury(self) -> None:
+    def _drop_silent_workers(self) -> None:
         now = time.monotonic()
-        for worker in [own for own, heard_s in self._heard_s.items() if now - heard_s > _SILENCE_S]:
+        silent = [worker for worker, heard_s in self._heard_s.items() if now - heard_s > _SILENCE_S]
+        for worker in silent:
             del self._heard_s[worker]
             held = self._held.pop(worker)
             frames = sum(self._jobs[key].frames for key in held)
@@ -125,7 +126,7 @@ class FanOut(Block):
     def _hand_out(self) -> None:
         while self._unsent:
             job = self._jobs[self._unsent[0]]
-            worker = min(self._held, key=lambda own: len(self._held[own]), default=None)
+            worker = min(self._held, key=lambda name: len(self._held[name]), default=None)
             if not self._load.allows_frames(job.arrived_s.values()):
                 job.packets, job.parts = [], []
             elif worker is None or len(self._held[worker]) >= _HELD_JOBS:
@@ -165,7 +166,7 @@ class WorkSource(Source):
                 if not socket.poll(50):
                     yield None
                     continue
-                key, *parts = (own.buffer for own in socket.recv_multipart(copy=False))
+                key, *parts = (part.buffer for part in socket.recv_multipart(copy=False))
                 if key:
                     self.keys.put(bytes(key))
                     yield unpack_frames(parts, self._waveform)

@@ -57,18 +57,22 @@ def pack_frames(item: Frames | Symbols) -> Iterator[list[Any]]:
         facts |= {"snr_db": item.snr_db, "rounds": item.rounds}
     else:
         tensors = {name: getattr(item, name, None) for name in _DTYPES}
-        arrays = {name: own.numpy(force=True) for name, own in tensors.items() if own is not None}
-    step = max(1, min(_MAX_FRAMES, _SENT_BYTES // max(own[0].nbytes for own in arrays.values())))
+        arrays = {
+            name: tensor.numpy(force=True) for name, tensor in tensors.items() if tensor is not None
+        }
+    step = max(
+        1, min(_MAX_FRAMES, _SENT_BYTES // max(array[0].nbytes for array in arrays.values()))
+    )
     for first in range(0, len(item.sample), step):
         some = slice(first, first + step)
-        parts = [np.ascontiguousarray(own[some], _DTYPES[name]) for name, own in arrays.items()]
+        parts = [np.ascontiguousarray(array[some], _DTYPES[name]) for name, array in arrays.items()]
         header = _Header(
             VERSION,
             {name: list(part.shape) for name, part in zip(arrays, parts, strict=True)},
-            **{name: own[some] for name, own in facts.items()},
+            **{name: column[some] for name, column in facts.items()},
             decoded=[
-                _Decoded(own.payloads[some], own.crc_ok[some].tolist())
-                for own in getattr(item, "decoded", [])
+                _Decoded(user.payloads[some], user.crc_ok[some].tolist())
+                for user in getattr(item, "decoded", [])
             ],
             derotated=isinstance(item, Frames),
             live=item.arrived_s is not None,
@@ -132,7 +136,7 @@ def _fitted(arrays: dict[str, np.ndarray], shapes: dict[str, tuple[int, ...]]) -
         if array.shape != shape and (
             first
             or array.ndim != len(shape)
-            or any(own not in (1, full) for own, full in zip(array.shape, shape, strict=True))
+            or any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True))
         ):
             raise ArgandError(
                 f"a frame message's {name} is shaped {list(array.shape)}, "
@@ -178,23 +182,26 @@ def _frames(
             raise ArgandError("a frame message needs each slot's number, to know its pilots")
         numbers = np.remainder(facts["number"], len(schedule.starts))
         fitted["grid"] = fitted["grid"] * schedule.rotations[numbers, None].conj()
-    facts |= {name: torch.from_numpy(own) for name, own in fitted.items()}
+    facts |= {name: torch.from_numpy(array) for name, array in fitted.items()}
     return Frames(**facts)
 
 
 def _symbols(
     header: _Header, arrays: dict[str, np.ndarray], waveform: Waveform, facts: dict[str, Any]
 ) -> Symbols:
-    frames, bits = len(facts["sample"]), max(own.bits for own in waveform.constellations)
+    frames, bits = (
+        len(facts["sample"]),
+        max(constellation.bits for constellation in waveform.constellations),
+    )
     shape = (frames, waveform.layout.data_elements, waveform.layout.streams)
     fitted = _fitted(arrays, {"llr": (*shape, bits), "symbols": shape, "error_var": shape})
     if len(fitted) < 3:
         raise ArgandError("a frame message with llr needs symbols and error_var too")
     if header.decoded and [
-        ([*map(len, own.payloads)], [*map(len, own.right)]) for own in header.decoded
+        ([*map(len, user.payloads)], [*map(len, user.right)]) for user in header.decoded
     ] != [
-        ([own.coding.payload_bytes] * frames, [own.coding.blocks] * frames)
-        for own in waveform.coded
+        ([user.coding.payload_bytes] * frames, [user.coding.blocks] * frames)
+        for user in waveform.coded
     ]:
         raise ArgandError("a frame message's decoded blocks do not fit this waveform")
     return Symbols(
@@ -202,7 +209,7 @@ def _symbols(
         values=fitted["symbols"],
         error_var=fitted["error_var"],
         llr=fitted["llr"],
-        decoded=[Decoded(own.payloads, np.array(own.right)) for own in header.decoded],
+        decoded=[Decoded(user.payloads, np.array(user.right)) for user in header.decoded],
         snr_db=header.snr_db or [0.0] * frames,
         rounds=header.rounds or [0] * frames,
     )

@@ -96,8 +96,11 @@ class ZmqSource(_SocketSource, SampleSource):
         if len(self._listeners) == 1:
             runs = self._guarded(self._messages, self._read)
         else:
-            each = [self._guarded(own, partial(self._read_one, own)) for own in self._listeners]
-            runs = self._guarded(aligned(each, decoder.datatype.sample_bytes), decoder.take)
+            streams = [
+                self._guarded(listener, partial(self._read_one, listener))
+                for listener in self._listeners
+            ]
+            runs = self._guarded(aligned(streams, decoder.datatype.sample_bytes), decoder.take)
         try:
             for run in runs:
                 yield from [run] if run else [*decoder.release(), None]
@@ -125,7 +128,7 @@ class ZmqSource(_SocketSource, SampleSource):
             self.shows_loss = has_header(body)
             header = "with a tag header" if self.shows_loss else "no tag header"
             self.format = f"ZeroMQ, {self._decoder.datatype.name}, {header}"
-            self.format += "".join(f", key {str(own, 'utf-8', 'replace')!r}" for own in keys)
+            self.format += "".join(f", key {str(key, 'utf-8', 'replace')!r}" for key in keys)
         if keys != self._keys[listener]:
             kind = Misfit if len(keys) == len(self._keys[listener]) else ArgandError
             raise kind(f"{listener.url} carries several keys; choose one with --key")
@@ -147,7 +150,9 @@ class UnknownSource(ZmqSource):
         for one, two in pairwise(read):  # a loss only lowers a count
             if two.offset > one.offset:
                 counts.append(len(one.payload) / step_bytes / (two.offset - one.offset))
-        stated = [tag.value for own in read for tag in own.tags if str(tag.key) == "antennas"]
+        stated = [
+            tag.value for message in read for tag in message.tags if str(tag.key) == "antennas"
+        ]
         self.antennas = (
             stated[0] if stated and isinstance(stated[0], int) else round(max(counts, default=1))
         )

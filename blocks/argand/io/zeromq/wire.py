@@ -92,17 +92,17 @@ class StreamDecoder:
     def parse(self, message: bytes | memoryview) -> Message:
         if self.has_header is None:
             self.has_header = has_header(message)
-        own = split_header(message) if self.has_header else Message(0, [], memoryview(message))
-        if own.tags:
-            self._check_antennas([tag for tag in own.tags if isinstance(tag.key, str)])
-        if not len(own.payload) % self._step_bytes:
-            return own
+        parsed = split_header(message) if self.has_header else Message(0, [], memoryview(message))
+        if parsed.tags:
+            self._check_antennas([tag for tag in parsed.tags if isinstance(tag.key, str)])
+        if not len(parsed.payload) % self._step_bytes:
+            return parsed
         if not self.has_header and has_header(message):
             raise ArgandError(
                 "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
             )
         raise ArgandError(
-            f"a message of {len(own.payload)} bytes is not a whole number of {self.datatype.name} "
+            f"a message of {len(parsed.payload)} bytes is not a whole number of {self.datatype.name} "
             f"samples from {self.antennas} antennas; check --antennas and --datatype"
         )
 
