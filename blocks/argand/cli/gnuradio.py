@@ -69,10 +69,12 @@ def serve(
 
     if attached:
         threading.Thread(target=_end_with_input, daemon=True).start()
-    link, block_settings = load_waveform(waveform), dict(map(parse_setting, settings or []))
+    link = load_waveform(waveform)
+    block_settings = dict(map(parse_setting, settings or []))
     facts: dict[str, Any] = {"live": live, "symbols": symbols}
     facts["antennas"] = link.layout.streams if antennas is None else antennas
-    announcer, ended = None, True
+    announcer = None
+    ended = True
     try:
         while ended:
             graph = Graph(link, device=device, threads=threads, max_delay_ms=1e3 * MAX_DELAY_S)

@@ -28,7 +28,10 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
 
 
 def describe(graph: Graph) -> str:
-    samples, packets, load, parts = graph.samples, graph.packets, graph.load, []
+    samples = graph.samples
+    packets = graph.packets
+    load = graph.load
+    parts = []
     if samples:
         rate = f" at {samples.rate_hz / 1e6:.2f} MS/s" if samples.rate_hz else ""
         parts.append(f"{samples.samples:,} samples{rate}")
@@ -91,7 +94,8 @@ def run_graph(graph: Graph, total: int | None = None, quiet: bool = False) -> bo
     graph.build()
     tune_process()
     graph.prepare()
-    total, samples = total or graph.source.samples, graph.samples
+    total = total or graph.source.samples
+    samples = graph.samples
     gc.freeze()  # a full collection over PyTorch's and Numba's objects would stall a stream
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=quiet)
     text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
@@ -105,7 +109,8 @@ def run_graph(graph: Graph, total: int | None = None, quiet: bool = False) -> bo
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
-    task, done = progress.add_task("", total=total), threading.Event()
+    task = progress.add_task("", total=total)
+    done = threading.Event()
 
     def refresh() -> None:
         logged = time.monotonic()

@@ -1,6 +1,7 @@
 """Finding a field's weights, or its kernel's phase, from samples at points [..., point, axis]."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +38,15 @@ def fit_ridge(
 ) -> Field:
     """The field that minimises the sum of counts |psi - targets|^2, plus `ridge` times its norm."""
     precision = (points.new_ones(()) if counts is None else counts) / ridge
-    return Field(kernel, points, _ridge(kernel(points, points), targets, precision)[0])
+    weights, _ = _ridge(kernel(points, points), targets, precision)
+    return Field(kernel, points, weights)
+
+
+class _Misfit(NamedTuple):
+    psi: Tensor
+    power_error: Tensor
+    phase_error: Tensor
+    cost: Tensor
 
 
 def fit_power(
@@ -64,29 +73,28 @@ def fit_power(
     undo = torch.exp(-1j * torch.as_tensor(phases, dtype=points.dtype, device=points.device))
     count = design.shape[-1]
 
-    def misfits(c: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def misfits(c: Tensor) -> _Misfit:
         psi = (design * c[..., None, :]).sum(-1)
-        data, phase_error = root * (power(psi) - values), (c * undo).angle()
-        cost = data.square().sum(-1) + (ridge * power(c) + phase_penalty * phase_error**2).sum(-1)
-        return psi, data, phase_error, cost
+        power_error = root * (power(psi) - values)
+        phase_error = (c * undo).angle()
+        cost = power_error.square().sum(-1) + (
+            ridge * power(c) + phase_penalty * phase_error**2
+        ).sum(-1)
+        return _Misfit(psi, power_error, phase_error, cost)
 
     def real(rows: Tensor) -> Tensor:
         """Re(rows . c) as a row for c's real and then its imaginary parts."""
         return torch.cat([rows.real, -rows.imag], -1)
 
-    cost = misfits(start.weights)[3]
-    c, damping = (
-        start.weights.to(design.dtype).expand(*cost.shape, count),
-        torch.full_like(cost, 0.1),
-    )
+    cost = misfits(start.weights).cost
+    c = start.weights.to(design.dtype).expand(*cost.shape, count)
+    damping = torch.full_like(cost, 0.1)
     eye = torch.eye(2 * count, dtype=points.dtype, device=points.device)
     for _ in range(steps):
-        psi, data, phase_error, cost = misfits(c)
+        psi, power_error, phase_error, cost = misfits(c)
         rows = real(2 * (root * psi.conj())[..., None] * design)
-        normal, slope = (
-            rows.mT @ rows,
-            rows.mT @ data[..., None] + ridge * real(c.conj())[..., None],
-        )
+        normal = rows.mT @ rows
+        slope = rows.mT @ power_error[..., None] + ridge * real(c.conj())[..., None]
         scale = normal.diagonal(dim1=-2, dim2=-1).mean(-1) * damping + ridge + 1e-30
         if phase_penalty:
             rows = real(torch.diag_embed(-1j * c.conj() / (power(c) + 1e-12)))
@@ -94,8 +102,9 @@ def fit_power(
             slope = slope + phase_penalty * rows.mT @ phase_error[..., None]
         step = torch.linalg.solve_ex(normal + scale[..., None, None] * eye, slope).result[..., 0]
         tried = c - torch.complex(step[..., :count], step[..., count:])
-        better = misfits(tried)[3] < cost
-        c, damping = torch.where(better[..., None], tried, c), damping * torch.where(better, 0.3, 4)
+        better = misfits(tried).cost < cost
+        c = torch.where(better[..., None], tried, c)
+        damping = damping * torch.where(better, 0.3, 4)
     if not phase_penalty:
         c = c * torch.exp(-1j * (c * undo).sum(-1, keepdim=True).angle())
     return replace(start, weights=c)
@@ -112,7 +121,8 @@ def learn_phase(
     learning_rate: float = 0.02,
 ) -> Field:
     """Train the kernel in place, so that each complex target follows from the others; then fit."""
-    optimiser, level = torch.optim.Adam(kernel.parameters(), learning_rate), power(targets).mean()
+    optimiser = torch.optim.Adam(kernel.parameters(), learning_rate)
+    level = power(targets).mean()
     for _ in range(steps):
         weights, inverse = _ridge(kernel(points, points), targets, points.new_tensor(1 / ridge))
         left_out = weights / inverse.diagonal(dim1=-2, dim2=-1)  # each one's error, without it

@@ -45,10 +45,14 @@ class Memory:
         check_range("capacity", capacity, 1, 4096)
         check_range("ridge", ridge, 1e-30, 1e30)
         check_range("keep", keep, 0, 1)
-        self.capacity, self._fit, self._keep = capacity, fit, keep
-        self._ridge, self._phase_penalty = ridge, phase_penalty
+        self.capacity = capacity
+        self._fit = fit
+        self._keep = keep
+        self._ridge = ridge
+        self._phase_penalty = phase_penalty
         self._counts = torch.zeros(*batch, 0, dtype=torch.double, device=device)
-        self._values, self._targets = self._counts, self._counts * 1j
+        self._values = self._counts
+        self._targets = self._counts * 1j
         self.field = Field(kernel, self._counts.new_zeros(*batch, 0, axes), self._targets)
 
     @torch.no_grad()
@@ -60,20 +64,21 @@ class Memory:
         counts: Tensor | float = 1.0,
     ) -> Field:
         """Take in points [*batch, point, axis], and refit. A count of zero leaves a point out."""
-        shape, axes = (*self._counts.shape[:-1], points.shape[-2]), self.field.positions.shape[-1]
+        shape = (*self._counts.shape[:-1], points.shape[-2])
+        axes = self.field.positions.shape[-1]
         if points.shape[-1] != axes:
             raise ArgandError(f"this memory's points have {axes} axes, got {points.shape[-1]}")
         points = points.to(self._counts).expand(*shape, axes)
-        rest = [
+        values, phases, counts = (
             torch.as_tensor(column, dtype=torch.double, device=points.device).expand(shape)
             for column in (values, phases, counts)
-        ]
-        if not (points.sum(-1) + sum(rest)).isfinite().all() or (rest[2] < 0).any():
+        )
+        if not (points.sum(-1) + (values + phases + counts)).isfinite().all() or (counts < 0).any():
             raise ArgandError("an experience holds NaN or infinite values, or a negative count")
         self._counts = self._keep * self._counts
         for first in range(0, shape[-1], _AT_ONCE):
             some = slice(first, first + _AT_ONCE)
-            self._add(points[..., some, :], *(column[..., some] for column in rest))
+            self._add(points[..., some, :], values[..., some], phases[..., some], counts[..., some])
         self.field = self._refitted()
         return self.field
 
@@ -95,7 +100,8 @@ class Memory:
             self._merge()
 
     def _refitted(self) -> Field:
-        field, counts = self.field, self._counts
+        field = self.field
+        counts = self._counts
         if self._fit == "amplitude":
             return fit_ridge(field.kernel, field.positions, self._targets, self._ridge, counts)
         settings = {"ridge": self._ridge, "phase_penalty": self._phase_penalty}
@@ -105,7 +111,8 @@ class Memory:
         )
 
     def _merge(self) -> None:
-        field, counts = self.field, self._counts + 1e-12
+        field = self.field
+        counts = self._counts + 1e-12
         members = _clusters(
             field.kernel(field.positions, field.positions).real, counts, self.capacity
         )
@@ -121,16 +128,21 @@ class Memory:
 
 def _clusters(gram: Tensor, counts: Tensor, wanted: int) -> Tensor:
     """[..., cluster, particle], one for members: Ward's rule, at the distances of the kernel."""
-    batch, size = counts.shape[:-1], counts.shape[-1]
-    gram, counts = gram.reshape(-1, size, size), counts.reshape(-1, size).clone()
-    norms, rows = gram.diagonal(dim1=1, dim2=2), torch.arange(len(gram), device=gram.device)
+    batch = counts.shape[:-1]
+    size = counts.shape[-1]
+    gram = gram.reshape(-1, size, size)
+    counts = counts.reshape(-1, size).clone()
+    norms = gram.diagonal(dim1=1, dim2=2)
+    rows = torch.arange(len(gram), device=gram.device)
     apart = (norms[:, None] + norms[..., None] - 2 * gram).clamp(min=0) + 1e-9
     cost = apart / (1 / counts[:, None] + 1 / counts[..., None])
     cost.diagonal(dim1=1, dim2=2).fill_(math.inf)
     members = torch.eye(size).to(gram).repeat(len(gram), 1, 1)
     for _ in range(size - wanted):
         a, b = torch.unravel_index(cost.flatten(1).argmin(1), (size, size))
-        first, second, least = counts[rows, a, None], counts[rows, b, None], cost[rows, a, b, None]
+        first = counts[rows, a, None]
+        second = counts[rows, b, None]
+        least = cost[rows, a, b, None]
         joint = (
             (first + counts) * cost[rows, a] + (second + counts) * cost[rows, b] - counts * least
         )

@@ -21,13 +21,15 @@ def ascend(
         free: [axis] bool; those that may move, such as a point's action and not its state.
         stride: the longest step. One that does not gain is halved, and not taken.
     """
-    z, height = start, field.value(start, phase)
+    z = start
+    height = field.value(start, phase)
     strides = torch.full_like(height, stride)
     for _ in range(steps):
         slope = field.gradient(z, phase) * (1 if free is None else free)
         tried = z + strides[..., None] * torch.nn.functional.normalize(slope, dim=-1, eps=1e-37)
         gained = (reached := field.value(tried, phase)) > height
-        z, height = torch.where(gained[..., None], tried, z), torch.maximum(reached, height)
+        z = torch.where(gained[..., None], tried, z)
+        height = torch.maximum(reached, height)
         strides = torch.where(gained, strides, strides / 2)
     return z
 

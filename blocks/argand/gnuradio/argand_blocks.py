@@ -15,18 +15,21 @@ import zmq
 from argand_link import Link
 from gnuradio import analog, blocks, gr
 
-_HEADER, _MAGIC = struct.Struct("<3sQQ"), b"\xf0\x5f\x01"
+_HEADER = struct.Struct("<3sQQ")
+_MAGIC = b"\xf0\x5f\x01"
 _RADIO_TAGS = ("rx_time", "rx_rate", "rx_freq")
 _HIDDEN_TAGS = ("antennas", "sender_waits")
 _POLL_MS = 50
-_ITEM, _DONE = gr.sizeof_gr_complex, -1
+_ITEM = gr.sizeof_gr_complex
+_DONE = -1
 
 
 class _Input:
     """What both senders share. Once one stops, the reader says so, if the flowgraph still runs."""
 
     def __init__(self, link: Link, waiting_messages: int) -> None:
-        self.link, self.socket = link, link.connect("input", zmq.PUSH, waiting_messages)
+        self.link = link
+        self.socket = link.connect("input", zmq.PUSH, waiting_messages)
         self.ended = False
 
 
@@ -35,10 +38,12 @@ class _SampleSender(gr.sync_block):
 
     def __init__(self, feed: _Input, antennas: int) -> None:
         gr.sync_block.__init__(self, "argand_input", [np.complex64] * antennas, None)
-        self._feed, self._announced = feed, -1
+        self._feed = feed
+        self._announced = -1
 
     def start(self) -> bool:
-        self._feed.ended, self._announced = False, -1
+        self._feed.ended = False
+        self._announced = -1
         return True
 
     def stop(self) -> bool:
@@ -46,7 +51,9 @@ class _SampleSender(gr.sync_block):
         return True
 
     def work(self, inputs: list[np.ndarray], _: Any) -> int:
-        link, socket, count = self._feed.link, self._feed.socket, len(inputs[0])
+        link = self._feed.link
+        socket = self._feed.socket
+        count = len(inputs[0])
         if link.error:
             return _DONE
         if not socket.poll(0 if link.facts["live"] else _POLL_MS, zmq.POLLOUT):
@@ -92,7 +99,8 @@ class _Reader(gr.sync_block):
 
     def __init__(self, feed: _Input, streams: int, ports: tuple[str, ...] = ()) -> None:
         gr.sync_block.__init__(self, "argand_output", None, [np.complex64] * max(1, streams))
-        self._feed, self._streams = feed, streams
+        self._feed = feed
+        self._streams = streams
         names = ("stream",) * feed.link.facts["symbols"] + ports
         self._sockets = {feed.link.connect(name, zmq.PULL): name for name in names}
         self._values = np.empty((0, streams), np.complex64)
@@ -147,12 +155,15 @@ class _Reader(gr.sync_block):
         _, offset, count = _HEADER.unpack_from(message)
         at = _HEADER.size
         for _ in range(count):
-            (place,), at, fields = struct.unpack_from("<Q", message, at), at + 8, []
+            (place,) = struct.unpack_from("<Q", message, at)
+            at += 8
+            fields = []
             for _ in range(3):  # a PMT's length is known only by reading it
                 fields.append(pmt.deserialize_str(message[at : at + 256]))
                 at += len(pmt.serialize_str(fields[-1]))
-            for port in range(self._streams if str(fields[0]) not in _HIDDEN_TAGS else 0):
-                self.add_item_tag(port, self.nitems_written(port) + place - offset, *fields[:2])
+            key, value, _source = fields
+            for port in range(self._streams if str(key) not in _HIDDEN_TAGS else 0):
+                self.add_item_tag(port, self.nitems_written(port) + place - offset, key, value)
         self._values = np.frombuffer(message, np.complex64, offset=at).reshape(-1, self._streams)
 
 
@@ -229,7 +240,8 @@ class Transmitter(_Adapter):
         _Adapter.__init__(self, "transmitter", 0, streams, address, words)
         self.link.expect(streams=streams)
         feed = _Input(self.link, 0)  # no limit, as GNU Radio's messages cannot be held up
-        self._sender, self._reader = _PduSender(feed), _Reader(feed, streams)
+        self._sender = _PduSender(feed)
+        self._reader = _Reader(feed, streams)
         self.message_port_register_hier_in("in")
         self.msg_connect(self, "in", self._sender, "in")
         for stream in range(streams):
@@ -252,12 +264,11 @@ class Channel(_Adapter):
         words = [*_words(waveform, seed=seed, **model), f"--antennas={antennas}"]
         _Adapter.__init__(self, "channel", streams, antennas, address, words)
         self.link.expect(streams=streams, antennas=antennas)
-        self._reader, self._noises = _Reader(self._take_samples(streams), antennas), []
+        self._reader = _Reader(self._take_samples(streams), antennas)
+        self._noises = []
         for port in range(antennas):
-            noise, add = (
-                analog.noise_source_c(analog.GR_GAUSSIAN, 0, 1 + 16 * seed + port),
-                blocks.add_cc(),
-            )
+            noise = analog.noise_source_c(analog.GR_GAUSSIAN, 0, 1 + 16 * seed + port)
+            add = blocks.add_cc()
             self.connect((self._reader, port), add, (self, port))
             self.connect(noise, (add, 1))
             self._noises.append(noise)

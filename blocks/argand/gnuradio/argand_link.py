@@ -39,9 +39,12 @@ class Link:
     """
 
     def __init__(self, role: str, address: str, words: list[str]) -> None:
-        self.role, self.error = role, ""
+        self.role = role
+        self.error = ""
         self.facts: dict[str, Any] = {}
-        self._address, self._words, self._lock = address, words, threading.Lock()
+        self._address = address
+        self._words = words
+        self._lock = threading.Lock()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         self._process: subprocess.Popen[str] | None = None
         self._log: zmq.Socket[bytes] | None = None
@@ -50,14 +53,16 @@ class Link:
             folder = tempfile.mkdtemp(prefix="argand-")  # which only this user can enter
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             address = f"ipc://{folder}/{role}"
-        self._url, self._addresses = address, addresses(address)
+        self._url = address
+        self._addresses = addresses(address)
         self.open()
 
     def open(self) -> None:
         with self._lock:
             if self._log is not None:
                 return
-            self.error, began = "", time.monotonic()
+            self.error = ""
+            began = time.monotonic()
             if not self._address:
                 self._start()
             log = self.connect("log", zmq.SUB)
@@ -70,7 +75,8 @@ class Link:
                         f"no Argand answers at {self._address}; start it there with: "
                         f"argand gnuradio serve {self.role} ADDRESS --waveform W"
                     )
-            self.facts, self._log = json.loads(log.recv()), log
+            self.facts = json.loads(log.recv())
+            self._log = log
         if self.facts.get("protocol") != PROTOCOL:
             self.refuse("the blocks are from another Argand; run argand gnuradio install again")
         if self.facts["role"] != self.role:
@@ -96,7 +102,9 @@ class Link:
 
     def connect(self, name: str, kind: int, waiting_messages: int = 64) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
-        socket.linger, socket.sndhwm, socket.rcvhwm = 0, waiting_messages, waiting_messages
+        socket.linger = 0
+        socket.sndhwm = waiting_messages
+        socket.rcvhwm = waiting_messages
         socket.connect(self._addresses[name])
         return socket
 

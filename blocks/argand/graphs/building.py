@@ -10,7 +10,7 @@ from typing import Any
 
 from argand.errors import ArgandError, about, check_choice, check_range
 from argand.graphs.registry import Maker, check_settings, find_type
-from argand.graphs.setup import Setup, Shared
+from argand.graphs.setup import Reader, Setup, Shared
 from argand.outputs import check_outputs
 from argand.runtime.load import LoadShedder
 from argand.runtime.scheduler import LATENCY_S, MAX_LATENCY_MS, MAX_THREADS
@@ -65,7 +65,9 @@ class Graph:
         check_choice("device", device, ("auto", "cpu", "cuda"))
         check_range("threads", 1 if threads is None else threads, 1, MAX_THREADS)
         check_range("latency_ms", latency_ms, 0, MAX_LATENCY_MS)
-        self.load, self._path, self._is_patient = LoadShedder(), path, max_delay_ms is None
+        self.load = LoadShedder()
+        self._path = path
+        self._is_patient = max_delay_ms is None
         if max_delay_ms is not None:
             check_range("max_delay_ms", max_delay_ms, 1, math.inf)
             self.load.max_delay_s = max_delay_ms / 1e3
@@ -169,16 +171,18 @@ class Graph:
             raise ArgandError(f"its input {feed!r} is not a block before it; {hint}")
         for candidate in [self._nodes[feed]] if feed else reversed(self._nodes.values()):
             if kinds := [kind for kind in takes if kind in candidate.offers()]:
-                node.feed, node.setup.fed = candidate, kinds[0]
+                node.feed = candidate
+                node.setup.fed = kinds[0]
                 node.setup.upstream = candidate.setup.upstream | {kinds[0]}
-                candidate.setup.readers.append((node.maker, kinds[0]))
+                candidate.setup.readers.append(Reader(node.maker, kinds[0]))
                 return
         given = " or ".join(self._nodes[feed].maker.gives) if feed else ""
         problem = f"{feed} gives {given or 'nothing'}" if feed else "no block before it gives any"
         raise ArgandError(f"it takes {' or '.join(takes)}, but {problem}")
 
     def _open_source(self, node: _Node) -> None:
-        shared, (source,) = self._shared, self._make(node)
+        shared = self._shared
+        (source,) = self._make(node)
         if shared.waveform is not None and not isinstance(shared.waveform, Waveform):
             shared.waveform = load_waveform(shared.waveform, source.sample_rate_hz)
         shared.source = source
@@ -211,9 +215,8 @@ class Graph:
                 if (reader := next(path, None)) and reader.feed:
                     flow.connect(reader.feed.chain[-1], tap)
             if node.setup.fed == "samples":  # what a sink has taken, if it says, is the truest
-                counted["samples"] = (node if node.chain[-1].passes_samples else node.feed).chain[
-                    -1
-                ]
+                metered = node if node.chain[-1].passes_samples else node.feed
+                counted["samples"] = metered.chain[-1]
             if node.maker.gives == ["packets"]:
                 counted.setdefault("packets", node.chain[-1])
         if "samples" in counted:

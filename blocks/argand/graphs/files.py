@@ -15,11 +15,13 @@ _SETTINGS = ("device", "threads", "latency_ms", "max_delay_ms")
 
 def load_graph(path: Path | str) -> Graph:
     """Its wiring and settings are checked, but no file or socket of its blocks is opened yet."""
-    table, folder = read_toml(Path(path)), Path(path).parent
+    table = read_toml(Path(path))
+    folder = Path(path).parent
     with about(str(path)):
         check_version(table, FORMAT_VERSION)
         check_keys(table, ["waveform", *_SETTINGS, "blocks"])
-        blocks, waveform = table.pop("blocks", None), table.pop("waveform", None)
+        blocks = table.pop("blocks", None)
+        waveform = table.pop("waveform", None)
         if not isinstance(blocks, dict):
             raise ArgandError("there are no blocks; each is a table such as [blocks.air]")
         with about("waveform"):
@@ -33,10 +35,8 @@ def load_graph(path: Path | str) -> Graph:
                 block_table = convert(block_table, dict[str, Any])
                 if "type" not in block_table:
                     raise ArgandError("the key type is missing")
-                kind, feed = (
-                    convert(block_table.pop("type"), str),
-                    convert(block_table.pop("input", None), str | None),
-                )
+                kind = convert(block_table.pop("type"), str)
+                feed = convert(block_table.pop("input", None), str | None)
             graph.add(kind, name, feed, **block_table)
         graph.check()
     return graph

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from argand.errors import ArgandError, check_choice
 from argand.runtime.load import LoadShedder
@@ -51,6 +51,13 @@ class Shared:
     after_end: list[Callable[[], object]] = field(default_factory=list)
 
 
+class Reader(NamedTuple):
+    """A downstream block: its type, and the kind of item that it takes."""
+
+    maker: Any
+    kind: str
+
+
 @dataclass
 class Setup:
     """
@@ -69,7 +76,7 @@ class Setup:
     feed: Source | Block | None = None
     antennas: int | None = None
     upstream: set[str] = field(default_factory=set)
-    readers: list[tuple[Any, str]] = field(default_factory=list)
+    readers: list[Reader] = field(default_factory=list)
     taps: dict[str, Block] = field(default_factory=dict)
 
     @property

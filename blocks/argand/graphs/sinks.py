@@ -122,7 +122,8 @@ def report(setup: Setup, path: str) -> Block:
     from argand.inspection.report import Report
 
     block = Report(setup.path(path), setup.waveform)
-    setup.taps["samples"], setup.taps["frames"] = Tap(block.see_samples), Tap(block.see_frames)
+    setup.taps["samples"] = Tap(block.see_samples)
+    setup.taps["frames"] = Tap(block.see_frames)
     setup.taps["symbols"] = Tap(block.see_symbols)
     setup.graph.after_end.append(block.save)
     return block

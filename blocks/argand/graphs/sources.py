@@ -78,7 +78,8 @@ def frames_in(
     ends: bool = True,
 ) -> Source:
     """`antennas` only says what to compile for: each message tells its own."""
-    waveform, carry = setup.waveform, {kind for _, kind in setup.readers}
+    waveform = setup.waveform
+    carry = {reader.kind for reader in setup.readers}
     if "symbols" in carry and len(carry) > 1:
         raise ArgandError("its readers take both symbols and frames, and a socket carries only one")
     waveform.check_source(waveform.layout.streams if antennas is None else antennas, None)

@@ -38,7 +38,7 @@ def _load(setup: Setup, name: str, code: str | None, rounds: int | None = 0) -> 
         rounds=rounds,
         own=load_classes(setup.input(code) if code else None),
         packets_only=not setup.graph.taps_symbols
-        and all(maker is decoder for maker, _ in setup.readers),
+        and all(reader.maker is decoder for reader in setup.readers),
     )
 
 

@@ -21,7 +21,8 @@ from argand.stream.frontend.resampler import Resampler
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import Waveform, load_waveform, preset_names
 
-_MOST_FRAMES, _MOST_SHIFTS = 6, 16
+_MOST_FRAMES = 6
+_MOST_SHIFTS = 16
 _CLIPPED = 0.02
 
 
@@ -35,7 +36,8 @@ class _Trier:
     """A quick receiver, which is only loaded once a frame is found."""
 
     def __init__(self, waveform: Waveform) -> None:
-        self.waveform, self._synchroniser = waveform, synchroniser_for(waveform)
+        self.waveform = waveform
+        self._synchroniser = synchroniser_for(waveform)
         self.equaliser: Equaliser | None = None
 
     def __call__(self, samples: np.ndarray, rate_hz: float | None = None) -> _Outcome:
@@ -46,7 +48,8 @@ class _Trier:
         )
         if not found:
             return _Outcome(None)
-        largest, some = max(found, key=lambda batch: len(batch.sample)), slice(_MOST_FRAMES)
+        largest = max(found, key=lambda batch: len(batch.sample))
+        some = slice(_MOST_FRAMES)
         frames = Frames(
             largest.grid[some], largest.sample[some], largest.cfo_hz[some], largest.number[some]
         )
@@ -73,7 +76,8 @@ def diagnose(
     if not levels.power.any():
         return "no signal: every sample is the same; check that the radio is streaming"
     samples = np.nan_to_num(samples, posinf=0, neginf=0) - levels.dc
-    samples, trier = samples / levels.power.max() ** 0.5, _Trier(waveform)
+    samples = samples / levels.power.max() ** 0.5
+    trier = _Trier(waveform)
     raw = replace(excerpt, values=samples.astype(np.complex64))
     samples = np.concatenate([run.values for run in Resampler(waveform, offset_hz).run([raw])])
     if (plain := trier(samples)).decodes and live:
@@ -92,14 +96,16 @@ def diagnose(
 
 def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
     """`raw` is the excerpt before any resampling, which would have cut off what lies aside."""
-    waveform, advice = trier.waveform, "swap them back, or add a Complex Conjugate block"
+    waveform = trier.waveform
+    advice = "swap them back, or add a Complex Conjugate block"
     if trier(samples.conj()).decodes:
         yield f"swapped I and Q: the mirrored signal decodes; {advice}"
     for antenna, mirrored in enumerate(np.eye(samples.shape[1], dtype=bool)):
         if len(mirrored) > 1 and trier(np.where(mirrored, samples.conj(), samples)).decodes:
             yield f"swapped I and Q on antenna {antenna}: it decodes with that mirrored; {advice}"
 
-    bins, rate_hz = waveform.layout.subcarriers, raw.sample_rate_hz or waveform.sample_rate_hz
+    bins = waveform.layout.subcarriers
+    rate_hz = raw.sample_rate_hz or waveform.sample_rate_hz
     if trier(raw.values, rate_hz).decodes:
         yield "wrong offset: the signal decodes where it lies, unshifted; give --offset-hz 0"
     centre = spectra.band_centre(raw.values, len(bins) * waveform.spacing_hz / rate_hz)
@@ -149,7 +155,8 @@ def _front_end(trier: _Trier, plain: _Outcome, levels: Levels) -> Iterator[str]:
 
 
 def _rest(plain: _Outcome, trier: _Trier, samples: np.ndarray) -> Iterator[str]:
-    waveform, layout = trier.waveform, trier.waveform.layout
+    waveform = trier.waveform
+    layout = trier.waveform.layout
     pilots = "check the streams and the pilots' settings, such as cell_id and dmrs_ports in NR"
     if plain.frames and trier.equaliser:
         coded_bits = sum(8 * user.coding.payload_bytes for user in waveform.coded)

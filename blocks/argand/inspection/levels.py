@@ -2,6 +2,10 @@
 
 import numpy as np
 
+# The rows of what can clip: I, -I, Q and -Q, and then the magnitude.
+_I_AND_Q = slice(4)
+_MAGNITUDE = 4
+
 
 def decibels(power: np.ndarray | float) -> np.ndarray:
     with np.errstate(divide="ignore"):
@@ -17,8 +21,10 @@ class Levels:
     """
 
     def __init__(self, antennas: int) -> None:
-        self.samples, self.broken = 0, np.zeros(antennas, int)
-        self._sum, self._energy = np.zeros(antennas, complex), np.zeros(antennas)
+        self.samples = 0
+        self.broken = np.zeros(antennas, int)
+        self._sum = np.zeros(antennas, complex)
+        self._energy = np.zeros(antennas)
         self._rails = np.zeros((5, antennas))  # the largest I, -I, Q, -Q and magnitude
         self._on_rails = np.zeros((5, antennas), int)
 
@@ -26,9 +32,11 @@ class Levels:
         """values: [time, antenna]"""
         finite = np.isfinite(values.T)
         x = np.where(finite, values.T, 0).astype(complex, order="C")
-        self.samples, self.broken = self.samples + x.shape[1], self.broken + (~finite).sum(1)
+        self.samples = self.samples + x.shape[1]
+        self.broken = self.broken + (~finite).sum(1)
         sides = np.stack([x.real, -x.real, x.imag, -x.imag, abs(x)])
-        self._sum, self._energy = self._sum + x.sum(1), self._energy + (sides[4] ** 2).sum(1)
+        self._sum = self._sum + x.sum(1)
+        self._energy = self._energy + (sides[_MAGNITUDE] ** 2).sum(1)
         rails = np.maximum(self._rails, sides.max(2, initial=0))
         self._on_rails *= rails <= self._rails * (1 + 1e-5)
         self._on_rails += (sides > rails[..., None] * (1 - 1e-5)).sum(2)
@@ -51,10 +59,11 @@ class Levels:
 
     @property
     def peak(self) -> np.ndarray:
-        return self._rails[:4].max(0)
+        return self._rails[_I_AND_Q].max(0)
 
     @property
     def clipped(self) -> np.ndarray:
         """The share of samples that sit on a limit. Every signal reaches its extremes once."""
         beyond = np.maximum(self._on_rails - 1, 0) * (self.power > 0)
-        return np.minimum(np.maximum(beyond[:4].sum(0), beyond[4]) / max(1, self.samples), 1)
+        count = np.maximum(beyond[_I_AND_Q].sum(0), beyond[_MAGNITUDE])
+        return np.minimum(count / max(1, self.samples), 1)

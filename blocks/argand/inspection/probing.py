@@ -1,6 +1,7 @@
 """What `argand probe` measures, and how it says so."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from argand.errors import ArgandError
 from argand.inspection.levels import Levels, decibels
@@ -10,25 +11,32 @@ from argand.stream.meters import SampleMeter
 _LIVE_SHARE = 8  # one in so many live samples is measured, so that probing causes no loss itself
 
 
+class _Seen(NamedTuple):
+    last: Samples
+    levels: Levels
+
+
 class Probe(Block):
     def __init__(self) -> None:
-        self._meter, self._gaps = SampleMeter(), 0
-        self._seen: tuple[Samples, Levels] | None = None
+        self._meter = SampleMeter()
+        self._gaps = 0
+        self._seen: _Seen | None = None
 
     def process(self, item: Samples) -> Iterable[None]:
         lost = self._meter.lost_samples
         self._meter.process(item)
         self._gaps += self._meter.lost_samples > lost
-        levels = self._seen[1] if self._seen else Levels(item.values.shape[1])
+        levels = self._seen.levels if self._seen else Levels(item.values.shape[1])
         count = len(item.values) if item.arrived_s is None else 1 + len(item.values) // _LIVE_SHARE
         levels.add(item.values[:count])
-        self._seen = item, levels
+        self._seen = _Seen(item, levels)
         return ()
 
     def describe(self, source: Source) -> Iterator[str]:
         if not self._seen:
             raise ArgandError(source.silence)
-        meter, (last, levels) = self._meter, self._seen
+        meter = self._meter
+        last, levels = self._seen
         rates = [f"{last.sample_rate_hz / 1e6:.6g} MS/s stated"] if last.sample_rate_hz else []
         if source.live:
             rates.append(

@@ -14,8 +14,11 @@ from argand.inspection.spectra import power_spectrum
 from argand.stream import Block, Frames, Packet, Samples, Symbols
 from argand.waveform import Waveform
 
-_BINS, _SPECTRUM_SAMPLES, _SPECTRUM_EVERY = 512, 2**12, 2**15
-_SYMBOLS, _TIME_BINS = 2**16, 400
+_BINS = 512
+_SPECTRUM_SAMPLES = 2**12
+_SPECTRUM_EVERY = 2**15
+_SYMBOLS = 2**16
+_TIME_BINS = 400
 
 
 class Report(Block):
@@ -24,8 +27,11 @@ class Report(Block):
     inline = True
 
     def __init__(self, path: Path, waveform: Waveform) -> None:
-        self.files, self._waveform = [path], waveform
-        self._rate_hz, self._spectrum, self._spectra = waveform.sample_rate_hz, np.zeros(1), 0
+        self.files = [path]
+        self._waveform = waveform
+        self._rate_hz = waveform.sample_rate_hz
+        self._spectrum = np.zeros(1)
+        self._spectra = 0
         self._excerpt: list[np.ndarray] = []
         self._next_sample = 0
         self._frames: Frames | None = None
@@ -43,7 +49,8 @@ class Report(Block):
             if sum(map(len, self._excerpt)) >= _BINS:
                 excerpt = np.nan_to_num(np.concatenate(self._excerpt), posinf=0, neginf=0)
                 self._spectrum = self._spectrum + power_spectrum(excerpt, _BINS)
-                self._spectra, self._excerpt = self._spectra + 1, []
+                self._spectra += 1
+                self._excerpt = []
                 self._next_sample = item.first_sample + start + _SPECTRUM_EVERY
 
     def see_frames(self, item: Frames) -> None:
@@ -58,7 +65,9 @@ class Report(Block):
                 packet.sample // self._bin_samples, [1, packet.crc_ok is False, packet.snr_db]
             )
         while len(self._times) > _TIME_BINS:
-            finer, self._times, self._bin_samples = self._times, {}, 2 * self._bin_samples
+            finer = self._times
+            self._times = {}
+            self._bin_samples = 2 * self._bin_samples
             for place, sums in finer.items():
                 self._count(place // 2, sums)
         return ()
@@ -126,7 +135,8 @@ class Report(Block):
 
         from argand.receivers import load_receiver
 
-        layout, grid = self._waveform.layout, self._frames.grid[-1:].cpu()
+        layout = self._waveform.layout
+        grid = self._frames.grid[-1:].cpu()
         h = load_receiver("neural", self._waveform).fitter(grid).estimate.h
         frequencies = layout.subcarriers * self._waveform.spacing_hz / 1e6
         for rx, stream in np.ndindex(h.shape[1:3]):

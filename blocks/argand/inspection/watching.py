@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,17 @@ from argand.stream import Block, Packet, Samples, Source
 from argand.waveform import Waveform
 
 _FIRST_WAIT_S = 5.0
-_QUARTER_FRAMES, _QUARTER_SAMPLES, _QUARTER_VALUES = 6, 2**15, 2**20
+_QUARTER_FRAMES = 6
+_QUARTER_SAMPLES = 2**15
+_QUARTER_VALUES = 2**20
+
+
+class _Excerpt(NamedTuple):
+    level: float
+    pieces: Sequence[np.ndarray]
+
+
+_NO_EXCERPT = _Excerpt(-1.0, ())
 
 
 class Watch(Block):
@@ -21,26 +32,26 @@ class Watch(Block):
     inline = True
 
     def __init__(self, waveform: Waveform, source: Source, offset_hz: float | None) -> None:
-        self._waveform, self._source, self._offset_hz = waveform, source, offset_hz
+        self._waveform = waveform
+        self._source = source
+        self._offset_hz = offset_hz
         self._quarters: deque[list[np.ndarray]] = deque([[]], maxlen=4)
         self._levels: deque[float] = deque([0.0], maxlen=4)
-        self._best: tuple[float, list[np.ndarray]] = (-1.0, [])
-        self._filled, self._said = 0, ""
-        self._decoded, self._ended = False, threading.Event()
-        self._lock, self._thread = (
-            threading.Lock(),
-            threading.Thread(target=self._wait, daemon=True),
-        )
+        self._best = _NO_EXCERPT
+        self._filled = 0
+        self._said = ""
+        self._decoded = False
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._wait, daemon=True)
 
     def see_samples(self, item: Samples) -> None:
         if self._decoded:
             self._quarters.clear()
-            self._best = (-1.0, [])
+            self._best = _NO_EXCERPT
             return
-        self._facts, values = (
-            replace(item, values=item.values[:0].copy(), first_sample=0),
-            item.values,
-        )
+        self._facts = replace(item, values=item.values[:0].copy(), first_sample=0)
+        values = item.values
         ratio = (
             item.sample_rate_hz or self._waveform.sample_rate_hz
         ) / self._waveform.sample_rate_hz
@@ -53,13 +64,15 @@ class Watch(Block):
                     self._quarters.append([])
                     self._levels.append(0.0)
                     self._filled = 0
-                piece, values = values[: size - self._filled], values[size - self._filled :]
+                piece = values[: size - self._filled]
+                values = values[size - self._filled :]
                 self._quarters[-1].append(piece)
                 self._levels[-1] += float(np.nan_to_num(abs(piece[::64])).sum(dtype=float))
                 self._filled += len(piece)
                 # Strength at the start counts a little more, so that a lone frame is held whole.
-                if (level := sum(self._levels) + 0.1 * self._levels[0]) >= self._best[0]:
-                    self._best = level, [part for quarter in self._quarters for part in quarter]
+                if (level := sum(self._levels) + 0.1 * self._levels[0]) >= self._best.level:
+                    pieces = [part for quarter in self._quarters for part in quarter]
+                    self._best = _Excerpt(level, pieces)
 
     def process(self, item: list[Packet]) -> Iterable[None]:
         self._decoded = self._decoded or any(packet.crc_ok is not False for packet in item)
@@ -78,7 +91,8 @@ class Watch(Block):
         from argand.inspection.diagnosis import diagnose
 
         with self._lock:
-            (_, pieces), self._best = self._best, (-1.0, [])
+            pieces = self._best.pieces
+            self._best = _NO_EXCERPT
         if self._decoded or (self._said and not pieces):
             return
         text = self._source.silence

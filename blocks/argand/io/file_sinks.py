@@ -28,7 +28,8 @@ class _FileSink(Block):
     """Writes to `path`, or to standard output for None."""
 
     def __init__(self, path: Path | None) -> None:
-        self.path, self.files = path, [path] if path else []
+        self.path = path
+        self.files = [path] if path else []
         self._file: io.FileIO | None = None
 
     def close(self, failed: bool = False) -> None:
@@ -164,7 +165,8 @@ class AnnotatedSink(SigmfSink):
 
     def __init__(self, path: Path, waveform: Waveform) -> None:
         super().__init__(path, 1, "The first antenna, with the frames that Argand found")
-        self._waveform, self._packets = waveform, list[Packet]()
+        self._waveform = waveform
+        self._packets = list[Packet]()
 
     def process(self, item: Samples | Symbols) -> Iterable[Samples]:
         assert isinstance(item, Samples)
@@ -181,7 +183,8 @@ class AnnotatedSink(SigmfSink):
 
     def _annotation(self, packet: Packet) -> dict[str, Any]:
         """SigMF counts only the samples that are in the file."""
-        waveform, key = self._waveform, "core:global_index"
+        waveform = self._waveform
+        key = "core:global_index"
         place = bisect_right(self._captures, packet.sample, key=lambda capture: capture[key])
         capture = self._captures[max(0, place - 1)]
         centre_hz = (capture["core:frequency"] or 0) + packet.cfo_hz

@@ -36,7 +36,8 @@ class Design(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Networks(nn.Module):
     def __init__(self, design: Design, user_classes: Classes | None = None) -> None:
         super().__init__()
-        self.design, options = design, {}
+        self.design = design
+        options = {}
         if design.width is not None:
             check_range("the width", design.width, 2, 2048)
             options["width"] = design.width

@@ -61,11 +61,9 @@ def _watched(kind: Any, code: Path) -> type:
 
 def _check_detection(name: str, seen: Observation, result: Any) -> None:
     frames, _, streams, elements = seen.h.shape
-    each, bits = (
-        (frames, streams, elements),
-        max(constellation.bits for constellation in seen.constellations),
-    )
-    wanted = [(each, True), (each, False), ((frames, streams, bits, elements), False)]
+    shape = (frames, streams, elements)
+    bits = max(constellation.bits for constellation in seen.constellations)
+    wanted = [(shape, True), (shape, False), ((frames, streams, bits, elements), False)]
     parts = result if isinstance(result, Detection) else ()
     if [(part.shape, part.is_complex()) for part in parts if isinstance(part, Tensor)] != wanted:
         raise ArgandError(

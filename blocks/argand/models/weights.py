@@ -15,7 +15,8 @@ from argand.models.networks import Classes, Design, Networks
 from argand.outputs import replace_file
 
 SHIPPED = Path(__file__).parent.parent / "weights" / "neural.safetensors"
-_VERSION_KEY, _VERSION = "argand_weights", "1"
+_VERSION_KEY = "argand_weights"
+_VERSION = "1"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

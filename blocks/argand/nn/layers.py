@@ -80,10 +80,14 @@ class _ComplexConv(_ComplexMap):
 class ComplexConv1d(_ComplexConv):
     """[batch, inputs, length] -> [batch, outputs, length]"""
 
-    _axes, _real, _convolve = 1, nn.Conv1d, functional.conv1d
+    _axes = 1
+    _real = nn.Conv1d
+    _convolve = functional.conv1d
 
 
 class ComplexConv2d(_ComplexConv):
     """[batch, inputs, height, width] -> [batch, outputs, height, width]"""
 
-    _axes, _real, _convolve = 2, nn.Conv2d, functional.conv2d
+    _axes = 2
+    _real = nn.Conv2d
+    _convolve = functional.conv2d

@@ -18,7 +18,8 @@ class ComplexBatchNorm(nn.Module):
         self, channels: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True
     ) -> None:
         super().__init__()
-        self.eps, self.momentum = eps, momentum
+        self.eps = eps
+        self.momentum = momentum
         identity = torch.eye(2).repeat(channels, 1, 1)
         self.register_buffer("running_mean", torch.zeros(channels, 2, 1))
         self.register_buffer("running_covariance", identity / 2)
@@ -46,6 +47,7 @@ class ComplexBatchNorm(nn.Module):
         eye = torch.eye(2, device=matrix.device)
         trace = matrix[:, :1, :1] + matrix[:, 1:, 1:]
         ridge = self.eps + 1e-6 * trace  # stored statistics are only exact to their own size
-        matrix, trace = matrix + ridge * eye, trace + 2 * ridge
+        matrix = matrix + ridge * eye
+        trace = trace + 2 * ridge
         root = (matrix[:, :1, :1] * matrix[:, 1:, 1:] - matrix[:, :1, 1:] ** 2).sqrt()
         return ((trace + root) * eye - matrix) / (root * (trace + 2 * root).sqrt())

@@ -29,7 +29,8 @@ class Stacked(nn.Module):
 
     def __init__(self, module: nn.Module, dim: int = 1) -> None:
         super().__init__()
-        self.module, self.dim = module, dim
+        self.module = module
+        self.dim = dim
 
     def forward(self, z: Tensor) -> Tensor:
         return unstack(self.module(stack(z, self.dim)), self.dim)

@@ -36,7 +36,8 @@ class Source:
     malformed = 0
 
     def __init__(self, items: Iterable[Any] = (), live: bool = False) -> None:
-        self._items, self.live = items, live
+        self._items = items
+        self.live = live
 
     def __iter__(self) -> Iterator[Any]:
         """Yield items, and None now and then while waiting for one."""
@@ -46,7 +47,8 @@ class Source:
 class SampleSource(Source):
     """A source of `Samples`, which can stop early."""
 
-    _left, _rate_hz = math.inf, 0.0
+    _left = math.inf
+    _rate_hz = 0.0
 
     def runs(self) -> Iterator[Samples | None]:
         raise NotImplementedError
@@ -54,7 +56,8 @@ class SampleSource(Source):
     def limit(self, samples: int | None) -> Self:
         if samples is not None:
             check_range("samples", samples, 1, 2**62)
-            self._left, self.samples = samples, self.samples and min(self.samples, samples)
+            self._left = samples
+            self.samples = self.samples and min(self.samples, samples)
         return self
 
     def at_rate(self, rate_hz: float | None) -> Self:

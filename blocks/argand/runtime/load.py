@@ -24,7 +24,8 @@ class LoadShedder:
         self.max_delay_s = max_delay_s
         self.hurried_frames = self.dropped_frames = self.dropped_samples = 0
         self.broken_samples = self.broken_frames = self.orphaned_frames = 0
-        self._catching_up, self._lock = False, threading.Lock()
+        self._catching_up = False
+        self._lock = threading.Lock()
 
     def allows_round(self, arrived_s: float | None, frames: int) -> bool:
         late = self._is_late(arrived_s, 1 / 4)
@@ -36,7 +37,8 @@ class LoadShedder:
         """Of a batch, by when each of its frames arrived."""
         if not arrived_s:
             return True
-        late, frames = self._is_late(max(arrived_s), 1), len(arrived_s)
+        late = self._is_late(max(arrived_s), 1)
+        frames = len(arrived_s)
         with self._lock:
             self.dropped_frames += late * frames
         return not late

@@ -16,7 +16,8 @@ class _Scatter(Block):
     inline = True
 
     def __init__(self, block: Block, threads: int) -> None:
-        self._block, self._pool = block, ThreadPoolExecutor(threads)
+        self._block = block
+        self._pool = ThreadPoolExecutor(threads)
 
     def process(self, item: Any) -> Iterator[_Job]:
         results = self._pool.submit(lambda: list(self._block.process(item)))
@@ -29,7 +30,8 @@ class _Scatter(Block):
 
 class _Gather(Block):
     def __init__(self, block: Block, threads: int) -> None:
-        self.backlog, self.max_delay_s = threads, block.max_delay_s
+        self.backlog = threads
+        self.max_delay_s = block.max_delay_s
 
     def process(self, item: _Job) -> list[Any]:
         return item.results.result()

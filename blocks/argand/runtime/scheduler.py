@@ -10,7 +10,8 @@ from typing import Any
 from argand.errors import ArgandError
 from argand.runtime.block import Block, Source
 
-LATENCY_S, MAX_LATENCY_MS = 0.003, 10_000
+LATENCY_S = 0.003
+MAX_LATENCY_MS = 10_000
 MAX_THREADS = 256
 _END = object()
 
@@ -41,7 +42,8 @@ class _Inbox(queue.Queue[Any]):
         while self.qsize() and self.queue[0] is not _END:
             if (joined := self._block.join(item, self.queue[0])) is None:
                 break
-            item, _ = joined, self.get()
+            item = joined
+            self.get()
         return item
 
 
@@ -53,7 +55,8 @@ class Flowgraph:
     """
 
     def __init__(self, source: Source, latency_s: float = LATENCY_S) -> None:
-        self.source, self.latency_s = source, latency_s
+        self.source = source
+        self.latency_s = latency_s
         self._feeds: dict[Block, Source | Block] = {}
         self._readers: dict[Source | Block, list[Block]] = {source: []}
         self._inboxes: dict[Block, _Inbox] = {}
@@ -130,7 +133,9 @@ class Flowgraph:
             block.interrupt()
 
     def _work(self, block: Block) -> None:
-        inbox, item, flushed = self._inboxes[block], None, 0.0
+        inbox = self._inboxes[block]
+        item = None
+        flushed = 0.0
         deadline: float | None = None
         try:
             while item is not _END:

@@ -74,7 +74,8 @@ class _Recording:
             raise ArgandError(
                 f"{meta.name} needs the extension {needed[0]}, which Argand does not support"
             )
-        self.meta, self.sample_rate_hz = meta, about.sample_rate
+        self.meta = meta
+        self.sample_rate_hz = about.sample_rate
         self.datatype = Datatype(about.datatype)
         self.channels = about.num_channels or channels or 1
         self.data = meta if datatype else meta.find(about.dataset or Path(meta.name).stem + DATA)
@@ -85,7 +86,9 @@ class _Recording:
         if not captures or captures[0].sample_start > base:
             captures = [_Capture(base), *captures]
         self.segments: list[_Segment] = []
-        lost, ahead, header_bytes = 0, None, 0
+        lost = 0
+        ahead = None
+        header_bytes = 0
         for capture in captures:
             start = capture.sample_start - base
             if self.segments and start < self.segments[-1].start:
@@ -127,11 +130,18 @@ class _Recording:
         return self.datatype.decode(raw, self.channels)
 
 
-def _entries(path: Path, datatype: str | None) -> list[tuple[Entry, str | None]]:
+class _Input(NamedTuple):
+    """A metadata file; or, with a `raw_datatype`, a file of raw samples."""
+
+    file: Entry
+    raw_datatype: str | None
+
+
+def _find_inputs(path: Path, datatype: str | None) -> list[_Input]:
     described = ".sigmf" in path.name or Path(f"{path}{META}").exists()
     if not described and (datatype := datatype or _RAW_TYPES.get(path.suffix.lower())):
-        return [(on_disk(path), datatype)]
-    return [(entry, None) for entry in find_metadata(path)]
+        return [_Input(on_disk(path), datatype)]
+    return [_Input(entry, None) for entry in find_metadata(path)]
 
 
 class SigmfSource(SampleSource):
@@ -154,10 +164,11 @@ class SigmfSource(SampleSource):
     def __init__(
         self, paths: Sequence[Path | str], antennas: int | None = None, datatype: str | None = None
     ) -> None:
-        entries = [entry for path in paths for entry in _entries(Path(path), datatype)]
-        check_range("the number of antennas", max(len(entries), antennas or 1), 1, MAX_ANTENNAS)
+        inputs = [found for path in paths for found in _find_inputs(Path(path), datatype)]
+        check_range("the number of antennas", max(len(inputs), antennas or 1), 1, MAX_ANTENNAS)
+        channels = antennas if len(inputs) == 1 else None
         self._recordings = [
-            _Recording(*e, antennas if len(entries) == 1 else None) for e in entries
+            _Recording(found.file, found.raw_datatype, channels) for found in inputs
         ]
         first = self._recordings[0]
         self.antennas = sum(recording.channels for recording in self._recordings)
@@ -170,10 +181,8 @@ class SigmfSource(SampleSource):
             *map(Path, paths),
             *(e.path for r in self._recordings for e in (r.meta, r.data)),
         ]
-        self.format, self.warnings = (
-            f"{'raw' if first.data is first.meta else 'SigMF'}, {first.datatype.name}",
-            [],
-        )
+        self.format = f"{'raw' if first.data is first.meta else 'SigMF'}, {first.datatype.name}"
+        self.warnings = []
         for recording in self._recordings:
             names = f"{first.meta.name} and {recording.meta.name}"
             if recording.sample_rate_hz != first.sample_rate_hz:

@@ -28,7 +28,8 @@ def aligned(
     Only a socket that is behind is read, so the others wait in their own bounded queues.
     """
     pieces: list[_Piece | None] = [None] * len(streams)
-    ends, discarded = [0] * len(streams), 0
+    ends = [0] * len(streams)
+    discarded = 0
     stale: list[float] = [np.inf] * len(streams)  # offsets from here on are of an earlier run
     while True:
         if held := [piece for piece in pieces if piece]:
@@ -50,7 +51,8 @@ def aligned(
             continue
         items = np.frombuffer(message.payload, f"V{item_bytes}")
         if message.offset < ends[n] and stale[n] == np.inf:  # the first to show a restart
-            pieces, stale = [None] * len(streams), [min(ends)] * len(streams)
+            pieces = [None] * len(streams)
+            stale = [min(ends)] * len(streams)
             stale[n] = np.inf
             discarded = 0
         elif message.offset < max(ends[n], stale[n]) or discarded > _MOST_STALE:

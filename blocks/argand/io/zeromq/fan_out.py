@@ -24,8 +24,11 @@ from argand.runtime.load import LoadShedder
 from argand.stream import Block, Frames, Packet, Source
 from argand.waveform import Waveform
 
-_ALIVE, _BEAT_S, _SILENCE_S = b"argand worker 1", 0.25, 3.0
-_HELD_JOBS, _POLL_S = 2, 0.002
+_ALIVE = b"argand worker 1"
+_BEAT_S = 0.25
+_SILENCE_S = 3.0
+_HELD_JOBS = 2
+_POLL_S = 0.002
 _MOST_UNDELIVERED = 4096  # jobs that are finished, behind one that is not
 
 
@@ -42,11 +45,14 @@ class _Job:
 class FanOut(Block):
     """`Frames` -> packets. What a dead worker held is lost if live, or else tried once more."""
 
-    backlog, wake_s = 2, _BEAT_S
+    backlog = 2
+    wake_s = _BEAT_S
 
     def __init__(self, url: str, load: LoadShedder) -> None:
-        self._load, self.max_delay_s = load, load.max_delay_s
-        self._context, self._interrupted = zmq.Context(), threading.Event()
+        self._load = load
+        self.max_delay_s = load.max_delay_s
+        self._context = zmq.Context()
+        self._interrupted = threading.Event()
         self._socket = self._context.socket(zmq.ROUTER)
         self.url = attach(self._socket, url, bind=True)
         self._jobs: dict[bytes, _Job] = {}  # in the stream's order
@@ -57,8 +63,9 @@ class FanOut(Block):
     def process(self, item: Frames) -> Iterator[list[Packet]]:
         times = zip(item.sample, item.arrived_s or [], strict=False)
         for parts in pack_frames(replace(item, arrived_s=None)):  # lateness is judged here alone
-            arrived_s = dict(islice(times, len(parts[1])))
-            self._jobs[key := uuid.uuid4().bytes] = _Job(parts, len(parts[1]), arrived_s)
+            _header, grid, *_ = parts
+            arrived_s = dict(islice(times, len(grid)))
+            self._jobs[key := uuid.uuid4().bytes] = _Job(parts, len(grid), arrived_s)
             self._unsent.append(key)
         yield from self.flush()
         while (self._unsent or len(self._jobs) > _MOST_UNDELIVERED) and self._wait():
@@ -121,7 +128,8 @@ class FanOut(Block):
                     self._unsent.appendleft(key)
 
     def _lose(self, job: _Job) -> None:
-        self._load.orphaned_frames, job.packets = self._load.orphaned_frames + job.frames, []
+        self._load.orphaned_frames += job.frames
+        job.packets = []
 
     def _hand_out(self) -> None:
         while self._unsent:
@@ -132,7 +140,8 @@ class FanOut(Block):
             elif worker is None or len(self._held[worker]) >= _HELD_JOBS:
                 return
             else:
-                job.worker, job.tries = worker, job.tries + 1
+                job.worker = worker
+                job.tries += 1
                 # It goes to the back, so that idle workers take turns.
                 self._held[worker] = [*self._held.pop(worker), self._unsent[0]]
                 self._socket.send_multipart([worker, self._unsent[0], *job.parts], copy=False)
@@ -151,13 +160,17 @@ class WorkSource(Source):
     live = True
 
     def __init__(self, url: str, waveform: Waveform, ends: bool) -> None:
-        self.url, self._waveform, self._ends = url, waveform, ends
+        self.url = url
+        self._waveform = waveform
+        self._ends = ends
         self.keys: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def __iter__(self) -> Iterator[Any]:
         with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
             # Not `immediate`, which would drop an unread end when the other side closes.
-            socket.linger, socket.sndhwm, said_s = 0, 1, 0.0
+            socket.linger = 0
+            socket.sndhwm = 1
+            said_s = 0.0
             attach(socket, str(self.url), bind=False)
             while True:
                 if time.monotonic() - said_s > _BEAT_S and socket.poll(0, zmq.POLLOUT):
@@ -180,7 +193,8 @@ class WorkSink(Block):
     inline = True
 
     def __init__(self, source: WorkSource) -> None:
-        self._keys, self._context = source.keys, zmq.Context()
+        self._keys = source.keys
+        self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         attach(self._socket, str(source.url), bind=False)
 

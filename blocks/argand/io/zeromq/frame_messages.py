@@ -15,7 +15,9 @@ from argand.waveform import Waveform
 from argand.waveform.layout import MAX_ANTENNAS
 
 VERSION = 1
-_MAX_HEADER_BYTES, _MAX_FRAMES, _SENT_BYTES = 2**24, 4096, 2**25
+_MAX_HEADER_BYTES = 2**24
+_MAX_FRAMES = 4096
+_SENT_BYTES = 2**25
 _DTYPES = {
     "grid": "<c8",
     "channel": "<c8",
@@ -132,9 +134,10 @@ def _fitted(arrays: dict[str, np.ndarray], shapes: dict[str, tuple[int, ...]]) -
     for name, array in arrays.items():
         if name not in shapes:
             raise ArgandError(f"a frame message cannot have {name} beside {next(iter(shapes))}")
-        shape, first = shapes[name], name in ("grid", "symbols", "llr")
+        shape = shapes[name]
+        needs_full_shape = name in ("grid", "symbols", "llr")
         if array.shape != shape and (
-            first
+            needs_full_shape
             or array.ndim != len(shape)
             or any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True))
         ):
@@ -151,7 +154,9 @@ def _frames(
 ) -> Frames:
     import torch
 
-    layout, schedule, frames = waveform.layout, waveform.schedule, len(facts["sample"])
+    layout = waveform.layout
+    schedule = waveform.schedule
+    frames = len(facts["sample"])
     if "grid" not in arrays or arrays["grid"].ndim != 4:
         raise ArgandError("a frame message needs a grid [frame, rx, symbol, bin]")
     if len(arrays) > 1 and "channel" not in arrays:
@@ -189,10 +194,8 @@ def _frames(
 def _symbols(
     header: _Header, arrays: dict[str, np.ndarray], waveform: Waveform, facts: dict[str, Any]
 ) -> Symbols:
-    frames, bits = (
-        len(facts["sample"]),
-        max(constellation.bits for constellation in waveform.constellations),
-    )
+    frames = len(facts["sample"])
+    bits = max(constellation.bits for constellation in waveform.constellations)
     shape = (frames, waveform.layout.data_elements, waveform.layout.streams)
     fitted = _fitted(arrays, {"llr": (*shape, bits), "symbols": shape, "error_var": shape})
     if len(fitted) < 3:

@@ -111,12 +111,13 @@ class Reader:
         raise ArgandError(f"a message holds an unknown PMT (type {code:#04x})")
 
     def _dict(self, depth: int) -> dict[Any, Any]:
-        cells, following = [], _DICT
+        cells = []
+        following = _DICT
         while following == _DICT:
             cells.append(self.value(depth + 1))
             following = self._take(1)[0]
         if following != _NIL or not all(
-            isinstance(c, Pair) and isinstance(c[0], str | int) for c in cells
+            isinstance(c, Pair) and isinstance(c.first, str | int) for c in cells
         ):
             raise ArgandError("a message holds a malformed PMT dict")
         return dict(reversed(cells))

@@ -41,16 +41,16 @@ class ZmqSampleSink(Sender):
     ) -> None:
         super().__init__(url, socket, **sending)
         self._bursts = bursts
-        self._tags, self._paced, self._waits = tags, paced, recorded or not paced
+        self._tags = tags
+        self._paced = paced
+        self._waits = recorded or not paced
         self._announced: tuple[object, ...] = ()
         self._due = 0.0
 
     def process(self, item: Samples) -> Iterable[Samples]:
         for first in range(0, len(item.values), _MESSAGE_SAMPLES):
-            values, offset = (
-                item.values[first : first + _MESSAGE_SAMPLES],
-                item.first_sample + first,
-            )
+            values = item.values[first : first + _MESSAGE_SAMPLES]
+            offset = item.first_sample + first
             tags = self._describe(item, offset) if self._tags else None
             if tags is not None and self._bursts and not first:
                 tags.append(Tag(offset, "packet_len", len(item.values)))
@@ -73,9 +73,9 @@ class ZmqSampleSink(Sender):
         }
         last, self._announced = self._announced, (offset >> 20, *facts.values())
         return [
-            Tag(offset, *fact)
-            for fact in facts.items()
-            if fact[1] is not None and last != self._announced
+            Tag(offset, key, value)
+            for key, value in facts.items()
+            if value is not None and last != self._announced
         ]
 
 
@@ -84,7 +84,8 @@ class ZmqSymbolSink(Sender):
 
     def __init__(self, url: str, socket: str = "pub", *, tags: bool = True, **sending: Any) -> None:
         super().__init__(url, socket, **sending)
-        self._tags, self._offset = tags, 0
+        self._tags = tags
+        self._offset = 0
 
     def process(self, item: Symbols) -> Iterable[None]:
         for frame, values in enumerate(item.values):
@@ -94,7 +95,7 @@ class ZmqSymbolSink(Sender):
                 "snr_db": item.snr_db[frame],
                 "cfo_hz": item.cfo_hz[frame],
             }
-            tags = [Tag(self._offset, *fact) for fact in facts.items()]
+            tags = [Tag(self._offset, key, value) for key, value in facts.items()]
             self.send(pack_message(values, self._offset, tags if self._tags else None))
             self._offset += len(values)
         return ()

@@ -71,8 +71,12 @@ class Listener:
         check_choice("the socket", socket, _LISTENERS)
         if key and socket != "sub":
             raise ArgandError("a key needs --socket sub")
-        self.url, self.key, self._kind = url, key.encode() if key else None, _LISTENERS[socket]
-        self._ends, self._timeout_s, self._backlog = ends, timeout_s, backlog
+        self.url = url
+        self.key = key.encode() if key else None
+        self._kind = _LISTENERS[socket]
+        self._ends = ends
+        self._timeout_s = timeout_s
+        self._backlog = backlog
         self.holds_back = socket != "sub"
         self._gather_s = 0.0 if socket == "req" else gather_s
         self._bound = self._open(bind=True) if bind else None
@@ -80,7 +84,9 @@ class Listener:
     def __iter__(self) -> Iterator[list[memoryview] | None]:
         """Each message's parts, and None whenever the socket runs dry."""
         with self._bound or self._open(bind=False) as socket:
-            woke, heard, silent = 0.0, time.monotonic(), True
+            woke = 0.0
+            heard = time.monotonic()
+            silent = True
             while True:
                 asked = self._ask(socket)
                 while (parts := _waiting(socket)) is None:
@@ -101,7 +107,8 @@ class Listener:
                     return
                 if not self.key or parts[:-1] == [self.key]:  # ZeroMQ matches only a prefix
                     yield parts
-                    heard, silent = time.monotonic(), False
+                    heard = time.monotonic()
+                    silent = False
 
     def silence(self) -> str:
         sender = {zmq.SUB: "PUB", zmq.PULL: "PUSH", zmq.REQ: "REP"}[self._kind]
@@ -114,7 +121,9 @@ class Listener:
         # A DEALER does what a REQ does, but may ask again without having had an answer.
         kind = zmq.DEALER if self._kind == zmq.REQ else self._kind
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-        socket.linger, socket.rcvhwm, socket.sndhwm = 0, self._backlog, 1
+        socket.linger = 0
+        socket.rcvhwm = self._backlog
+        socket.sndhwm = 1
         if self._kind == zmq.SUB:
             socket.subscribe(self.key or b"")
         self.url = attach(socket, self.url, bind)
@@ -157,11 +166,13 @@ class Sender(Block):
         ends: bool = False,
     ) -> None:
         check_choice("the socket", socket, _SENDERS)
-        self._context, self._ends = zmq.Context(), ends
+        self._context = zmq.Context()
+        self._ends = ends
         self._socket = self._context.socket(_SENDERS[socket])
         self._socket.sndhwm = self.waiting_messages * (1 if lossless else 16)
         self._socket.sndtimeo = _POLL_MS if lossless else 0
-        self._lossless, self._awaits_subscriber = lossless, lossless and socket == "pub"
+        self._lossless = lossless
+        self._awaits_subscriber = lossless and socket == "pub"
         if self._awaits_subscriber:
             self._socket.setsockopt(zmq.XPUB_NODROP, 1)
         self._interrupted = threading.Event()

@@ -28,7 +28,9 @@ class _SocketSource(Source):
     live = True
 
     def __init__(self, listener: Listener) -> None:
-        self.listener, self.url, self.silence = listener, listener.url, listener.silence()
+        self.listener = listener
+        self.url = listener.url
+        self.silence = listener.silence()
         self._messages: Iterable[list[memoryview] | None] = listener
 
     def __iter__(self) -> Iterator[Any]:
@@ -41,7 +43,8 @@ class _SocketSource(Source):
         raise NotImplementedError
 
     def _guarded(self, messages: Iterable[Any], read: Callable[[Any], Iterable]) -> Iterator[Any]:
-        good, doubt = 0, 0.0
+        good = 0
+        doubt = 0.0
         for message in messages:
             try:
                 if (
@@ -51,12 +54,14 @@ class _SocketSource(Source):
                     raise ArgandError("a message is over the limit of 64 MiB")
                 items = [None] if message is None else read(message)
             except ArgandError as error:
-                self.malformed, doubt = self.malformed + 1, doubt + 1
+                self.malformed += 1
+                doubt += 1
                 if isinstance(error, Misfit) or not good or doubt > _PATIENCE:
                     raise
                 continue
             if message is not None:
-                good, doubt = good + 1, max(0, doubt - 1 / 8)
+                good += 1
+                doubt = max(0, doubt - 1 / 8)
             yield from items
 
 
@@ -92,7 +97,8 @@ class ZmqSource(_SocketSource, SampleSource):
     __iter__ = SampleSource.__iter__
 
     def runs(self) -> Iterator[Samples | None]:
-        decoder, ending = self._decoder, None
+        decoder = self._decoder
+        ending = None
         if len(self._listeners) == 1:
             runs = self._guarded(self._messages, self._read)
         else:
@@ -140,8 +146,10 @@ class UnknownSource(ZmqSource):
 
     def __init__(self, url: str, **settings: Any) -> None:
         super().__init__(url, 1, **settings)
-        messages, first = iter(self.listener), list[list[memoryview]]()
-        counts, step_bytes = list[float](), self._decoder.datatype.sample_bytes
+        messages = iter(self.listener)
+        first = list[list[memoryview]]()
+        counts = list[float]()
+        step_bytes = self._decoder.datatype.sample_bytes
         for parts in filter(None, messages):
             first.append(parts)
             if not has_header(parts[-1]) or len(first) > 4:
@@ -178,7 +186,9 @@ class ZmqFrameSource(_SocketSource):
 
     def __init__(self, listener: Listener, waveform: Waveform, carry: set[str]) -> None:
         super().__init__(listener)
-        self._waveform, self._carry, self._frames = waveform, carry, 0
+        self._waveform = waveform
+        self._carry = carry
+        self._frames = 0
 
     def _read(self, parts: list[memoryview]) -> list[Frames | Symbols]:
         item = unpack_frames(parts, self._waveform, self._frames)

@@ -18,7 +18,8 @@ from argand.stream import Samples
 WAITS_TAG = "sender_waits"
 """True from a sender that has no clock to keep, and so is read as a file is: without loss."""
 RUN_SAMPLES = 2**17
-_STRIDES, _LONGEST_GAP = 8, 2**40
+_STRIDES = 8
+_LONGEST_GAP = 2**40
 _MAGIC = b"\xf0\x5f\x01"  # 0x5FF0 and version 1, from a little-endian host
 
 
@@ -35,14 +36,22 @@ class Message(NamedTuple):
     payload: memoryview
 
 
+class _TimeStamp(NamedTuple):
+    """A radio's rx_time, in whole and fractional seconds, and the sample that it was on."""
+
+    position: int
+    seconds: int
+    fraction: float
+
+
 def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) -> bytes:
     """values: [time, antenna]. Without `tags` there is no header."""
     parts = []
     if tags is not None:
         parts.append(_MAGIC + struct.pack("<QQ", offset, len(tags)))
-        parts += [
-            struct.pack("<Q", tag.offset) + b"".join(map(pmt.serialise, tag[1:])) for tag in tags
-        ]
+        for tag in tags:
+            parts.append(struct.pack("<Q", tag.offset))
+            parts += map(pmt.serialise, (tag.key, tag.value, tag.source))
     return b"".join([*parts, np.asarray(values, "<c8").tobytes()])
 
 
@@ -74,11 +83,14 @@ class StreamDecoder:
     """
 
     def __init__(self, antennas: int, datatype: Datatype, tags: bool | None) -> None:
-        self.antennas, self.datatype, self.has_header = antennas, datatype, tags
+        self.antennas = antennas
+        self.datatype = datatype
+        self.has_header = tags
         self._position = 0  # ours, of the next sample
         self._offsets: range | None = None  # the sender's, of the last message
-        self._clock: tuple[int, int, float] | None = None  # a position, and its rx_time
-        self._sender_waits, self._strides = False, list[float]()
+        self._clock: _TimeStamp | None = None  # the latest
+        self._sender_waits = False
+        self._strides = list[float]()
         self._rate_hz: float | None = None
         self._frequency_hz: float | None = None
         self._step_bytes = antennas * datatype.sample_bytes
@@ -102,15 +114,17 @@ class StreamDecoder:
                 "messages have a tag header; use --tags, or turn Pass Tags off at the sender"
             )
         raise ArgandError(
-            f"a message of {len(parsed.payload)} bytes is not a whole number of {self.datatype.name} "
-            f"samples from {self.antennas} antennas; check --antennas and --datatype"
+            f"a message of {len(parsed.payload)} bytes is not a whole number of "
+            f"{self.datatype.name} samples from {self.antennas} antennas; "
+            "check --antennas and --datatype"
         )
 
     def take(self, message: Message) -> list[Samples]:
         offset, tags, payload = message
         if not (count := len(payload) // self._step_bytes):
             return []
-        runs, expected = [], self._position
+        runs = []
+        expected = self._position
         restarted = bool(self.has_header) and self._follow_offsets(range(offset, offset + count))
         self._sender_waits &= not restarted
         events = self._read_tags(tags, range(offset, offset + count)) if tags else {0: {}}
@@ -186,21 +200,21 @@ class StreamDecoder:
 
     def _follow_radio(self, tags: dict[str, Any]) -> bool:
         """Skip what the radio's clock says it dropped. Returns whether the clock was reset."""
-        last_rate_hz, reset = self._rate_hz, False
+        last_rate_hz = self._rate_hz
+        reset = False
         if _is_number(rate := tags.get("rx_rate")) and rate > 0:
             self._rate_hz = rate
         if _is_number(frequency := tags.get("rx_freq")):
             self._frequency_hz = frequency
         match tags.get("rx_time"):
             case (int(seconds), float(fraction)) if _is_number(fraction):
-                if self._clock and last_rate_hz:
-                    position, last_seconds, last_fraction = self._clock
+                if (last := self._clock) and last_rate_hz:
                     # Whole seconds go apart: a double cannot hold an epoch time to one sample.
-                    elapsed = ((seconds - last_seconds) + (fraction - last_fraction)) * last_rate_hz
-                    missing = position + round(elapsed) - self._position
+                    elapsed = ((seconds - last.seconds) + (fraction - last.fraction)) * last_rate_hz
+                    missing = last.position + round(elapsed) - self._position
                     reset = not -1 <= missing < _LONGEST_GAP  # as when a GPS clock gets its fix
                     self._position += 0 if reset else max(0, missing)
-                self._clock = (self._position, seconds, fraction)
+                self._clock = _TimeStamp(self._position, seconds, fraction)
         return reset
 
 
