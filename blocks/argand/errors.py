@@ -14,7 +14,7 @@ class Misfit(ArgandError):
 
 @contextmanager
 def about(subject: str) -> Iterator[None]:
-    """Put the subject before any error from within."""
+    """Prefix "subject: " to the message of any `ArgandError` raised inside."""
     try:
         yield
     except ArgandError as error:
@@ -28,5 +28,6 @@ def check_range(name: str, value: float, low: float, high: float) -> None:
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a value that is not one of `choices`, and list them."""
     if value not in choices:
         raise ArgandError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")

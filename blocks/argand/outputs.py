@@ -31,6 +31,7 @@ def check_outputs(
 
 
 def check_picture(path: Path) -> None:
+    """Refuse a plot's path unless it ends in .png, .pdf or .svg."""
     if path.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ArgandError(f"the plot {path} must end in .png, .pdf or .svg")
 

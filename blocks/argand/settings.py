@@ -24,6 +24,7 @@ _TYPE_WORDS = {
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a UTF-8 TOML file of at most 1 MiB."""
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise ArgandError(f"{path} is over 1 MiB, too large for a file of settings")
     try:
@@ -44,6 +45,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
 
 
 def nearest(name: str, known: Collection[str], plural: str) -> str:
+    """A hint for a mistyped name: the closest known one, or else all of them, called `plural`."""
     near = difflib.get_close_matches(name.lower(), known, 1)
     near = near or [other for other in known if other.startswith(f"{name}_")]  # it lacks its unit
     if near:
@@ -52,13 +54,14 @@ def nearest(name: str, known: Collection[str], plural: str) -> str:
 
 
 def check_keys(table: Collection[str], known: Collection[str]) -> None:
+    """Refuse a key that is not known, and suggest the nearest that is."""
     for key in table:
         if key not in known:
             raise ArgandError(f"unknown key {key!r}; {nearest(key, known, 'keys')}")
 
 
 def check_version(table: dict[str, Any], readable: int) -> None:
-    """Takes the key out. A file without one is of the first version."""
+    """Remove the `version` key, and refuse any but `readable`. A file without one is version 1."""
     if (version := table.pop("version", 1)) != readable:
         raise ArgandError(f"version is {version!r}, but this Argand reads {readable}")
 
@@ -81,6 +84,7 @@ def _in_words(types: re.Match[str]) -> str:
 
 
 def convert_settings(table: dict[str, Any], parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+    """Convert each value to its parameter's annotated type. Refuse unknown and missing keys."""
     check_keys(table, parameters)
     converted = {}
     for key, value in table.items():

@@ -19,6 +19,7 @@ from argand.errors import ArgandError
 
 
 def main() -> None:
+    """Run the command line. Bad input and system errors end it with a one-line message."""
     app = typer.Typer(
         help="A neural MIMO receiver for software-defined radio.",
         no_args_is_help=True,

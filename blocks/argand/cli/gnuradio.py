@@ -23,6 +23,8 @@ _Folder = Annotated[
 
 
 class Role(StrEnum):
+    """The Companion block that a process serves."""
+
     receiver = "receiver"
     transmitter = "transmitter"
     channel = "channel"

@@ -11,17 +11,23 @@ from argand.runtime.scheduler import MAX_LATENCY_MS, MAX_THREADS
 
 
 class InSocket(StrEnum):
+    """The ZeroMQ socket types that can read a source."""
+
     sub = "sub"
     pull = "pull"
     req = "req"
 
 
 class OutSocket(StrEnum):
+    """The ZeroMQ socket types that can send an output."""
+
     pub = "pub"
     push = "push"
 
 
 class Device(StrEnum):
+    """Where the receiver runs. `auto` takes the GPU if there is one."""
+
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"

@@ -17,6 +17,7 @@ def add_source(
     timeout_s: float | None = None,
     sample_rate_hz: float | None = None,
 ) -> None:
+    """Start the graph with a block named "air" that reads these recordings or URLs."""
     shared = {"antennas": antennas, "samples": samples, "sample_rate_hz": sample_rate_hz}
     if not any(map(is_url, names)):
         graph.add("recording", "air", path=names, datatype=datatype, **shared)

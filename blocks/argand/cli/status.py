@@ -28,6 +28,7 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
 
 
 def describe(graph: Graph) -> str:
+    """The status line: counts of samples, frames and losses so far."""
     samples = graph.samples
     packets = graph.packets
     load = graph.load
@@ -67,7 +68,7 @@ def describe(graph: Graph) -> str:
 
 @contextmanager
 def _stopping(graph: Graph) -> Iterator[None]:
-    """A first signal only asks a socket's graph to stop: ZeroMQ may swallow an exception."""
+    """Have the first signal stop a live graph by a flag, as ZeroMQ may swallow an exception."""
 
     def restore() -> None:
         for number, handler in earlier.items():

@@ -8,6 +8,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc
 
 
 def tune_process() -> None:
+    """Give PyTorch one thread, and have glibc's allocator keep freed buffers."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # frames run side by side instead
     if platform.libc_ver()[0] == "glibc":

@@ -23,7 +23,7 @@ def posterior(prior: Tensor, gram: Tensor, right: Tensor) -> tuple[Tensor, Tenso
 
 
 def _ridge(gram: Tensor, targets: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
-    """The dual problem swaps the roles: (K + 1 / precision)^-1 y, and that inverse."""
+    """Solve the dual problem. Returns (K + 1 / precision)^-1 y, and that inverse."""
     prior = torch.diag_embed(precision.expand(targets.shape)).to(gram.dtype)
     weights, inverse = posterior(prior, gram, targets.to(gram.dtype)[..., None])
     return weights[..., 0], inverse
@@ -77,9 +77,8 @@ def fit_power(
         psi = (design * c[..., None, :]).sum(-1)
         power_error = root * (power(psi) - values)
         phase_error = (c * undo).angle()
-        cost = power_error.square().sum(-1) + (
-            ridge * power(c) + phase_penalty * phase_error**2
-        ).sum(-1)
+        penalties = ridge * power(c) + phase_penalty * phase_error**2
+        cost = power_error.square().sum(-1) + penalties.sum(-1)
         return _Misfit(psi, power_error, phase_error, cost)
 
     def real(rows: Tensor) -> Tensor:
@@ -120,7 +119,7 @@ def learn_phase(
     steps: int = 400,
     learning_rate: float = 0.02,
 ) -> Field:
-    """Train the kernel in place, so that each complex target follows from the others; then fit."""
+    """Train the kernel's phase in place on the leave-one-out error, and then fit the targets."""
     optimiser = torch.optim.Adam(kernel.parameters(), learning_rate)
     level = power(targets).mean()
     for _ in range(steps):

@@ -15,10 +15,10 @@ def waves(points: Tensor, frequencies: Tensor) -> Tensor:
 
 
 class Kernel(nn.Module):
-    """Called with points a and b, it gives k(a, b): [..., a, b], complex."""
+    """A covariance function. Called with points a and b, it gives k(a, b): [..., a, b], complex."""
 
     def gradient(self, a: Tensor, b: Tensor) -> Tensor:
-        """Of k with respect to a: [..., a, b, axis]."""
+        """The gradient of k(a, b) with respect to a: [..., a, b, axis]."""
         raise NotImplementedError
 
 
@@ -97,10 +97,15 @@ class LearnedPhaseKernel(Kernel):
         )
 
     def phasor(self, points: Tensor) -> Tensor:
+        """exp(j phase(z)) [..., point], for points z [..., point, axis]."""
         return self._pair(points).sgn()
 
     def collapse(self, points: Tensor) -> Tensor:
-        """A penalty: one if the phase is constant, and more if the pair leaves the unit circle."""
+        """A penalty against a trivial phase.
+
+        It is one if the phase is the same at all points, and grows as the network's cosine and sine
+        leave the unit circle.
+        """
         pair = self._pair(points)
         return (power(pair.sgn().mean(-1)) + (pair.abs() - 1).square().mean(-1)).mean()
 

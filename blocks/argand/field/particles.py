@@ -31,7 +31,7 @@ class Field:
             )
 
     def __call__(self, z: Tensor) -> Tensor:
-        """psi [..., point]"""
+        """The complex field psi [..., point] at points z [..., point, axis]."""
         return (self.kernel(z, self.positions) * self.weights[..., None, :]).sum(-1)
 
     def __add__(self, other: "Field") -> "Field":
@@ -46,7 +46,7 @@ class Field:
         return power(self(z)) if phase is None else (self(z) * _undo(phase, z)).real
 
     def gradient(self, z: Tensor, phase: Tensor | float | None = None) -> Tensor:
-        """Of `value`: [..., point, axis]. That of |psi|^2 is 2 Re(conj(psi) grad psi)."""
+        """The gradient of `value`: [..., point, axis]. For |psi|^2, 2 Re(conj(psi) grad psi)."""
         slope = (self.kernel.gradient(z, self.positions) * self.weights[..., None, :, None]).sum(-2)
         factor = 2 * self(z).conj() if phase is None else _undo(phase, z)
         return (factor[..., None] * slope).real

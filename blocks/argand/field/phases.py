@@ -10,12 +10,12 @@ from argand.field.particles import Field
 
 
 def time_phase(time: Tensor | float, horizon: float) -> Tensor:
-    """Experiences close in time add up, and those a `horizon` apart cancel."""
+    """The phase pi time / horizon: experiences close in time add, and a `horizon` apart cancel."""
     return math.pi / horizon * torch.as_tensor(time, dtype=torch.double)
 
 
 def context_phase(context: Tensor | int, contexts: int) -> Tensor:
-    """Contexts from 0 on, evenly round the circle."""
+    """The phase 2 pi context / contexts, spacing contexts 0, 1, ... evenly round the circle."""
     return 2 * math.pi / contexts * torch.as_tensor(context, dtype=torch.double)
 
 

@@ -25,7 +25,7 @@ _DONE = -1
 
 
 class _Input:
-    """What both senders share. Once one stops, the reader says so, if the flowgraph still runs."""
+    """The socket into Argand. Its sender sets `ended`, and `_Reader` then sends the end marker."""
 
     def __init__(self, link: Link, waiting_messages: int) -> None:
         self.link = link
@@ -275,5 +275,6 @@ class Channel(_Adapter):
         self.set_snr_db(snr_db)
 
     def set_snr_db(self, snr_db: float) -> None:
+        """Set the noise level. It may be called while the flowgraph runs."""
         for noise in self._noises:
             noise.set_amplitude(self.link.facts["gain"] * 10 ** (-snr_db / 20))

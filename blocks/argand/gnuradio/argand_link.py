@@ -58,6 +58,7 @@ class Link:
         self.open()
 
     def open(self) -> None:
+        """Start or connect to Argand, wait for its greeting, and check its protocol and role."""
         with self._lock:
             if self._log is not None:
                 return
@@ -83,6 +84,7 @@ class Link:
             self.refuse(f"{self._address} serves a {self.facts['role']}")
 
     def close(self) -> None:
+        """Disconnect, and end the Argand process if this link started it."""
         with self._lock:
             if self._log is not None:
                 self._log.close()
@@ -92,15 +94,18 @@ class Link:
             self._log = self._process = None
 
     def expect(self, **wanted: int) -> None:
+        """Refuse the link unless Argand's counts, such as `antennas`, are those given."""
         for name, count in wanted.items():
             if self.facts[name] != count:
                 self.refuse(f"the block has {count} {name}, but Argand has {self.facts[name]}")
 
     def refuse(self, cause: str) -> None:
+        """Close the link, and raise a RuntimeError that gives the cause."""
         self.close()
         raise RuntimeError(f"Argand's {self.role}: {cause}")
 
     def connect(self, name: str, kind: int, waiting_messages: int = 64) -> zmq.Socket[bytes]:
+        """Open a ZeroMQ socket of this kind to one of the names in `addresses`."""
         socket = self._context.socket(kind)
         socket.linger = 0
         socket.sndhwm = waiting_messages
@@ -109,7 +114,7 @@ class Link:
         return socket
 
     def check(self) -> None:
-        """Show what an Argand elsewhere has said, and notice if either kind has stopped."""
+        """Print the messages of a remote Argand, and set `error` if Argand has stopped."""
         while self._log is not None and self._log.poll(0):
             said = json.loads(self._log.recv())
             if self._address and "text" in said:

@@ -10,7 +10,7 @@ _FILES = ["argand_blocks.py", "argand_link.py", *sorted(path.name for path in _H
 
 
 def default_folder() -> Path:
-    """GNU Radio 3.10.11 and later prefer their state folder, if it exists."""
+    """Companion's folder of user blocks. From 3.10.11 it prefers a state folder that exists."""
     if named := os.environ.get("GRC_HIER_PATH"):
         return Path(named)
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "gnuradio"
@@ -18,7 +18,10 @@ def default_folder() -> Path:
 
 
 def install(folder: Path) -> Path:
-    """The copies know where they are, and which Python has Argand."""
+    """Copy the blocks into `folder`/argand, which is returned.
+
+    The copies have that path, and the path of the Python that has Argand, written into them.
+    """
     (target := folder.absolute() / "argand").mkdir(parents=True, exist_ok=True)
     for name in _FILES:
         text = (_HERE / name).read_text("utf-8")

@@ -23,7 +23,10 @@ def serving_graph(
     symbols: bool,
     settings: dict[str, Any],
 ) -> Graph:
-    """`settings` are those of the graph's equaliser, transmitter or channel."""
+    """Add to `graph` the blocks that serve one Companion block, with sockets from `url` on.
+
+    `settings` are those of the graph's equaliser, transmitter or channel.
+    """
     try:
         at = addresses(url)
     except ValueError as error:
@@ -58,7 +61,7 @@ class Announcer(logging.Handler):
         attach(self._socket, addresses(url)["log"], bind=True)
 
     def greet(self) -> None:
-        """ZeroMQ welcomes newcomers only while the socket is being used."""
+        """Send the greeting to new subscribers. Call it often: ZeroMQ does so only in a poll."""
         assert self.lock
         with self.lock:
             while not self._socket.closed and self._socket.poll(0):

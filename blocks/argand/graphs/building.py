@@ -35,7 +35,7 @@ class _Node:
             yield from self.feed.upstream()
 
     def offers(self) -> list[str]:
-        """Estimates are frames too."""
+        """The kinds that a reader may take from this block. Estimates count as frames too."""
         return self.maker.gives + ["frames"] * ("estimates" in self.maker.gives)
 
 
@@ -84,6 +84,7 @@ class Graph:
 
     @property
     def source(self) -> Source:
+        """The first block, once the graph is built."""
         return self[next(iter(self._nodes))]
 
     @property
@@ -119,6 +120,7 @@ class Graph:
         return self
 
     def check(self) -> None:
+        """Refuse a graph with fewer than two blocks, or with an output that nothing reads."""
         if len(self._nodes) < 2:
             raise ArgandError("a graph needs a source and at least one more block")
         for node in self._nodes.values():  # packets are counted, so they need no reader
@@ -153,7 +155,7 @@ class Graph:
             self._shared.before_start.pop()()  # the stages' first, as sinks may start clocks
 
     def run(self) -> None:
-        """Until the source ends. An error or Ctrl-C is raised once every output is closed."""
+        """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""
         self.prepare()
         with ExitStack() as endings:
             for ending in reversed(self._shared.after_end):

@@ -14,7 +14,7 @@ _SETTINGS = ("device", "threads", "latency_ms", "max_delay_ms")
 
 
 def load_graph(path: Path | str) -> Graph:
-    """Its wiring and settings are checked, but no file or socket of its blocks is opened yet."""
+    """Read a TOML flowgraph and check its wiring and settings. No block is opened yet."""
     table = read_toml(Path(path))
     folder = Path(path).parent
     with about(str(path)):

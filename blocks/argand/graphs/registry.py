@@ -20,10 +20,12 @@ _BUILT_IN: dict[str, Maker] = {
 
 
 def type_names() -> list[str]:
+    """The names of the built-in block types, and then those of installed plugins."""
     return [*_BUILT_IN, *sorted(entry_points(group="argand.blocks").names - _BUILT_IN.keys())]
 
 
 def find_type(name: str) -> Maker:
+    """The block type of this name. A built-in one wins over a plugin."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     for plugin in entry_points(group="argand.blocks", name=name):
@@ -35,6 +37,7 @@ def find_type(name: str) -> Maker:
 
 
 def check_settings(maker: Maker, settings: dict[str, Any]) -> dict[str, Any]:
+    """Check settings against the block type's annotated parameters, and return them converted."""
     if not hasattr(maker, "takes"):
         raise ArgandError(f"{maker!r} is not marked with argand.graphs.block_type")
     parameters = dict(inspect.signature(maker, eval_str=True).parameters)

@@ -60,7 +60,8 @@ class Reader(NamedTuple):
 
 @dataclass
 class Setup:
-    """
+    """What a block type is told of its place in a graph.
+
     Attributes:
         graph: `graph.before_start` takes slow preparations, which run once all has been checked.
             `graph.after_end` takes what should follow a run that had no error.
@@ -81,6 +82,7 @@ class Setup:
 
     @property
     def waveform(self) -> Waveform:
+        """The graph's waveform. It is an error to ask if there is none."""
         if self.graph.waveform is None:
             raise ArgandError("it needs a waveform, and the graph has none")
         if isinstance(self.graph.waveform, Waveform):
@@ -88,10 +90,10 @@ class Setup:
         return load_waveform(self.graph.waveform)
 
     def path(self, name: str) -> Path:
-        """A file's paths start from its own folder."""
+        """Resolve a path setting. Those in a flowgraph file are relative to its folder."""
         return self.graph.folder / os.path.expanduser(name)  # noqa: PTH111 (Path raises for ~typo)
 
     def input(self, name: str) -> Path:
-        """A file that is read, and that no output may replace."""
+        """Resolve the path of a file that is read, and note that no output may replace it."""
         self.graph.inputs.append(self.path(name))
         return self.path(name)

@@ -23,6 +23,7 @@ def _needs_samples(setup: Setup) -> None:
 
 @block_type(takes="samples symbols")
 def sigmf(setup: Setup, path: str) -> Block:
+    """Record samples, or soft symbols with one channel per stream, as cf32_le SigMF."""
     if setup.fed == "samples":
         return file_sinks.SigmfSink(setup.path(path), setup.antennas or 1)
     layout = setup.waveform.layout
@@ -32,11 +33,13 @@ def sigmf(setup: Setup, path: str) -> Block:
 
 @block_type(takes="packets")
 def packet_log(setup: Setup, path: str) -> Block:
+    """Write one JSON line per packet, to a file or to standard output for "-"."""
     return file_sinks.PacketLogSink(None if path == "-" else setup.path(path))
 
 
 @block_type(takes="packets")
 def payload_file(setup: Setup, path: str) -> Block:
+    """Write the payloads that do not fail their CRC, to a file or to standard output for "-"."""
     if is_url(path):
         raise ArgandError("payloads go to a file; to send them as PDUs, give the URL to --packets")
     return file_sinks.PayloadSink(None if path == "-" else setup.path(path))
@@ -54,6 +57,7 @@ def samples_out(
     bind: bool = True,
     ends: bool = False,
 ) -> Block:
+    """Send samples over ZeroMQ in GNU Radio's stream format. See `ZmqSampleSink`."""
     shape = {"tags": tags, "paced": paced, "recorded": recorded, "bursts": bursts}
     return zmq_sinks.ZmqSampleSink(url, socket, **shape, lossless=lossless, bind=bind, ends=ends)
 
@@ -67,6 +71,7 @@ def frames_out(
     bind: bool = True,
     ends: bool = True,
 ) -> Block:
+    """Send frames, estimates or symbols over ZeroMQ as frame messages."""
     return zmq_sinks.ZmqFrameSink(url, socket, _lossless(setup, lossless), bind=bind, ends=ends)
 
 
@@ -80,6 +85,7 @@ def symbols_out(
     bind: bool = True,
     ends: bool = False,
 ) -> Block:
+    """Send soft symbols over ZeroMQ in GNU Radio's stream format."""
     lossless = _lossless(setup, lossless)
     return zmq_sinks.ZmqSymbolSink(url, socket, tags=tags, lossless=lossless, bind=bind, ends=ends)
 
@@ -94,12 +100,14 @@ def pdus_out(
     bind: bool = True,
     ends: bool = False,
 ) -> Block:
+    """Send packets as GNU Radio PDUs or, with `measurements`, a PMT dict for each frame."""
     kind = zmq_sinks.ZmqMeasurementSink if measurements else zmq_sinks.ZmqPacketSink
     return kind(url, socket, _lossless(setup, lossless), bind=bind, ends=ends)
 
 
 @block_type(takes="packets")
 def worker_out(setup: Setup) -> Block:
+    """Return a worker's packets to the `fan-out` that sent its frames."""
     if not isinstance(setup.graph.source, WorkSource):
         raise ArgandError("it answers a worker-in, which the graph must start with")
     return WorkSink(setup.graph.source)
@@ -107,6 +115,7 @@ def worker_out(setup: Setup) -> Block:
 
 @block_type(takes="packets")
 def diagnosis(setup: Setup, offset_hz: float | None = None) -> Block:
+    """Log the likely cause if nothing decodes. `offset_hz` must be the synchroniser's."""
     _needs_samples(setup)
     watch = Watch(setup.waveform, setup.graph.source, offset_hz)
     setup.taps["samples"] = Tap(watch.see_samples)
@@ -117,6 +126,7 @@ def diagnosis(setup: Setup, offset_hz: float | None = None) -> Block:
 
 @block_type(takes="packets")
 def report(setup: Setup, path: str) -> Block:
+    """Save a picture of the spectrum, constellations, channel and errors after the run."""
     check_picture(setup.path(path))
 
     from argand.inspection.report import Report
@@ -131,6 +141,7 @@ def report(setup: Setup, path: str) -> Block:
 
 @block_type(takes="packets")
 def annotated(setup: Setup, path: str) -> Block:
+    """Copy the first antenna of a recording to SigMF, with an annotation for each frame."""
     _needs_samples(setup)
     if setup.graph.source.live:
         raise ArgandError("annotating needs a recording; make one with argand record")

@@ -24,6 +24,7 @@ def recording(
     sample_rate_hz: float | None = None,
     samples: int | None = None,
 ) -> Source:
+    """Read SigMF or raw files. Several paths are taken side by side as antennas."""
     paths = [path] if isinstance(path, str) else path
     if not paths:
         raise ArgandError("path is an empty list")
@@ -48,6 +49,10 @@ def samples_in(
     bind: bool = False,
     ends: bool = False,
 ) -> Source:
+    """Read samples from GNU Radio's ZeroMQ sinks: one URL for all antennas, or one for each.
+
+    Without `antennas`, a single URL is taken to carry one antenna per stream of the waveform.
+    """
     if antennas is None and isinstance(url, list) and len(url) != 1:
         antennas = len(url)
     if antennas is None and setup.graph.waveform is None:
@@ -77,7 +82,10 @@ def frames_in(
     bind: bool = False,
     ends: bool = True,
 ) -> Source:
-    """`antennas` only says what to compile for: each message tells its own."""
+    """Read frames, estimates or symbols from frame messages.
+
+    `antennas` only says what to compile for, as each message gives its number of antennas.
+    """
     waveform = setup.waveform
     carry = {reader.kind for reader in setup.readers}
     if "symbols" in carry and len(carry) > 1:
@@ -91,6 +99,7 @@ def frames_in(
 
 @block_type(gives="frames")
 def worker_in(setup: Setup, url: str, antennas: int | None = None, ends: bool = False) -> Source:
+    """Take frames from a `fan-out` in another process. `antennas` says what to compile for."""
     setup.waveform.check_source(
         setup.waveform.layout.streams if antennas is None else antennas, None
     )
@@ -107,6 +116,7 @@ def pdus_in(
     bind: bool = False,
     ends: bool = False,
 ) -> Source:
+    """Read payloads from the PDUs of GNU Radio's ZeroMQ message sinks."""
     return ZmqPduSource(Listener(url, socket, bind=bind, ends=ends, timeout_s=timeout_s))
 
 
@@ -114,6 +124,7 @@ def pdus_in(
 def file(
     setup: Setup, path: str, packet_bytes: int | None = None, packets: int | None = None
 ) -> Source:
+    """Cut a file, or standard input for "-", into payloads. By default each fills a frame."""
     most = setup.waveform.payload_bytes
     size = most if packet_bytes is None else packet_bytes
     check_range("the packet size in bytes", size, 1, most)

@@ -56,11 +56,13 @@ def _rehearse(setup: Setup, block: Block) -> Block:
 
 @block_type(takes="payloads", gives="samples")
 def transmitter(setup: Setup, gap_samples: int | None = None) -> Block:
+    """Encode and modulate payloads, with `gap_samples` of silence after each frame."""
     return Transmitter(setup.waveform, gap_samples)
 
 
 @block_type(takes="samples", gives="frames")
 def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block:
+    """Find frames and demodulate them to grids. The signal lies `offset_hz` above the centre."""
     waveform = setup.waveform
     waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
 
@@ -74,7 +76,11 @@ def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block:
 def equaliser(
     setup: Setup, receiver: str = "neural", rounds: int | None = None, code: str | None = None
 ) -> list[Block]:
-    """The first thread synchronises. Alone, it decodes too."""
+    """Estimate the channel, detect and decode, with at most `rounds` turbo iterations.
+
+    If the graph starts from samples, one of its threads is left for the synchroniser. With only one
+    thread, that runs this block too.
+    """
     check_range("rounds", rounds or 0, 0, MAX_ROUNDS)
 
     from argand.stream.receiving import Equaliser
@@ -89,6 +95,7 @@ def equaliser(
 
 @block_type(takes="frames", gives="estimates")
 def estimator(setup: Setup, receiver: str = "neural", code: str | None = None) -> Block:
+    """Estimate each frame's channel, as a stage apart from detection."""
     from argand.stream.stages import Estimator
 
     return _rehearse(setup, Estimator(_load(setup, receiver, code), setup.graph.load))
@@ -96,6 +103,7 @@ def estimator(setup: Setup, receiver: str = "neural", code: str | None = None) -
 
 @block_type(takes="estimates", gives="symbols")
 def detector(setup: Setup, receiver: str = "neural", code: str | None = None) -> Block:
+    """Detect symbols from frames that have a channel, in one pass and without decoding."""
     from argand.stream.stages import Detector
 
     return _rehearse(setup, Detector(_load(setup, receiver, code), setup.graph.load))
@@ -103,6 +111,7 @@ def detector(setup: Setup, receiver: str = "neural", code: str | None = None) ->
 
 @block_type(takes="symbols", gives="packets")
 def decoder(setup: Setup) -> Block:
+    """Turn symbols into packets, running the LDPC decoder unless an equaliser has."""
     from argand.stream.stages import Decoder
 
     block = Decoder(setup.waveform, _device(setup))
@@ -112,4 +121,5 @@ def decoder(setup: Setup) -> Block:
 
 @block_type(takes="frames", gives="packets")
 def fan_out(setup: Setup, url: str) -> Block:
+    """Share frames among the `worker-in` processes that connect to `url`, keeping their order."""
     return FanOut(url, setup.graph.load)

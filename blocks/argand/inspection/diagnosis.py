@@ -64,7 +64,7 @@ class _Trier:
 def diagnose(
     waveform: Waveform, excerpt: Samples, offset_hz: float | None = None, live: bool = False
 ) -> str:
-    """Rerotations the cause, a colon, and advice."""
+    """Say why an excerpt does not decode, as one line of the form "cause: advice"."""
     samples = excerpt.values
     levels = Levels(samples.shape[1])
     levels.add(samples)
@@ -95,7 +95,10 @@ def diagnose(
 
 
 def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
-    """`raw` is the excerpt before any resampling, which would have cut off what lies aside."""
+    """Faults whose correction makes the excerpt decode: I/Q swap, offset, rate and waveform.
+
+    `raw` is the excerpt before resampling, which would have filtered out an off-centre signal.
+    """
     waveform = trier.waveform
     advice = "swap them back, or add a Complex Conjugate block"
     if trier(samples.conj()).decodes:
@@ -188,7 +191,7 @@ def _rest(plain: _Outcome, trier: _Trier, samples: np.ndarray) -> Iterator[str]:
 
 
 def _prefix_snr_db(waveform: Waveform, samples: np.ndarray, frames: Frames) -> float:
-    """From how well the prefixes repeat, which no pilot has a say in."""
+    """The SNR per stream from the cyclic prefixes' correlation, which does not rely on pilots."""
     demodulator = Demodulator(waveform.layout)
     starts = torch.tensor(frames.sample).clamp(0, len(samples) - demodulator.span_samples)
     likeness = float(

@@ -8,12 +8,15 @@ _MAGNITUDE = 4
 
 
 def decibels(power: np.ndarray | float) -> np.ndarray:
+    """10 log10 of a power. Zero gives -inf, without a warning."""
     with np.errstate(divide="ignore"):
         return 10 * np.log10(power)
 
 
 class Levels:
-    """Powers are of I and Q together, so a tone of amplitude one is at 0 dBFS.
+    """Running statistics of each antenna's samples.
+
+    Powers are of I and Q together, so a tone of amplitude one is at 0 dBFS.
 
     Attributes:
         samples: per antenna.
@@ -29,7 +32,7 @@ class Levels:
         self._on_rails = np.zeros((5, antennas), int)
 
     def add(self, values: np.ndarray) -> None:
-        """values: [time, antenna]"""
+        """Take in samples [time, antenna]. Those that are not finite count as zero."""
         finite = np.isfinite(values.T)
         x = np.where(finite, values.T, 0).astype(complex, order="C")
         self.samples = self.samples + x.shape[1]
@@ -44,26 +47,31 @@ class Levels:
 
     @property
     def dc(self) -> np.ndarray:
+        """[antenna] complex; the mean sample."""
         return self._sum / max(1, self.samples)
 
     @property
     def power(self) -> np.ndarray:
-        """Without the DC."""
+        """[antenna]; the mean power, without the DC."""
         total = self._energy / max(1, self.samples)
         return np.where((rest := total - abs(self.dc) ** 2) > 1e-12 * total, rest, 0)
 
     @property
     def dead(self) -> np.ndarray:
-        """25 dB or more below the strongest antenna."""
+        """[antenna] bool; whether the power is 25 dB or more below the strongest antenna's."""
         return self.power <= self.power.max() * 10**-2.5
 
     @property
     def peak(self) -> np.ndarray:
+        """[antenna]; the largest |I| or |Q|."""
         return self._rails[_I_AND_Q].max(0)
 
     @property
     def clipped(self) -> np.ndarray:
-        """The share of samples that sit on a limit. Every signal reaches its extremes once."""
+        """[antenna]; the share of samples at the extreme of I, Q or magnitude.
+
+        Every signal reaches each extreme once, so the first such sample does not count.
+        """
         beyond = np.maximum(self._on_rails - 1, 0) * (self.power > 0)
         count = np.maximum(beyond[_I_AND_Q].sum(0), beyond[_MAGNITUDE])
         return np.minimum(count / max(1, self.samples), 1)

@@ -17,6 +17,8 @@ class _Seen(NamedTuple):
 
 
 class Probe(Block):
+    """Measures a stream's rate and losses, and each antenna's level, clipping and DC."""
+
     def __init__(self) -> None:
         self._meter = SampleMeter()
         self._gaps = 0
@@ -33,6 +35,7 @@ class Probe(Block):
         return ()
 
     def describe(self, source: Source) -> Iterator[str]:
+        """The lines that `argand probe` prints. It is an error if no samples have come."""
         if not self._seen:
             raise ArgandError(source.silence)
         meter = self._meter

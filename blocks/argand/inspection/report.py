@@ -22,7 +22,7 @@ _TIME_BINS = 400
 
 
 class Report(Block):
-    """The spectrum and the errors are of the whole run; the rest is of its last frames."""
+    """Draws a run: its spectrum and errors throughout, and its last constellations and channel."""
 
     inline = True
 
@@ -42,6 +42,7 @@ class Report(Block):
         self._bin_samples = waveform.period_samples
 
     def see_samples(self, item: Samples) -> None:
+        """Add short, regularly spaced excerpts to the averaged spectrum."""
         self._rate_hz = item.sample_rate_hz or self._rate_hz
         first = max(0, self._next_sample - item.first_sample)
         for start in range(first, len(item.values), _SPECTRUM_EVERY):
@@ -54,9 +55,11 @@ class Report(Block):
                 self._next_sample = item.first_sample + start + _SPECTRUM_EVERY
 
     def see_frames(self, item: Frames) -> None:
+        """Keep the latest frames, for the plots of the channel."""
         self._frames = item
 
     def see_symbols(self, item: Symbols) -> None:
+        """Keep the latest soft symbols, for the constellations."""
         self._symbols.extend(frame.copy() for frame in item.values[-(self._symbols.maxlen or 1) :])
 
     def process(self, item: list[Packet]) -> Iterable[None]:
@@ -73,6 +76,7 @@ class Report(Block):
         return ()
 
     def save(self) -> None:
+        """Draw the picture, and write it to the file."""
         streams = self._waveform.layout.streams
         rows = -(-streams // 4)
         figure = Figure(figsize=(12, 6.2 + 3 * rows), layout="constrained")

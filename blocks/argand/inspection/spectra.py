@@ -9,7 +9,10 @@ _SHORTEST_FFT = 16
 
 
 def power_spectrum(samples: np.ndarray, size: int) -> np.ndarray:
-    """[antenna, bin], rising from -size / 2, and adding up to the power. Needs `size` samples."""
+    """Power per bin [antenna, bin], averaged over Hann-windowed pieces of `size` samples.
+
+    Bins rise from -size / 2, and add up to the signal's power. It needs at least `size` samples.
+    """
     pieces = samples[: len(samples) // size * size].T.reshape(samples.shape[1], -1, size)
     window = np.hanning(size + 2)[1:-1]
     spectra = abs(fft.fft(pieces * window)) ** 2 / (size * (window**2).sum())
@@ -17,7 +20,10 @@ def power_spectrum(samples: np.ndarray, size: int) -> np.ndarray:
 
 
 def without_tones(samples: np.ndarray) -> np.ndarray:
-    """Every bin of one long FFT is held to what its neighbourhood makes plausible."""
+    """Suppress tones by capping each bin of one long FFT at 12 times the local geometric mean.
+
+    The result is shorter by a sixteenth at each end.
+    """
     spectrum = fft.fft(samples, axis=0)
     power = abs(spectrum).astype(float) ** 2 + 1e-300
     usual = np.exp(ndimage.uniform_filter1d(np.log(power), 1 + len(power) // 64, 0, mode="wrap"))
@@ -26,7 +32,10 @@ def without_tones(samples: np.ndarray) -> np.ndarray:
 
 
 def ofdm_size(samples: np.ndarray) -> int | None:
-    """The lag at which samples stand out as repeating, as prefixes do one FFT later."""
+    """Estimate an OFDM signal's FFT size, or give None if there seems to be no such signal.
+
+    Cyclic prefixes put a peak in the autocorrelation at a lag of one FFT.
+    """
     lags = fft.ifft((abs(fft.fft(samples, axis=0)) ** 2).sum(1))
     likeness = abs(lags[: min(MAX_FFT_SIZE + 9, len(lags) // 2)]) ** 2
     around = ndimage.median_filter(likeness, 65) + np.median(likeness) + 1e-300
@@ -40,7 +49,7 @@ def ofdm_size(samples: np.ndarray) -> int | None:
 
 
 def is_noise(samples: np.ndarray) -> bool:
-    """It is steady, and flat but for the edges that a radio's filter takes."""
+    """Whether the power is steady, and the spectrum flat but for a radio's filter at its edges."""
     levels = (abs(samples[: len(samples) // 256 * 256]) ** 2).reshape(len(samples) // 256, -1)
     middle = power_spectrum(samples, 64).mean(0)[10:-10]
     low, high = np.quantile(levels.mean(1), [0.05, 0.99])
@@ -48,7 +57,7 @@ def is_noise(samples: np.ndarray) -> bool:
 
 
 def band_centre(samples: np.ndarray, share: float) -> float:
-    """Where a band of this share of the sample rate holds most, in cycles per sample."""
+    """The centre, in cycles per sample, of the strongest band `share` of the sample rate wide."""
     level = np.log(power_spectrum(samples, 1024).sum(0) + 1e-300)
     box = ndimage.uniform_filter1d(level, max(1, round(1024 * share)), mode="wrap")
     return float(box.argmax() / 1024 - 0.5)

@@ -27,7 +27,10 @@ _NO_EXCERPT = _Excerpt(-1.0, ())
 
 
 class Watch(Block):
-    """Keeps the strongest excerpt of the samples. A live stream is judged now and then."""
+    """Keeps the strongest excerpt of the samples, and logs a diagnosis if no packet decodes.
+
+    A recording is diagnosed at its end, and a live stream at growing intervals too.
+    """
 
     inline = True
 
@@ -46,6 +49,7 @@ class Watch(Block):
         self._thread = threading.Thread(target=self._wait, daemon=True)
 
     def see_samples(self, item: Samples) -> None:
+        """Slide a window over the samples, a quarter at a time, and keep the strongest."""
         if self._decoded:
             self._quarters.clear()
             self._best = _NO_EXCERPT
@@ -79,6 +83,7 @@ class Watch(Block):
         return ()
 
     def start(self) -> None:
+        """Begin the periodic diagnosis, if the source is live."""
         if self._source.live:
             self._thread.start()
 
@@ -88,6 +93,7 @@ class Watch(Block):
             self._thread.join()
 
     def conclude(self) -> None:
+        """Diagnose the kept excerpt unless something has decoded. Log the cause if it is new."""
         from argand.inspection.diagnosis import diagnose
 
         with self._lock:

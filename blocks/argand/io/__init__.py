@@ -1,1 +1,1 @@
-"""Transport and storage: ZeroMQ, PMT, SigMF and weights."""
+"""Transport and storage: ZeroMQ, PMT, SigMF and output files."""

@@ -24,7 +24,7 @@ class Datatype:
         self.sample_bytes = 2 * self._part.itemsize
 
     def decode(self, raw: bytes | memoryview, antennas: int) -> np.ndarray:
-        """-> [time, antenna], which may be a view of `raw`."""
+        """Interleaved I/Q bytes as complex64 [time, antenna], which may be a view of `raw`."""
         parts = np.frombuffer(raw, self._part)
         if self._part.kind == "f":
             parts = parts.astype(np.float32, copy=False)

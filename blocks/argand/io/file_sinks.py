@@ -39,7 +39,7 @@ class _FileSink(Block):
             self._file.close()
 
     def _write(self, content: bytes | memoryview) -> None:
-        """All of it or, on a full disk, none: a file never ends in half a line or sample."""
+        """Write all of it or, on a full disk, none, so no file ends in half a line or sample."""
         self._file = self._file or io.FileIO(self.path or 1, "w", bool(self.path))
         rest = whole = memoryview(content).cast("B") if len(content) else memoryview(b"")
         try:
@@ -57,7 +57,7 @@ class _PacketSink(_FileSink):
     backlog = 256
 
     def may_miss(self, item: list[Packet]) -> bool:
-        """A pipe's reader must not hold up a live input."""
+        """Live packets for a pipe may be dropped, so that its reader cannot hold up the input."""
         piped = self.path.is_fifo() if self.path else not stat.S_ISREG(os.fstat(1).st_mode)
         return piped and all(packet.latency_ms is not None for packet in item)
 
@@ -174,15 +174,17 @@ class AnnotatedSink(SigmfSink):
         return super().process(replace(item, values=item.values[:, :1], sample_rate_hz=rate_hz))
 
     def mark(self, packets: list[Packet]) -> None:
+        """Note packets to annotate. Their payloads are not kept."""
         self._packets += [replace(packet, payload=b"") for packet in packets]
 
     def write_marks(self) -> None:
+        """Rewrite the metadata with an annotation for each packet noted."""
         if self._captures:
             self._annotations = [*map(self._annotation, self._packets)]
             self._describe()
 
     def _annotation(self, packet: Packet) -> dict[str, Any]:
-        """SigMF counts only the samples that are in the file."""
+        """One packet's annotation. Its start leaves out lost samples, as SigMF's indices do."""
         waveform = self._waveform
         key = "core:global_index"
         place = bisect_right(self._captures, packet.sample, key=lambda capture: capture[key])

@@ -34,6 +34,11 @@ class Design(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Networks(nn.Module):
+    """The channel estimator's network and the detector that a `Design` names, untrained.
+
+    `user_classes` holds any networks that it names which are not built in.
+    """
+
     def __init__(self, design: Design, user_classes: Classes | None = None) -> None:
         super().__init__()
         self.design = design
@@ -50,6 +55,7 @@ class Networks(nn.Module):
         )
 
     def estimator_for(self, layout: FrameLayout) -> nn.Module:
+        """A channel estimator for this layout, which shares this module's network."""
         kind = KernelEstimator if self.design.estimator == "kernel" else DenoisingEstimator
         return kind(layout, self.estimator)
 

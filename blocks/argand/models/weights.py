@@ -20,6 +20,7 @@ _VERSION = "1"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write a safetensors file atomically. The tensors may be on any device."""
     # safetensors would store a lazy conjugate unconjugated.
     plain = {
         name: tensor.detach().cpu().resolve_conj().contiguous().clone()
@@ -29,6 +30,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of a safetensors file, on the CPU, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -38,13 +40,17 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def save_weights(networks: Networks, path: Path, recipe: dict[str, object]) -> None:
+    """Write the networks with their design, and the `recipe` that says how they were trained."""
     about = {"design": networks.design, "recipe": recipe}
     metadata = {key: msgspec.json.encode(value).decode() for key, value in about.items()}
     write_tensors(path, networks.state_dict(), {_VERSION_KEY: _VERSION, **metadata})
 
 
 def load_weights(path: Path = SHIPPED, user_classes: Classes | None = None) -> Networks:
-    """Ready for inference. `user_classes` has the user's classes, if the file names any."""
+    """Load networks on the CPU, frozen and ready for inference.
+
+    `user_classes` must hold any networks that the file names which are not built in.
+    """
     tensors, metadata = read_tensors(path)
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise ArgandError(f"{path} does not hold Argand weights")

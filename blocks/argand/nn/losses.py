@@ -15,6 +15,7 @@ def power(z: Tensor) -> Tensor:
 
 
 def mse(estimate: Tensor, target: Tensor) -> Tensor:
+    """The mean of |estimate - target|^2 over all elements."""
     return power(estimate - target).mean()
 
 
@@ -30,6 +31,9 @@ def gaussian_nll(estimate: Tensor, variance: Tensor, target: Tensor) -> Tensor:
 
 
 def bit_cross_entropy(llr: Tensor, signs: Tensor) -> Tensor:
-    """In bits per bit. `signs` is 1 - 2 * bit, or 0 for a place that is to be left out."""
+    """The mean cross-entropy, in bits per bit, of LLRs log(P(0) / P(1)).
+
+    `signs` is 1 - 2 * bit, or 0 for a place that is to be left out.
+    """
     used = signs.abs()
     return (functional.softplus(-signs * llr) * used).sum() / (used.sum() * math.log(2))

@@ -5,10 +5,12 @@ from torch import Tensor, nn
 
 
 def stack(z: Tensor, dim: int = 1) -> Tensor:
+    """A real tensor twice as long along `dim`: the real parts, then the imaginary parts."""
     return torch.cat([z.real, z.imag], dim)
 
 
 def unstack(x: Tensor, dim: int = 1) -> Tensor:
+    """The inverse of `stack`."""
     return torch.complex(*x.chunk(2, dim))
 
 

@@ -51,9 +51,11 @@ class SampleSource(Source):
     _rate_hz = 0.0
 
     def runs(self) -> Iterator[Samples | None]:
+        """Yield the samples, and None while waiting. Iterating adds `limit` and `at_rate`."""
         raise NotImplementedError
 
     def limit(self, samples: int | None) -> Self:
+        """Stop after this many samples per antenna. None sets no limit."""
         if samples is not None:
             check_range("samples", samples, 1, 2**62)
             self._left = samples
@@ -61,7 +63,7 @@ class SampleSource(Source):
         return self
 
     def at_rate(self, rate_hz: float | None) -> Self:
-        """For a source that does not tell its own."""
+        """Set the sample rate. If the source states one too, they must agree to 0.1%."""
         if rate_hz is not None:
             check_range("the sample rate in Hz", rate_hz, 1, 1e10)
             self._rate_hz = rate_hz

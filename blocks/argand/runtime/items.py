@@ -32,6 +32,7 @@ class Samples:
 
     @property
     def end_sample(self) -> int:
+        """The index one past the last sample."""
         return self.first_sample + len(self.values)
 
 
@@ -58,7 +59,16 @@ class Frames:
 
 @dataclass(frozen=True, kw_only=True)
 class Symbols:
-    """Received frames: the facts of `Frames`, and those of `argand.phy.turbo.Reception`."""
+    """Detected frames. `sample`, `cfo_hz`, `number` and `arrived_s` are as in `Frames`.
+
+    Attributes:
+        values: [frame, element, stream] complex; soft and unbiased symbols.
+        error_var: [frame, element, stream]; their error variance.
+        llr: [frame, element, stream, bit]; the detector's, before the decoder.
+        decoded: the transport blocks of each coded user, if they have been decoded.
+        snr_db: each frame's, per stream and antenna.
+        rounds: how many turbo iterations each frame took.
+    """
 
     values: np.ndarray
     error_var: np.ndarray
@@ -74,7 +84,15 @@ class Symbols:
 
 @dataclass(frozen=True, kw_only=True)
 class Packet:
-    """One user's payload in one frame. Packets travel in lists."""
+    """One user's payload in one frame. Packets travel in lists.
+
+    Attributes:
+        crc_ok: None for a waveform that has no CRC.
+        sample: where the frame starts in the stream.
+        frame: the burst's number, or the slot's within its radio frame.
+        rounds: how many turbo iterations the frame took.
+        latency_ms: since the frame's last sample was read; None unless the source is live.
+    """
 
     payload: bytes
     crc_ok: bool | None

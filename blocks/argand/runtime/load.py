@@ -9,7 +9,9 @@ MAX_ROUNDS = 50
 
 
 class LoadShedder:
-    """Decides by how long ago the samples arrived, and counts. Items with no time never are late.
+    """Decides what work to skip by how long ago its samples arrived, and counts what is lost.
+
+    Arrival times are by `time.monotonic`. An item without one is never late.
 
     Attributes:
         hurried_frames: those that were denied a turbo iteration.
@@ -28,13 +30,14 @@ class LoadShedder:
         self._lock = threading.Lock()
 
     def allows_round(self, arrived_s: float | None, frames: int) -> bool:
+        """Whether a turbo iteration may run: the delay is within a quarter of `max_delay_s`."""
         late = self._is_late(arrived_s, 1 / 4)
         with self._lock:
             self.hurried_frames += late * frames
         return not late
 
     def allows_frames(self, arrived_s: Collection[float] | None) -> bool:
-        """Of a batch, by when each of its frames arrived."""
+        """Whether to decode a batch: the delay of its newest frame is within `max_delay_s`."""
         if not arrived_s:
             return True
         late = self._is_late(max(arrived_s), 1)
@@ -44,6 +47,10 @@ class LoadShedder:
         return not late
 
     def allows_samples(self, arrived_s: float | None, samples: int) -> bool:
+        """Whether to search these samples for frames.
+
+        Skipping starts at a delay of 3/4 of `max_delay_s`, and goes on until it is down to 1/8.
+        """
         # Catch up well once started, or what is kept would be too short to hold whole frames.
         self._catching_up = self._is_late(arrived_s, 1 / 8 if self._catching_up else 3 / 4)
         self.dropped_samples += self._catching_up * samples

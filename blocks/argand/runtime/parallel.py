@@ -38,7 +38,10 @@ class _Gather(Block):
 
 
 def in_parallel(block: Block, threads: int) -> list[Block]:
-    """A chain that does what `block` does. With no thread of its own, it runs in its writer's."""
+    """A chain of blocks that does the work of `block` on this many threads, keeping the order.
+
+    With no threads, the block runs in the thread of the one that feeds it.
+    """
     if threads > 1:
         return [_Scatter(block, threads), _Gather(block, threads)]
     block.inline = threads == 0

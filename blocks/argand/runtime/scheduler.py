@@ -17,7 +17,7 @@ _END = object()
 
 
 class _Inbox(queue.Queue[Any]):
-    """Its bound depends on the item. It has one writer."""
+    """A block's input queue, with one writer. It is unbounded while the block sheds late items."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()

@@ -38,6 +38,7 @@ class Entry:
     find: Callable[[str], "Entry"]
 
     def read_json(self, kind: type[Any]) -> Any:
+        """Parse the file as JSON, and check it against the msgspec type `kind`."""
         if self.size > _MAX_JSON_BYTES:
             raise ArgandError(f"{self.name} is over 64 MiB, too large for SigMF metadata")
         with self.open() as file:
@@ -96,6 +97,8 @@ def _leaves_folder(name: str) -> bool:
 
 
 def on_disk(path: Path) -> Entry:
+    """The entry for an existing file. It can find others only within its folder."""
+
     def find(name: str) -> Entry:
         if _leaves_folder(name):
             raise ArgandError(f"{path} refers to {name}, which is outside its folder")

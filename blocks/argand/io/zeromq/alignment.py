@@ -23,9 +23,11 @@ class _Piece(NamedTuple):
 def aligned(
     streams: Sequence[Iterator[Message | None]], item_bytes: int
 ) -> Iterator[Message | None]:
-    """What one socket has lost is left out of all, and shows as a jump. None says that one is dry.
+    """Merge one message stream per antenna into messages of [time, antenna] items.
 
-    Only a socket that is behind is read, so the others wait in their own bounded queues.
+    Samples that one socket has lost are left out of all, and show as a jump in the offset. None is
+    yielded while a socket has nothing to read. Only a socket that is behind is read, so the others
+    wait in their bounded queues.
     """
     pieces: list[_Piece | None] = [None] * len(streams)
     ends = [0] * len(streams)

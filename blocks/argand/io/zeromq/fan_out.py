@@ -43,7 +43,10 @@ class _Job:
 
 
 class FanOut(Block):
-    """`Frames` -> packets. What a dead worker held is lost if live, or else tried once more."""
+    """Sends `Frames` to worker processes, and gives out their packets in the stream's order.
+
+    Frames held by a worker that dies are lost if the source is live, and else sent once more.
+    """
 
     backlog = 2
     wake_s = _BEAT_S
@@ -155,7 +158,10 @@ def _timed(packet: Packet, arrived_s: float | None) -> Packet:
 
 
 class WorkSource(Source):
-    """A worker's `Frames`. With `ends`, it stops with the stream, and awaits no other."""
+    """The `Frames` that a `FanOut` sends to this worker.
+
+    With `ends` it stops when that stream ends. Otherwise it waits for another.
+    """
 
     live = True
 
@@ -188,7 +194,7 @@ class WorkSource(Source):
 
 
 class WorkSink(Block):
-    """Answers the source's jobs in their order, so each must give just one list of packets."""
+    """Returns packets to the `FanOut`. Each job must give exactly one list of them, in order."""
 
     inline = True
 

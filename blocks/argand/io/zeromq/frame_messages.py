@@ -52,7 +52,7 @@ class _Header(_Version, omit_defaults=True, forbid_unknown_fields=True):
 
 
 def pack_frames(item: Frames | Symbols) -> Iterator[list[Any]]:
-    """The parts of each message. A large batch takes several."""
+    """Yield frame messages, each as a list of its parts. A large batch takes several."""
     facts: dict[str, Any] = {"sample": item.sample, "cfo_hz": item.cfo_hz, "number": item.number}
     if isinstance(item, Symbols):
         arrays = {"symbols": item.values, "error_var": item.error_var, "llr": item.llr}
@@ -62,9 +62,8 @@ def pack_frames(item: Frames | Symbols) -> Iterator[list[Any]]:
         arrays = {
             name: tensor.numpy(force=True) for name, tensor in tensors.items() if tensor is not None
         }
-    step = max(
-        1, min(_MAX_FRAMES, _SENT_BYTES // max(array[0].nbytes for array in arrays.values()))
-    )
+    frame_bytes = max(array[0].nbytes for array in arrays.values())
+    step = max(1, min(_MAX_FRAMES, _SENT_BYTES // frame_bytes))
     for first in range(0, len(item.sample), step):
         some = slice(first, first + step)
         parts = [np.ascontiguousarray(array[some], _DTYPES[name]) for name, array in arrays.items()]
@@ -85,6 +84,11 @@ def pack_frames(item: Frames | Symbols) -> Iterator[list[Any]]:
 def unpack_frames(
     parts: Sequence[bytes | memoryview], waveform: Waveform, earlier_frames: int = 0
 ) -> Frames | Symbols:
+    """Check a frame message against the waveform. It gives `Symbols` if it has LLRs.
+
+    A message without sample indices gets those of back-to-back frames, after `earlier_frames`
+    others.
+    """
     header, arrays = _parse(parts)
     frames = len(next(iter(arrays.values())))
     if not 1 <= frames <= _MAX_FRAMES:

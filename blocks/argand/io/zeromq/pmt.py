@@ -35,6 +35,7 @@ class Pair(NamedTuple):
 
 
 def serialise(value: Any) -> bytes:
+    """A Python value in GNU Radio's PMT wire format. An empty dict is nil, as it is there."""
     match value:
         case None | {} if not value:
             return bytes([_NIL])
@@ -74,9 +75,11 @@ class Reader:
         self._values = 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
+        """Read the fields of a `struct` format."""
         return struct.unpack(layout, self._take(struct.calcsize(layout)))
 
     def value(self, depth: int = 0) -> Any:
+        """Read one PMT, as a Python value. `depth` is how deeply it is nested."""
         self._values += 1
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise ArgandError(

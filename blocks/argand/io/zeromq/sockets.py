@@ -24,6 +24,7 @@ _ASK_AGAIN_S = 0.5
 
 
 def is_url(name: str) -> bool:
+    """Whether a name is a ZeroMQ address rather than a path."""
     return "://" in name
 
 
@@ -47,7 +48,9 @@ def attach(socket: zmq.Socket[bytes], url: str, bind: bool) -> str:
 
 
 class Listener:
-    """Connects when it is first read, so that nothing piles up while a receiver starts.
+    """The receiving end of a ZeroMQ link.
+
+    It connects when it is first read, so that nothing piles up while a receiver starts.
 
     Args:
         socket: `sub`, `pull` or `req`, for a PUB, PUSH or REP sender.
@@ -111,6 +114,7 @@ class Listener:
                     silent = False
 
     def silence(self) -> str:
+        """The advice to give when nothing has come."""
         sender = {zmq.SUB: "PUB", zmq.PULL: "PUSH", zmq.REQ: "REP"}[self._kind]
         return (
             f"no data: nothing came from {self.url}; check that the sender runs, has this address, "
@@ -146,7 +150,9 @@ def _waiting(socket: zmq.Socket[bytes]) -> list[memoryview] | None:
 
 
 class Sender(Block):
-    """Binds at once, so that a busy port is reported before any work is done.
+    """The sending end of a ZeroMQ link.
+
+    It binds at once, so that a busy port is reported before any work is done.
 
     Args:
         socket: `pub` or `push`.
@@ -192,10 +198,12 @@ class Sender(Block):
         self._context.destroy(linger=-1 if patient else 500)
 
     def wait_for_reader(self) -> None:
+        """Wait until a lossless PUB socket has a subscriber. Other sockets return at once."""
         while self._awaits_subscriber and not self._interrupted.is_set():
             self._awaits_subscriber = not self._socket.poll(_POLL_MS)
 
     def send(self, *parts: Any) -> None:
+        """Send one message. On a full queue, wait if lossless, or else drop and count it."""
         self.wait_for_reader()
         while True:
             try:

@@ -142,7 +142,10 @@ class ZmqSource(_SocketSource, SampleSource):
 
 
 class UnknownSource(ZmqSource):
-    """It works its antennas out from its first messages, or takes one if they have no tags."""
+    """A `ZmqSource` that infers the number of antennas from its first messages.
+
+    Making one waits for those messages. If they have no tag header, it assumes one antenna.
+    """
 
     def __init__(self, url: str, **settings: Any) -> None:
         super().__init__(url, 1, **settings)
@@ -182,7 +185,7 @@ class ZmqPduSource(_SocketSource):
 
 
 class ZmqFrameSource(_SocketSource):
-    """`Frames` or `Symbols`, from frame messages. Each must `carry` these kinds."""
+    """`Frames` or `Symbols`, from frame messages. Each must hold every kind named in `carry`."""
 
     def __init__(self, listener: Listener, waveform: Waveform, carry: set[str]) -> None:
         super().__init__(listener)

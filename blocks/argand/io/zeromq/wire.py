@@ -24,6 +24,8 @@ _MAGIC = b"\xf0\x5f\x01"  # 0x5FF0 and version 1, from a little-endian host
 
 
 class Tag(NamedTuple):
+    """A GNU Radio stream tag. `offset` is its item's index, counted from the stream's start."""
+
     offset: int
     key: Any
     value: Any
@@ -31,6 +33,8 @@ class Tag(NamedTuple):
 
 
 class Message(NamedTuple):
+    """A stream message: its first item's index in the stream, its tags, and its items' bytes."""
+
     offset: int
     tags: list[Tag]
     payload: memoryview
@@ -45,7 +49,7 @@ class _TimeStamp(NamedTuple):
 
 
 def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) -> bytes:
-    """values: [time, antenna]. Without `tags` there is no header."""
+    """A stream message of `values` [time, antenna] as cf32_le. With `tags` None, no header."""
     parts = []
     if tags is not None:
         parts.append(_MAGIC + struct.pack("<QQ", offset, len(tags)))
@@ -56,10 +60,12 @@ def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) ->
 
 
 def has_header(message: bytes | memoryview) -> bool:
+    """Whether a message starts with the magic number and version of GNU Radio's tag header."""
     return message[:3] == _MAGIC
 
 
 def split_header(message: bytes | memoryview) -> Message:
+    """Split a message that has a tag header into its offset, tags and payload."""
     if not has_header(message):
         raise ArgandError(
             "a message has no tag header; use --no-tags, or turn Pass Tags on at the sender"
@@ -98,10 +104,11 @@ class StreamDecoder:
         self._run = Samples(np.empty(0))  # the facts of what is held
 
     def feed(self, message: bytes | memoryview) -> list[Samples]:
-        """Returns the runs that this message ends."""
+        """`parse` and then `take` one message. Returns the runs of samples that it completes."""
         return self.take(self.parse(message)) if len(message) else []
 
     def parse(self, message: bytes | memoryview) -> Message:
+        """Split off any header, and check that the message fits the antennas and the datatype."""
         if self.has_header is None:
             self.has_header = has_header(message)
         parsed = split_header(message) if self.has_header else Message(0, [], memoryview(message))
@@ -120,6 +127,10 @@ class StreamDecoder:
         )
 
     def take(self, message: Message) -> list[Samples]:
+        """Add a message to the run being held, and return the runs that it completes.
+
+        A gap, a restart, a radio's tag or a length of `RUN_SAMPLES` ends a run.
+        """
         offset, tags, payload = message
         if not (count := len(payload) // self._step_bytes):
             return []
@@ -147,7 +158,7 @@ class StreamDecoder:
         return runs
 
     def release(self) -> list[Samples]:
-        """What is held, if anything."""
+        """End the run being held, and return it; or nothing, if no samples are held."""
         if not self._held:
             return []
         raw, self._held = bytearray().join(self._held), []
