@@ -17,7 +17,7 @@ _NOTCH_SUBCARRIERS = np.geomspace(0.02, 8, 24)
 
 
 class Line(NamedTuple):
-    """amplitude [antenna] exp(j radians n), with n counted from the window's start."""
+    """A steady tone, amplitude [antenna] exp(j radians n), where n = 0 at the window's start."""
 
     radians: float
     amplitude: np.ndarray
@@ -39,13 +39,19 @@ class NarrowbandInterferer(NamedTuple):
 
 
 class Spectrum:
-    """A window's power in each bin, and what its neighbours lead one to expect there."""
+    """The periodogram of a window [time, antenna], and the level that each bin's neighbours have.
+
+    `fft_size` is the waveform's, and sets the width of a subcarrier.
+    """
 
     def __init__(self, window: np.ndarray, fft_size: int) -> None:
-        self._window, self._taper = window, np.hanning(len(window)).astype(np.float32)
-        self._size, self._per_subcarrier = fft.next_fast_len(len(window)), len(window) / fft_size
+        self._window = window
+        self._fft_size = fft_size
+        self._taper = np.hanning(len(window)).astype(np.float32)
+        self._size = fft.next_fast_len(len(window))
+        self._per_subcarrier = len(window) / fft_size
         self._bins = fft.fft(window.T * self._taper, self._size)
-        self._power, self._fft_size = np.square(abs(self._bins), dtype=float), fft_size
+        self._power = np.square(abs(self._bins), dtype=float)
         side = max(16, round(2 * self._per_subcarrier))
         mean = ndimage.uniform_filter1d(self._power, side, mode="wrap")
         # The greater side, so that a band's edge is no line; and never within rounding of the peak.
@@ -59,7 +65,12 @@ class Spectrum:
         return float((abs(line.amplitude) ** 2 / level).max())
 
     def strongest_line(self, scrambled: bool) -> Line | None:
-        antennas, ratio = len(self._power), (self._power / self._usual).mean(0)
+        """The strongest tone that stands above its neighbours by more than chance, if any does.
+
+        Frames that are not `scrambled` make lines themselves, so then a tone must be stronger.
+        """
+        antennas = len(self._power)
+        ratio = (self._power / self._usual).mean(0)
         chance = _MARGIN * special.gammainccinv(antennas, _FALSE_ALARM) / antennas
         limit = np.full(self._size, chance)
         if not scrambled:
@@ -69,7 +80,11 @@ class Spectrum:
         return self._line(found[self._power[:, found].sum(0).argmax()])
 
     def wanderer(self, used_bins: int) -> NarrowbandInterferer | None:
-        """The plainest narrow hump, unless a steady line explains it. Frames fill `used_bins`."""
+        """The clearest modulated narrowband interferer, if there is one.
+
+        That is a hump of about five subcarriers, well above both its sides and the band, which no
+        steady tone explains. Frames fill `used_bins` subcarriers.
+        """
         edges = np.arange(self._fft_size) * self._size // self._fft_size
         cells = np.add.reduceat(self._power, edges, 1) / np.diff(edges, append=self._size)
         hump, side = (ndimage.uniform_filter1d(cells, n, mode="wrap") for n in (5, 7))
@@ -80,11 +95,13 @@ class Spectrum:
         height = (hump / np.maximum(_OVER_SIDES * usual, _OVER_BAND * band)).mean(0)
         if height[cell := height.argmax()] < 1:
             return None
-        reach, usual = round(4 * self._per_subcarrier), usual[:, cell] + 1e-6 * usual[:, cell].max()
+        reach = round(4 * self._per_subcarrier)
+        usual = usual[:, cell] + 1e-6 * usual[:, cell].max()
         near = edges[cell] + np.arange(-reach, reach)
         bins = self._bins.take(near, 1, mode="wrap") / np.sqrt(usual)[:, None]
         direction = np.linalg.eigh(bins @ bins.conj().T).eigenvectors[:, -1]
-        raw, weights = abs(direction.conj() @ bins) ** 2, direction.conj() / np.sqrt(usual)
+        raw = abs(direction.conj() @ bins) ** 2
+        weights = direction.conj() / np.sqrt(usual)
 
         line = self._line(near[raw.argmax()])
         steady = weights @ line.amplitude * np.exp(1j * line.radians * np.arange(len(self._window)))
@@ -95,7 +112,8 @@ class Spectrum:
 
         # Of the filters that follow it, take the one that leaves least of it and harms least.
         centre = near @ raw**2 / (raw @ raw)
-        apart, widths = (near - centre) / self._per_subcarrier, _NOTCH_SUBCARRIERS[:, None]
+        apart = (near - centre) / self._per_subcarrier
+        widths = _NOTCH_SUBCARRIERS[:, None]
         harm = ((left - 1) * apart**2 + widths**2) / (apart**2 + widths**2)
         gain = 2 * np.pi / self._fft_size * _NOTCH_SUBCARRIERS[harm.sum(1).argmin()]
         level = (raw - 1).sum() / self._size
@@ -105,8 +123,9 @@ class Spectrum:
 
     def _line(self, peak: int) -> Line:
         radians = 2 * np.pi * peak / self._size
-        half, times = len(self._window) // 2, np.arange(len(self._window))
-        for _ in range(3):  # how it turns from one half to the other tells the rest of a bin
+        half = len(self._window) // 2
+        times = np.arange(len(self._window))
+        for _ in range(3):  # the phase advance between the halves gives the fraction of a bin
             still = self._window * np.exp(-1j * radians * times)[:, None]
             first, second = (
                 np.sqrt(np.hanning(half))[:, None] * still[: 2 * half].reshape(2, half, -1)
@@ -116,13 +135,21 @@ class Spectrum:
 
 
 class ImageMeter:
-    """An imbalance makes y = x + w conj(x) of a circular x, and so E[y^2] = 2 w E|y|^2, nearly."""
+    """Measures I/Q imbalance blindly, from the samples' second moments.
+
+    An imbalance makes y = x + w conj(x) of a circular x, and so E[y^2] = 2 w E|y|^2, nearly.
+    `occupied_share` is the signal's bandwidth over the sample rate.
+    """
 
     def __init__(self, occupied_share: float) -> None:
-        self._occupied, self._moments = occupied_share, np.zeros((3, 1), complex)
+        self._occupied = occupied_share
+        self._moments = np.zeros((3, 1), complex)  # decaying sums of y^2, |y|^2 and |y|^4
 
     def add(self, window: np.ndarray) -> np.ndarray | None:
-        """Returns w [antenna], if any is beyond chance and yet small enough to be an imbalance."""
+        """Take in a window [time, antenna], and return w [antenna].
+
+        It is zero where it is within chance or too large for an imbalance; None if that is all.
+        """
         x = window.T.astype(complex, order="C")
         energy = x.real**2 + x.imag**2
         fresh = np.array([(x * x).sum(1), energy.sum(1), (energy**2).sum(1)])

@@ -2,59 +2,90 @@
 
 import numpy as np
 
-from argand.kernels.cpu.frontend import cancel_line, cancel_narrowband
+from argand.kernels.cpu.frontend import (
+    LINE_LOOP,
+    NotchBeam,
+    NotchState,
+    cancel_line,
+    cancel_narrowband,
+)
 from argand.phy.frontend.spurs import Line, NarrowbandInterferer
 
-_STRETCH_FFTS, _MEMORY_STRETCHES = 4, 256  # so a canceller disturbs one bin by about -27 dB
+_STRETCH_FFTS = 4  # a line's loop is updated once per stretch of this many FFT lengths
+_MEMORY_STRETCHES = 256  # so a canceller disturbs one bin by about -27 dB
 
 
 class LineCanceller:
-    """Follows one line, from the sample on at which its amplitude is given."""
+    """Follows one steady tone in amplitude and frequency, and subtracts it.
+
+    Args:
+        sample: the number in the stream of the sample at which `line` has its amplitude.
+        seen_samples: how many samples `line` was measured on, which sets the loop's first gains.
+    """
 
     def __init__(self, line: Line, sample: int, fft_size: int, seen_samples: int) -> None:
         stretch = _STRETCH_FFTS * fft_size
-        self._radians, self._stretch = line.radians, sample // stretch
-        turns = np.exp(1j * line.radians * np.arange(stretch)).astype(np.complex64)
-        self._tone = np.repeat(turns[:, None], len(line.amplitude), 1)
-        self._phasors = np.outer(
-            [np.exp(-1j * line.radians * (sample % stretch)), 0], line.amplitude
-        )
-        self._loop = np.array(
-            [line.radians * stretch, max(2, seen_samples / stretch), _MEMORY_STRETCHES]
-        )
+        self._radians = line.radians
+        self._stretch = sample // stretch
+        rotations = np.exp(1j * line.radians * np.arange(stretch)).astype(np.complex64)
+        self._tone = np.repeat(rotations[:, None], len(line.amplitude), 1)
+        self._amplitude = np.exp(-1j * line.radians * (sample % stretch)) * line.amplitude
+        self._residual = np.zeros_like(self._amplitude)
+        self._loop = np.zeros(1, LINE_LOOP)[0]
+        self._loop["radians_per_stretch"] = line.radians * stretch
+        self._loop["stretches_seen"] = max(2, seen_samples / stretch)
+        self._loop["memory_stretches"] = _MEMORY_STRETCHES
 
     @property
     def line(self) -> Line:
-        return Line(self._radians, self._phasors[0])
+        """The frequency as first measured, and the amplitude as it is now."""
+        return Line(self._radians, self._amplitude)
 
     def cancel(self, values: np.ndarray, first: int) -> None:
+        """Subtract the tone in place from values [time, antenna], which start at sample `first`."""
         stretch, skipped = divmod(first, len(self._tone))
-        if stretch != self._stretch:  # it has kept turning through the gap
-            self._phasors *= [[np.exp(1j * self._loop[0] * (stretch - self._stretch))], [0]]
-        cancel_line(values, skipped, self._tone, self._phasors, self._loop)
+        if missed := stretch - self._stretch:  # its phase has kept advancing through the gap
+            self._amplitude *= np.exp(1j * self._loop["radians_per_stretch"] * missed)
+            self._residual[:] = 0
+        cancel_line(values, skipped, self._tone, self._amplitude, self._residual, self._loop)
         self._stretch = (first + len(values)) // len(self._tone)
 
 
 class Notch:
-    """Follows a wanderer. It takes from the frames only near its frequency and in its direction."""
+    """Follows a modulated narrowband interferer with a Kalman filter, and subtracts it.
 
-    def __init__(self, wanderer: NarrowbandInterferer, fft_size: int) -> None:
-        self._pole, level, direction, usual = wanderer
-        self._vectors, self._fft_size = (
-            np.array([direction, 1 / usual, level * direction]),
-            fft_size,
+    Frames lose only what lies both near its frequency and in its direction.
+    """
+
+    def __init__(self, interferer: NarrowbandInterferer, fft_size: int) -> None:
+        self._pole = interferer.pole
+        self._fft_size = fft_size
+        self._beam = NotchBeam(
+            direction=interferer.direction.copy(),
+            weight=1 / interferer.usual,
+            correlation=interferer.level * interferer.direction,
         )
-        self._state, self._end = np.array([0, level, level, 1, 0], complex), 0
+        self._state = NotchState(
+            estimate=0j,
+            error_var=interferer.level,
+            level=interferer.level,
+            noise_var=1.0,
+            samples_since_steering=0,
+        )
+        self._end = 0
 
     def covers(self, line: Line) -> bool:
+        """Whether a tone lies within two subcarriers of the notch, and in its direction."""
         apart = np.angle(self._pole * np.exp(-1j * line.radians)) / (2 * np.pi) * self._fft_size
-        direction, weight, _ = self._vectors
+        direction, weight, _ = self._beam
         along = abs((weight * direction.conj()) @ line.amplitude) ** 2
-        return bool(abs(apart) < 2 and along > 0.9 * weight.real @ abs(line.amplitude) ** 2)
+        return bool(abs(apart) < 2 and along > 0.9 * weight @ abs(line.amplitude) ** 2)
 
     def cancelled(self, values: np.ndarray, first: int) -> np.ndarray:
-        if first != self._end:  # its phase has wandered on, unseen
-            self._state[:2] = 0, self._state[2]
-        values, self._end = values.copy(), first + len(values)
-        cancel_narrowband(values, self._vectors, self._state, self._pole, self._fft_size)
+        """A copy of values [time, antenna], which start at sample `first`, less the interferer."""
+        if first != self._end:  # after a gap, its phase is unknown
+            self._state = self._state._replace(estimate=0j, error_var=self._state.level)
+        self._end = first + len(values)
+        values = values.copy()
+        self._state = cancel_narrowband(values, self._beam, self._state, self._pole, self._fft_size)
         return values

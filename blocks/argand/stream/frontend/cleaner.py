@@ -20,18 +20,19 @@ _FADED_SUBCARRIERS = 0.02
 
 
 class Cleaner(Block):
-    """Bad samples become gaps. Now and then, one frame's length is searched for the other faults.
+    """Removes bad samples, tones, one narrowband interferer and I/Q images from `Samples`.
 
-    The first such window is held until it has been searched, which delays no frame. A stream with
-    no fault passes untouched.
+    Samples that are huge or not finite become gaps. Now and then, a window of one frame's length is
+    searched for the other faults. The first is held until it has been searched, which delays no
+    frame. A stream with no fault passes untouched.
     """
 
     def __init__(self, waveform: Waveform, load: LoadShedder | None = None) -> None:
-        self._waveform, self._load, layout = waveform, load or LoadShedder(), waveform.layout
-        self._size, self._shortest = (
-            layout.frame_samples - layout.guard_samples,
-            layout.frame_samples // 2,
-        )
+        self._waveform = waveform
+        self._load = load or LoadShedder()
+        layout = waveform.layout
+        self._size = layout.frame_samples - layout.guard_samples  # of a window that is searched
+        self._shortest = layout.frame_samples // 2  # run that is kept between bad samples
         used = (layout.data | layout.pilots).any(0)[layout.band]
         self._used_bins = int(used.sum())
         self._is_broad = self._used_bins >= 24 and used.mean() > 0.7  # so it is no hump itself
@@ -58,7 +59,9 @@ class Cleaner(Block):
         self._notch: Notch | None = None
         self._meter = ImageMeter(len(layout.subcarriers) / layout.fft_size)
         self._image: np.ndarray | None = None
-        self._due, self._has_looked, self._restarted = 0, False, False
+        self._due = 0  # the sample at which the next window may start
+        self._has_looked = False
+        self._restarted = False
 
     def _sound_runs(self, item: Samples) -> Iterator[Samples]:
         values = np.require(item.values, np.complex64, ["C", "W", "A"])
@@ -90,38 +93,41 @@ class Cleaner(Block):
                 yield from self._look(start)
 
     def _look(self, start: int) -> Iterator[Samples]:
-        window = self._find_interferers(np.concatenate([own.values for own in self._held]), start)
+        window = self._find_interferers(np.concatenate([run.values for run in self._held]), start)
         self._image = self._meter.add(window) if self._waveform.has_crc else None
         yield from self.finish()
-        self._due, self._has_looked = start + max(_LOOK_FRAMES * self._size, _LOOK_SAMPLES), True
+        self._due = start + max(_LOOK_FRAMES * self._size, _LOOK_SAMPLES)
+        self._has_looked = True
 
     def _find_interferers(self, window: np.ndarray, start: int) -> np.ndarray:
         """Give each its canceller, strongest first. Returns the window without them."""
-        size, elapsed = self._waveform.layout.fft_size, self._size * self._has_looked
-        spectrum, notch = Spectrum(window, size), None
+        size = self._waveform.layout.fft_size
+        elapsed = self._size * self._has_looked
+        spectrum = Spectrum(window, size)
+        notch = None
         kept = [
             c for c in self._cancellers if spectrum.subcarriers_worth(c.line) > _FADED_SUBCARRIERS
         ]
         for _ in range(2 * _MOST_LINES):
-            if self._is_broad and not notch and (wanderer := spectrum.wanderer(self._used_bins)):
-                window, notch = Notch(wanderer, size).cancelled(window, 0), Notch(wanderer, size)
-                kept = [own for own in kept if not notch.covers(own.line)]
+            if self._is_broad and not notch and (interferer := spectrum.wanderer(self._used_bins)):
+                window = Notch(interferer, size).cancelled(window, 0)
+                notch = Notch(interferer, size)  # a fresh one, for the stream
+                kept = [canceller for canceller in kept if not notch.covers(canceller.line)]
             elif len(kept) < _MOST_LINES and (
                 line := spectrum.strongest_line(self._waveform.has_crc)
             ):
                 tone = (
                     np.exp(1j * line.radians * np.arange(self._size + 1))[:, None] * line.amplitude
                 )
-                window, line = (
-                    window - tone[:-1].astype(np.complex64),
-                    Line(line.radians, tone[elapsed]),
-                )
+                window = window - tone[:-1].astype(np.complex64)
+                line = Line(line.radians, tone[elapsed])
                 if not (notch and notch.covers(line)):
                     kept.append(LineCanceller(line, start + elapsed, size, self._size))
             else:
                 break
             spectrum = Spectrum(window, size)
-        self._cancellers, self._notch = kept, notch
+        self._cancellers = kept
+        self._notch = notch
         return window
 
     def _cleaned(self, run: Samples) -> Samples:
