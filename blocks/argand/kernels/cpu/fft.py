@@ -3,6 +3,8 @@
 It is Stockham's, in passes of radix 8. Whatever factor is left takes one plain matrix product.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from argand.kernels.cpu.algebra import PAIRS
@@ -13,27 +15,34 @@ _RADIX = 8
 _LARGEST_REST = 32  # its cost grows as its square
 
 
+class FftPlan(NamedTuple):
+    """The constants for one size of FFT, which is `twiddles.size`."""
+
+    twiddles: np.ndarray  # [output, butterfly] of the first pass; later passes use some of them
+    last: np.ndarray  # the DFT matrix of the factor that radix 8 leaves
+
+
 def _rest(size: int) -> int:
     return size if size % _RADIX else _rest(size // _RADIX)
 
 
 def fits(size: int) -> bool:
+    """Whether `fft` takes this size: a multiple of 64 with little left after its factors of 8."""
     return size % _RADIX**2 == 0 and _rest(size) <= _LARGEST_REST
 
 
-def plan(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The twiddles [output, butterfly] of the first pass, and the matrix of the last."""
+def plan(size: int) -> FftPlan:
+    """The constants for a size that `fits`."""
     rest = _rest(size)
-    twiddles = np.outer(range(_RADIX), range(size // _RADIX)) / size
-    last = np.outer(range(rest), range(rest)) / rest
-    first, last = (np.exp(-2j * np.pi * own).astype(np.complex64) for own in (twiddles, last))
-    return aligned(first), last
+    twiddles = np.exp(-2j * np.pi * (np.outer(range(_RADIX), range(size // _RADIX)) / size))
+    last = np.exp(-2j * np.pi * (np.outer(range(rest), range(rest)) / rest))
+    return FftPlan(aligned(twiddles.astype(np.complex64)), last.astype(np.complex64))
 
 
 @nonallocating
 def _four(a, b, c, d):  # type: ignore[no-untyped-def]
-    turned = times_j(b - d)
-    return (a + c) + (b + d), (a - c) - turned, (a + c) - (b + d), (a - c) + turned
+    rotated = times_j(b - d)
+    return (a + c) + (b + d), (a - c) - rotated, (a + c) - (b + d), (a - c) + rotated
 
 
 @nonallocating
@@ -56,9 +65,14 @@ def _weave_eight(a, b, c, d, e, f, g, h):  # type: ignore[no-untyped-def]
 
 
 @nonallocating
-def fft(room: np.ndarray, twiddles: np.ndarray, last: np.ndarray) -> int:
-    """The unscaled DFT of room[0]. Rows 0 and 1 are overwritten; returns which has the result."""
-    x, y, row = room[0], room[1], 1
+def fft(scratch: np.ndarray, fft_plan: FftPlan) -> int:
+    """The unscaled DFT of row 0 of scratch [2, size], complex64.
+
+    The passes alternate between the rows and overwrite both. Returns the row that has the result.
+    """
+    twiddles, last = fft_plan
+    x, y = scratch[0], scratch[1]
+    row = 1  # that of y
     step = len(x) // _RADIX
     for n in range(0, step, PAIRS):  # lanes are butterflies, whose outputs must end up adjacent
         a, b, c, d, e, f, g, h = _eight(x, n, step)
@@ -80,8 +94,8 @@ def fft(room: np.ndarray, twiddles: np.ndarray, last: np.ndarray) -> int:
         for first in range(0, step, span):
             for n in range(0, span, PAIRS):
                 for k, value in enumerate(_eight(x, first + n, step)):
-                    turn = twiddles[k, first]
-                    value = value * turn.real + times_j(value) * turn.imag
+                    rotation = twiddles[k, first]
+                    value = value * rotation.real + times_j(value) * rotation.imag
                     store(value, y, _RADIX * first + k * span + n)
         span *= _RADIX
     if len(last) == 1:
@@ -90,9 +104,10 @@ def fft(room: np.ndarray, twiddles: np.ndarray, last: np.ndarray) -> int:
         for n in range(0, span, 2 * PAIRS):
             a = b = c = d = splat(0)
             for m in range(len(last)):
-                p, q, turn = load(y, m * span + n), load(y, m * span + n + PAIRS), last[k, m]
-                a, b = a + p * turn.real, b + p * turn.imag
-                c, d = c + q * turn.real, d + q * turn.imag
+                p, q = load(y, m * span + n), load(y, m * span + n + PAIRS)
+                rotation = last[k, m]
+                a, b = a + p * rotation.real, b + p * rotation.imag
+                c, d = c + q * rotation.real, d + q * rotation.imag
             store(a + times_j(b), x, k * span + n)
             store(c + times_j(d), x, k * span + n + PAIRS)
     return 1 - row

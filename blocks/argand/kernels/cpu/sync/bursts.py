@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from argand.kernels.cpu.algebra import PAIRS, convolve, energy, multiply, ranked
-from argand.kernels.cpu.fft import fft, plan
+from argand.kernels.cpu.fft import FftPlan, fft, plan
 from argand.kernels.cpu.sync.demodulator import cut_window, fill_tone
 from argand.kernels.target import kernel, nonallocating
 from argand.kernels.vectors import load, store, table
@@ -21,12 +21,17 @@ _AS_STRONG = 0.8  # of the last frame's score, which no wrong offset comes near
 @kernel
 def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> tuple:
     """At each stride: the squared likeness of the repeated runs, and their correlation."""
-    flat, group = samples.reshape(-1), stride * samples.shape[1]
-    steps, lag = (len(samples) - size) // stride, size * samples.shape[1]
-    running, terms = np.zeros((3, steps + 1)), np.empty((3, _CACHED_STEPS * group), np.float32)
+    flat = samples.reshape(-1)
+    group = stride * samples.shape[1]
+    lag = size * samples.shape[1]
+    steps = (len(samples) - size) // stride
+    # The rows of these, and of `sums`, are the correlation's two parts and the energy.
+    running = np.zeros((3, steps + 1))
+    terms = np.empty((3, _CACHED_STEPS * group), np.float32)
     re = im = power = 0.0
     for done in range(0, steps, _CACHED_STEPS):
-        count, firsts = min(_CACHED_STEPS, steps - done), flat[done * group :]
+        count = min(_CACHED_STEPS, steps - done)
+        firsts = flat[done * group :]
         agains = firsts[lag:]
         for n in range(count * group):
             x, y = firsts[n], agains[n]
@@ -43,7 +48,8 @@ def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> 
     sums = np.zeros((3, count))
     for k in range(3):
         for run in range(len(runs)):
-            out, begin, end = sums[k], running[k, runs[run, 0] :], running[k, runs[run, 1] :]
+            out = sums[k]
+            begin, end = running[k, runs[run, 0] :], running[k, runs[run, 1] :]
             for n in range(count):
                 out[n] += end[n] - begin[n]
     floor = 1e-150
@@ -54,10 +60,17 @@ def _likeness(samples: np.ndarray, size: int, stride: int, runs: np.ndarray) -> 
     return sums[2], sums[:2]
 
 
+class _Gates(NamedTuple):
+    """What a proposal must pass."""
+
+    likeness: float
+    overshadowing_cells: int  # how far back a much stronger proposal rules it out
+    needed_samples: int  # from its start on, to verify it
+
+
 @kernel
-def _propose(
-    samples: np.ndarray, size: int, stride: int, runs: np.ndarray, gate: float, span: int, room: int
-) -> tuple:
+def _propose(samples: np.ndarray, size: int, stride: int, runs: np.ndarray, gates: _Gates) -> tuple:
+    """Starts, and their offsets modulo one subcarrier; see `FrameSearch._propose`."""
     likeness, correlation = _likeness(samples, size, stride, runs)
     cell = size // (2 * stride)
     cells = -(-len(likeness) // cell)
@@ -67,15 +80,16 @@ def _propose(
         for n in range(c * cell, min(len(likeness), (c + 1) * cell)):
             if likeness[n] > best[c]:
                 best[c], where[c] = likeness[n], n
-    starts, fractions, found = np.empty(cells, np.intp), np.empty(cells), 0
+    starts, fractions = np.empty(cells, np.intp), np.empty(cells)
+    found = 0
     for c in range(cells):
         if (
-            best[c] > gate**2
+            best[c] > gates.likeness**2
             and not (c and where[c] - where[c - 1] < cell and best[c - 1] >= best[c])
             and not (c + 1 < cells and where[c + 1] - where[c] < cell and best[c + 1] > best[c])
-            and size // 2 <= where[c] * stride <= len(samples) - room
+            and size // 2 <= where[c] * stride <= len(samples) - gates.needed_samples
         ):
-            for earlier in range(max(0, c - span + 1), c):
+            for earlier in range(max(0, c - gates.overshadowing_cells + 1), c):
                 if best[c] <= OVERSHADOWED**2 * best[earlier]:
                     break
             else:
@@ -87,66 +101,86 @@ def _propose(
     return starts[:found], fractions[:found]
 
 
-class _Tables(NamedTuple):
-    opens: np.ndarray
-    templates: np.ndarray
+class _SearchTables(NamedTuple):
+    opens: np.ndarray  # [reference symbol]; each FFT window's first sample
+    templates: np.ndarray  # [template, bin]
     symbol: np.ndarray  # of each template
     lags: np.ndarray
-    boxes: np.ndarray
-    spill: np.ndarray
-    twiddles: np.ndarray
-    last: np.ndarray
+    boxes: np.ndarray  # [lag, box]; sums runs of lags, each over its threshold
+    spill: np.ndarray  # see `spill_table`
+    fft_plan: FftPlan
+
+
+class _SearchScratch(NamedTuple):
+    fft: np.ndarray  # [2, FFT size]
+    tone: np.ndarray  # [FFT size]
+    spectra: np.ndarray  # [rx, 2 FFT sizes]; each spectrum twice over
+    squares: np.ndarray  # [shift, 2 FFT sizes]; of the echoes' real and imaginary parts
 
 
 @nonallocating
 def _profiles(
-    samples: np.ndarray, start: int, cfo: float, shifts: np.ndarray, own: _Tables, rooms: tuple
+    samples: np.ndarray,
+    start: int,
+    cfo: float,
+    shifts: np.ndarray,
+    tables: _SearchTables,
+    scratch: _SearchScratch,
+    out: np.ndarray,
 ) -> None:
     """Fill out [shift, lag] with the share of the energy that the known values explain."""
-    (room, twice, squares, out), antennas, size = rooms, samples.shape[1], own.twiddles.size
-    window, tone = room[0], room[2]
+    antennas = samples.shape[1]
+    size = tables.fft_plan.twiddles.size
+    window = scratch.fft[0]
+    squares = scratch.squares
     squares[:] = 0
-    fill_tone(0.0, -cfo / size, tone)
-    for t, opens in enumerate(own.opens):
+    fill_tone(0.0, -cfo / size, scratch.tone)
+    for t, opens in enumerate(tables.opens):
         total = 1e-37
         for r in range(antennas):
-            cut_window(samples, start + opens, r, tone, window)
-            spectrum = room[fft(room, own.twiddles, own.last)]
+            cut_window(samples, start + opens, r, scratch.tone, window)
+            spectrum = scratch.fft[fft(scratch.fft, tables.fft_plan)]
             total += energy(spectrum)
             for n in range(0, 2 * size, PAIRS):  # twice, so that a shift is a plain offset
-                store(load(spectrum, n if n < size else n - size), twice, r, n)
-        share = 1 / (total * len(own.opens))
-        for k in range(len(own.templates)):
-            for s in range(len(shifts) if own.symbol[k] == t else 0):
+                store(load(spectrum, n if n < size else n - size), scratch.spectra, r, n)
+        share = 1 / (total * len(tables.opens))
+        for k in range(len(tables.templates)):
+            for s in range(len(shifts) if tables.symbol[k] == t else 0):
                 for r in range(antennas):
-                    multiply(twice[r, shifts[s] % size :], own.templates[k], window)
-                    echoes = room[fft(room, own.twiddles, own.last)]
+                    multiply(scratch.spectra[r, shifts[s] % size :], tables.templates[k], window)
+                    echoes = scratch.fft[fft(scratch.fft, tables.fft_plan)]
                     for n in range(0, size, PAIRS):
                         value = load(echoes, n)
                         store(load(squares, s, 2 * n) + value * share * value, squares, s, 2 * n)
     for s in range(len(shifts)):
-        for n, lag in enumerate(own.lags):  # a forward transform reverses time
+        for n, lag in enumerate(tables.lags):  # a forward transform reverses time
             out[s, n] = squares[s, -2 * lag] + squares[s, 1 - 2 * lag]
 
 
 @kernel
 def _verify(
-    samples: np.ndarray, starts: np.ndarray, cfo: np.ndarray, shifts: np.ndarray, tables: tuple
+    samples: np.ndarray,
+    starts: np.ndarray,
+    cfo: np.ndarray,
+    shifts: np.ndarray,
+    tables: _SearchTables,
 ) -> list[tuple]:
-    """The fields of `Hit` under the best of these whole offsets from each one's, however weak."""
-    own, hits = _Tables(*tables), []
-    profiles = np.empty((1, len(shifts), len(own.lags)), np.float32)
-    sums = np.empty((len(shifts), own.boxes.shape[1]), np.float32)
-    harm = np.empty((1, own.spill.shape[1]), np.float32)
-    rooms = (
-        np.empty((3, own.twiddles.size), np.complex64),
-        np.empty((samples.shape[1], 2 * own.twiddles.size), np.complex64),
-        np.empty((len(shifts), 2 * own.twiddles.size), np.float32),
-        profiles[0],
+    """For each start, the fields of `Hit` at the best offset of cfo + shifts, however weak."""
+    size = tables.fft_plan.twiddles.size
+    hits = []
+    profiles = np.empty((1, len(shifts), len(tables.lags)), np.float32)
+    sums = np.empty((len(shifts), tables.boxes.shape[1]), np.float32)
+    harm = np.empty((1, tables.spill.shape[1]), np.float32)
+    rows = np.empty((3, size), np.complex64)
+    scratch = _SearchScratch(
+        fft=rows[:2],
+        tone=rows[2],
+        spectra=np.empty((samples.shape[1], 2 * size), np.complex64),
+        squares=np.empty((len(shifts), 2 * size), np.float32),
     )
     for p, start in enumerate(starts):
-        _profiles(samples, start, cfo[p], shifts, own, rooms)
-        convolve(sums, profiles, own.boxes, 0)
+        _profiles(samples, start, cfo[p], shifts, tables, scratch, profiles[0])
+        convolve(sums, profiles, tables.boxes, 0)
         score, shift, lag = 0.0, 0, 0
         for s in range(len(shifts)):
             for value in sums[s]:
@@ -154,50 +188,56 @@ def _verify(
                     score, shift = value, s
         if score > 1:
             best = profiles[0, shift]
-            peak, usual = best.max(), ranked(best, len(best) * 3 // 10 + 1)
+            peak = best.max()
+            usual = ranked(best, len(best) * 3 // 10 + 1)
             floor = min(max(3 * usual, 0.02 * peak), 0.7 * peak)
             for n in range(len(best)):
                 profiles[0, 0, n] = max(best[n] - floor, 0)
-            convolve(harm, profiles[:, :1], own.spill, 0)
+            convolve(harm, profiles[:, :1], tables.spill, 0)
             for n in range(len(best)):
                 lag = n if harm[0, n] < harm[0, lag] else lag
-        hits.append((start + own.lags[lag], cfo[p] + shifts[shift], score))
+        hits.append((start + tables.lags[lag], cfo[p] + shifts[shift], score))
     return hits
 
 
 class CompiledSearch(nn.Module):
+    """`FrameSearch` as CPU kernels. It remembers its last best hit, so each stream needs one."""
+
     def __init__(self, stage: FrameSearch) -> None:
         super().__init__()
-        self.stride, self.history_samples = stage.stride, stage.history_samples
-        self.reach_samples, self.ambiguity_samples = stage.reach_samples, stage.ambiguity_samples
-        self._size, self._runs = stage.fft_size, np.array(stage.runs)
-        self._gates = stage.gate, stage.overshadowing_cells, int(stage.windows.max()) + 1
-        self._shifts, self._unshifted = stage.shifts.numpy(), np.zeros(1, int)
+        self.stride = stage.stride
+        self.history_samples = stage.history_samples
+        self.reach_samples = stage.reach_samples
+        self.ambiguity_samples = stage.ambiguity_samples
+        self._size = stage.fft_size
+        self._runs = np.array(stage.runs)
+        self._gates = _Gates(stage.gate, stage.overshadowing_cells, int(stage.windows.max()) + 1)
+        self._shifts = stage.shifts.numpy()
+        self._unshifted = np.zeros(1, int)
         self._last: Hit | None = None
-        self._tables = tuple(
-            _Tables(
-                stage.windows[:, 0].numpy().copy(),
-                stage.templates.numpy(),
-                stage.template_symbol.numpy(),
-                stage.lags.numpy(),
-                table(stage.boxes, pad=True),
-                table(stage.spill, pad=True),
-                *plan(stage.fft_size),
-            )
+        self._tables = _SearchTables(
+            opens=stage.windows[:, 0].numpy().copy(),
+            templates=stage.templates.numpy(),
+            symbol=stage.template_symbol.numpy(),
+            lags=stage.lags.numpy(),
+            boxes=table(stage.boxes, pad=True),
+            spill=table(stage.spill, pad=True),
+            fft_plan=plan(stage.fft_size),
         )
 
     def forward(self, samples: Tensor, busy_until: int = 0) -> list[Hit]:
+        """See `FrameSearch.forward`."""
         if (len(samples) - self._size) // self.stride <= self._runs[-1, 1]:
             return []
         values = np.ascontiguousarray(samples.numpy(), np.complex64)
-        starts, fractions = _propose(values, self._size, self.stride, self._runs, *self._gates)
+        starts, fractions = _propose(values, self._size, self.stride, self._runs, self._gates)
         hits = []
         if self._last and len(starts):
             cfo = fractions + np.rint(self._last.cfo_subcarriers - fractions)
             tried = self._verify(values, starts, cfo, self._unshifted)
             settled = np.array([hit.score > max(1, _AS_STRONG * self._last.score) for hit in tried])
             hits = list(compress(tried, settled))
-            # Their neighbours are those frames' own weaker images.
+            # Their neighbours are weaker images of the same frames.
             apart = abs(starts[:, None] - starts[settled]) > self.ambiguity_samples
             left = apart.all(1) & (starts >= busy_until)
             starts, fractions = starts[left], fractions[left]

@@ -9,23 +9,45 @@ import torch
 from torch import Tensor, nn
 
 from argand.kernels.cpu.algebra import PAIRS, energy, inner, multiply
-from argand.kernels.cpu.fft import fft, plan
-from argand.kernels.cpu.sync.offsets import OffsetTables, measure_offsets, offset_tables
+from argand.kernels.cpu.fft import FftPlan, fft, plan
+from argand.kernels.cpu.sync.offsets import (
+    OffsetScratch,
+    OffsetTables,
+    measure_offsets,
+    offset_tables,
+)
 from argand.kernels.target import kernel, nonallocating
 from argand.kernels.vectors import aligned, load, load_every, store, times, times_j
 from argand.phy.ofdm.demodulator import Demodulator
 from argand.phy.ofdm.offsets import MAX_DRIFT_PPM
 
 
-class _Tables(NamedTuple):
-    opens: np.ndarray
-    times: np.ndarray
+class _DemodulatorTables(NamedTuple):
+    opens: np.ndarray  # [symbol]; each FFT window's first sample, from the frame's start
+    times: np.ndarray  # [symbol]; the same in FFT lengths, from their mean
     lowest: int  # subcarrier
     ramp: np.ndarray  # [symbol, bin], with the FFT's scale
-    leaky_ppm: float
-    slopes: np.ndarray  # [(by sample, by bin), n]; the factors of a DFT's change with drift
-    twiddles: np.ndarray
-    last: np.ndarray
+    leaky_ppm: float  # a greater drift has its leakage corrected
+    sample_slope: np.ndarray  # a DFT's change per ppm is the DFT of the samples times this,
+    bin_slope: np.ndarray  # times this
+    fft_plan: FftPlan
+    offsets: OffsetTables
+
+
+class _Known(NamedTuple):
+    """What the caller knows of its frames; see `Demodulator.transform`."""
+
+    rotations: np.ndarray  # [number, symbol, bin], or [1, 0, 0] for none
+    numbers: np.ndarray  # [frame]
+    usual_ppm: float
+
+
+class _DemodulatorScratch(NamedTuple):
+    fft: np.ndarray  # [2, FFT size]
+    tone: np.ndarray  # [FFT size], as are the next two
+    factor: np.ndarray
+    leakage: np.ndarray
+    offsets: OffsetScratch
 
 
 @kernel
@@ -36,26 +58,31 @@ def _correlate(samples: np.ndarray, starts: np.ndarray, runs: np.ndarray, size: 
         for run in range(len(runs)):
             begin, end = start + runs[run, 0], start + runs[run, 1]
             first, again = samples[begin:end].ravel(), samples[begin + size : end + size].ravel()
-            product, total = product + inner(first, again), total + energy(first) + energy(again)
+            product += inner(first, again)
+            total = total + energy(first) + energy(again)
         result[f] = product * (2 / total)
     return result
 
 
 @nonallocating
 def fill_tone(start: float, cycles: float, out: np.ndarray) -> None:
-    """exp(2j pi (start + cycles n)), for a length of whole vectors."""
-    phase, step = cmath.rect(1.0, 2 * math.pi * start), cmath.rect(1.0, 2 * math.pi * cycles)
-    turn = 1 + 0j
+    """Fill `out`, which is whole vectors long, with exp(2j pi (start + cycles n))."""
+    phase = cmath.rect(1.0, 2 * math.pi * start)
+    step = cmath.rect(1.0, 2 * math.pi * cycles)
+    rotation = 1 + 0j
     for n in range(PAIRS):
-        out[n], turn = phase * turn, turn * step
-    first, step = load(out, 0), turn
+        out[n] = phase * rotation
+        rotation *= step
+    first = load(out, 0)
+    step = rotation  # now from one vector to the next
     for n in range(PAIRS, len(out), PAIRS):
-        store(first * turn.real + times_j(first) * turn.imag, out, n)
-        turn *= step
+        store(first * rotation.real + times_j(first) * rotation.imag, out, n)
+        rotation *= step
 
 
 @nonallocating
 def cut_window(samples: np.ndarray, first: int, rx: int, tone: np.ndarray, out: np.ndarray) -> None:
+    """out[n] = samples[first + n, rx] tone[n]. Two and four antennas have vector loads."""
     if samples.shape[1] == 2:
         for n in range(0, len(out), PAIRS):
             store(times(load_every(2, samples, first + n, rx), load(tone, n)), out, n)
@@ -70,12 +97,12 @@ def cut_window(samples: np.ndarray, first: int, rx: int, tone: np.ndarray, out: 
 
 
 @nonallocating
-def _rotate(row: np.ndarray, turn: complex, out: np.ndarray) -> None:
+def _rotate(row: np.ndarray, rotation: complex, out: np.ndarray) -> None:
     whole = len(row) // PAIRS * PAIRS
     for n in range(0, whole, PAIRS):
-        store(load(row, n) * turn.real + times_j(load(row, n)) * turn.imag, out, n)
+        store(load(row, n) * rotation.real + times_j(load(row, n)) * rotation.imag, out, n)
     for n in range(whole, len(row)):
-        out[n] = row[n] * turn
+        out[n] = row[n] * rotation
 
 
 @nonallocating
@@ -83,36 +110,41 @@ def _spectra(
     samples: np.ndarray,
     start: int,
     cfo: float,
-    turns: np.ndarray,
+    rotations: np.ndarray,
     drift_ppm: float,
-    own: _Tables,
-    room: np.ndarray,
+    tables: _DemodulatorTables,
+    scratch: _DemodulatorScratch,
     grid: np.ndarray,
 ) -> None:
-    """Fill the grid; or, given a drift, add what that has leaked from it."""
-    size, (antennas, _, bins) = own.twiddles.size, grid.shape
-    first_bin = own.lowest % size
+    """Fill grid [rx, symbol, bin]. Given a drift, add the correction for its leakage instead."""
+    size = tables.fft_plan.twiddles.size
+    antennas, _, bins = grid.shape
+    first_bin = tables.lowest % size
     below = min(bins, size - first_bin)  # the band wraps round the end of an FFT
-    window, tone, factor, spare = room[0], room[2], room[3, :bins], room[4, :bins]
+    window = scratch.fft[0]
+    tone = scratch.tone
+    factor = scratch.factor[:bins]
+    leakage = scratch.leakage[:bins]
     fill_tone(0.0, -cfo / size, tone)
     if drift_ppm:
-        multiply(tone, own.slopes[0], tone)
-    for t, opens in enumerate(own.opens):
+        multiply(tone, tables.sample_slope, tone)
+    for t, opens in enumerate(tables.opens):
         _rotate(
-            own.ramp[t], cmath.rect(drift_ppm or 1.0, -2 * math.pi * cfo * opens / size), factor
+            tables.ramp[t], cmath.rect(drift_ppm or 1.0, -2 * math.pi * cfo * opens / size), factor
         )
-        if len(turns):
-            multiply(factor, turns[t], factor)
+        if len(rotations):
+            multiply(factor, rotations[t], factor)
         if drift_ppm:
-            multiply(factor, own.slopes[1], factor)
+            multiply(factor, tables.bin_slope, factor)
         for r in range(antennas):
             cut_window(samples, start + opens, r, tone, window)
-            spectrum, row = room[fft(room, own.twiddles, own.last)], grid[r, t]
-            out = spare if drift_ppm else row
+            spectrum = scratch.fft[fft(scratch.fft, tables.fft_plan)]
+            row = grid[r, t]
+            out = leakage if drift_ppm else row
             multiply(spectrum[first_bin:], factor, out[:below])
             multiply(spectrum, factor[below:], out[below:])
             for k in range(bins if drift_ppm else 0):
-                row[k] += spare[k]
+                row[k] += leakage[k]
 
 
 @nonallocating
@@ -120,58 +152,65 @@ def _transform(
     samples: np.ndarray,
     starts: np.ndarray,
     cfo: np.ndarray,
-    known: tuple,
-    tables: tuple,
-    rooms: tuple,
+    known: _Known,
+    tables: _DemodulatorTables,
+    scratch: _DemodulatorScratch,
     grids: np.ndarray,
 ) -> None:
     """Fill `grids`, and improve `cfo` in place."""
-    own, pairs, (turns, numbers, usual_ppm) = _Tables(*tables[0]), OffsetTables(*tables[1]), known
-    room, size, bins = rooms[0], own.twiddles.size, grids.shape[3]
+    size = tables.fft_plan.twiddles.size
+    bins = grids.shape[3]
+    correction = scratch.fft[0, : bins + -bins % PAIRS]
     for f, start in enumerate(starts):
-        grid, turn = grids[f], turns[numbers[f]]
-        _spectra(samples, start, cfo[f], turn, 0.0, own, room, grid)
-        left, drift_ppm = measure_offsets(grid, usual_ppm, pairs, rooms[1])
-        if abs(drift_ppm) > own.leaky_ppm:
-            _spectra(samples, start, cfo[f], turn, drift_ppm, own, room, grid)
-        for t, opens in enumerate(own.opens):
-            step = -1e-6 * drift_ppm * own.times[t]
-            fill_tone(
-                step * own.lowest - left * opens / size, step, room[0, : bins + -bins % PAIRS]
-            )
+        grid = grids[f]
+        rotations = known.rotations[known.numbers[f]]
+        _spectra(samples, start, cfo[f], rotations, 0.0, tables, scratch, grid)
+        left, drift_ppm = measure_offsets(grid, known.usual_ppm, tables.offsets, scratch.offsets)
+        if abs(drift_ppm) > tables.leaky_ppm:
+            _spectra(samples, start, cfo[f], rotations, drift_ppm, tables, scratch, grid)
+        for t, opens in enumerate(tables.opens):
+            step = -1e-6 * drift_ppm * tables.times[t]
+            fill_tone(step * tables.lowest - left * opens / size, step, correction)
             for r in range(len(grid)):
-                multiply(grid[r, t], room[0], grid[r, t])
+                multiply(grid[r, t], scratch.fft[0], grid[r, t])
         cfo[f] += left
 
 
 class CompiledDemodulator(nn.Module):
+    """`Demodulator` as CPU kernels. It raises ValueError for a frame that overruns the samples."""
+
     def __init__(self, stage: Demodulator) -> None:
         super().__init__()
-        self.span_samples, self.fft_size = stage.span_samples, stage.fft_size
-        self.opens, self._shape = stage.opens, stage.ramp.shape
-        size, repeated, bins = stage.fft_size, stage.repeated.numpy(), stage.subcarriers.numpy()
+        self.span_samples = stage.span_samples
+        self.fft_size = size = stage.fft_size
+        self.opens = stage.opens
+        self._shape = stage.ramp.shape
+        repeated = stage.repeated.numpy()
         runs = np.split(repeated, 1 + np.flatnonzero(np.diff(repeated) > 1))
         self._runs = np.array([(run[0], run[-1] + 1) for run in runs])
-        self._unturned, self._cells = np.ones((1, 0, 0), np.complex64), len(stage.offsets.slope)
-        slopes = [np.arange(size) / size - 0.5, -2e-6j * np.pi * (bins[0] + np.arange(size))]
-        own = _Tables(
-            stage.opens.numpy(),
-            stage.times.numpy(),
-            int(bins[0]),
-            np.ascontiguousarray(stage.ramp * size**-0.5),
-            float(stage.leaky_ppm) if stage.leaky_ppm < MAX_DRIFT_PPM else math.inf,
-            np.array(slopes, np.complex64),
-            *plan(size),
+        self._no_rotations = np.ones((1, 0, 0), np.complex64)
+        bins = stage.subcarriers.numpy()
+        self._tables = _DemodulatorTables(
+            opens=stage.opens.numpy(),
+            times=stage.times.numpy(),
+            lowest=int(bins[0]),
+            ramp=np.ascontiguousarray(stage.ramp * size**-0.5),
+            leaky_ppm=float(stage.leaky_ppm) if stage.leaky_ppm < MAX_DRIFT_PPM else math.inf,
+            sample_slope=(np.arange(size) / size - 0.5).astype(np.complex64),
+            bin_slope=(-2e-6j * np.pi * (bins[0] + np.arange(size))).astype(np.complex64),
+            fft_plan=plan(size),
+            offsets=offset_tables(stage.offsets, len(bins)),
         )
-        self._tables = tuple(own), tuple(offset_tables(stage.offsets, len(bins)))
 
     def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
+        """See `Demodulator.forward`."""
         values, firsts = self._arrays(samples, starts)
         cycles = np.angle(_correlate(values, firsts, self._runs, self.fft_size)) / (2 * math.pi)
         cfo = cycles.astype(float) + np.rint(rough_cfo.numpy() - cycles)
-        return self._transform(values, firsts, cfo, (self._unturned, 0 * firsts, 0.0))
+        return self._transform(values, firsts, cfo, _Known(self._no_rotations, 0 * firsts, 0.0))
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
+        """See `Demodulator.prefix_correlation`."""
         arrays = self._arrays(samples, starts)
         return torch.from_numpy(_correlate(*arrays, self._runs, self.fft_size))
 
@@ -180,25 +219,34 @@ class CompiledDemodulator(nn.Module):
         samples: Tensor,
         starts: Tensor,
         cfo: Tensor,
-        turns: Tensor,
+        rotations: Tensor,
         numbers: Tensor,
         usual_ppm: float,
     ) -> tuple[Tensor, Tensor]:
-        arrays, offsets = self._arrays(samples, starts), cfo.numpy().astype(float)
-        return self._transform(*arrays, offsets, (turns.numpy(), numbers.numpy(), float(usual_ppm)))
+        """See `Demodulator.transform`."""
+        values, firsts = self._arrays(samples, starts)
+        known = _Known(rotations.numpy(), numbers.numpy(), float(usual_ppm))
+        return self._transform(values, firsts, cfo.numpy().astype(float), known)
 
     def _arrays(self, samples: Tensor, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The kernels check no bounds."""
+        """Both as arrays, with the bounds checked here because the kernels check none."""
         values = np.ascontiguousarray(samples.numpy(), np.complex64)
-        if not all(0 <= own <= len(values) - self.span_samples for own in starts.tolist()):
+        if not all(0 <= start <= len(values) - self.span_samples for start in starts.tolist()):
             raise ValueError(f"frames at {starts.tolist()} overrun {len(values)} samples")
         return values, starts.numpy()
 
     def _transform(
-        self, values: np.ndarray, firsts: np.ndarray, cfo: np.ndarray, known: tuple
+        self, values: np.ndarray, firsts: np.ndarray, cfo: np.ndarray, known: _Known
     ) -> tuple[Tensor, Tensor]:
         grids = np.empty((len(firsts), values.shape[1], *self._shape), np.complex64)
-        room = aligned(np.empty((5, self.fft_size), np.complex64))
-        rooms = room, np.empty((3, self._cells), complex)
-        _transform(values, firsts, cfo, known, self._tables, rooms, grids)
+        rows = aligned(np.empty((5, self.fft_size), np.complex64))
+        sums = np.empty((3, len(self._tables.offsets.slope)), complex)
+        scratch = _DemodulatorScratch(
+            fft=rows[:2],
+            tone=rows[2],
+            factor=rows[3],
+            leakage=rows[4],
+            offsets=OffsetScratch(cells=sums[0], gap_sums=sums[1], gap_weights=sums[2]),
+        )
+        _transform(values, firsts, cfo, known, self._tables, scratch, grids)
         return torch.from_numpy(grids), torch.from_numpy(cfo)

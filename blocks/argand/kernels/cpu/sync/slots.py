@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from argand.kernels.cpu.algebra import multiply
-from argand.kernels.cpu.fft import fft, plan
+from argand.kernels.cpu.fft import FftPlan, fft, plan
 from argand.kernels.target import kernel
 from argand.phy.sync.slots import DelayProfile, PilotEvidence
 
@@ -26,11 +26,15 @@ def _evidence(grids: np.ndarray, firsts: np.ndarray, step: np.uint64) -> np.ndar
 
 
 class CompiledEvidence(nn.Module):
+    """`PilotEvidence` as a CPU kernel."""
+
     def __init__(self, stage: PilotEvidence) -> None:
         super().__init__()
-        self._firsts, self._step = stage.firsts.numpy().astype(np.uint64), np.uint64(stage.step)
+        self._firsts = stage.firsts.numpy().astype(np.uint64)
+        self._step = np.uint64(stage.step)
 
     def forward(self, grid: Tensor) -> Tensor:
+        """See `PilotEvidence.forward`."""
         grids = np.ascontiguousarray(grid.flatten(2).numpy(), np.complex64)
         if grids.shape[2] <= self._firsts[-1] + self._step:
             raise ValueError(f"grids shaped {tuple(grid.shape)} do not hold the pilots")
@@ -39,17 +43,18 @@ class CompiledEvidence(nn.Module):
 
 @kernel
 def _profile(
-    grids: np.ndarray, rows: np.ndarray, probes: np.ndarray, lags: np.ndarray, tables: tuple
+    grids: np.ndarray, rows: np.ndarray, probes: np.ndarray, lags: np.ndarray, fft_plan: FftPlan
 ) -> np.ndarray:
-    result, bins = np.zeros((len(grids), len(lags)), np.float32), grids.shape[3]
-    room = np.empty((2, tables[0].size), np.complex64)
+    bins = grids.shape[3]
+    result = np.zeros((len(grids), len(lags)), np.float32)
+    scratch = np.empty((2, fft_plan.twiddles.size), np.complex64)
     for f in range(len(grids)):
         for r in range(grids.shape[1]):
             for s in range(len(probes)):
                 for k, row in enumerate(rows):
-                    multiply(grids[f, r, row], probes[s, k], room[0, :bins])
-                    room[0, bins:] = 0
-                    echoes = room[fft(room, *tables)]
+                    multiply(grids[f, r, row], probes[s, k], scratch[0, :bins])
+                    scratch[0, bins:] = 0
+                    echoes = scratch[fft(scratch, fft_plan)]
                     for n, lag in enumerate(lags):  # a forward transform reverses time
                         result[f, n] += echoes[-lag].real ** 2 + echoes[-lag].imag ** 2
         total = result[f].sum() + 1e-37
@@ -59,12 +64,17 @@ def _profile(
 
 
 class CompiledProfile(nn.Module):
+    """`DelayProfile` as a CPU kernel."""
+
     def __init__(self, stage: DelayProfile) -> None:
         super().__init__()
-        self._rows, self._probes = stage.rows.numpy(), stage.probes.numpy()
-        self._lags, self._plan = stage.lags.numpy(), plan(stage.fft_size)
+        self._rows = stage.rows.numpy()
+        self._probes = stage.probes.numpy()
+        self._lags = stage.lags.numpy()
+        self._plan = plan(stage.fft_size)
 
     def forward(self, grid: Tensor) -> Tensor:
+        """See `DelayProfile.forward`."""
         grids = np.ascontiguousarray(grid.numpy(), np.complex64)
         if grids.shape[2] <= self._rows[-1] or grids.shape[3] != self._probes.shape[2]:
             raise ValueError(f"grids shaped {grids.shape} do not hold the pilots")
