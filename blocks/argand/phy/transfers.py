@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU, through pinned memory and beside the GPU's own work."""
+"""Copies between the host and a GPU, through pinned memory and beside the GPU's tensor work."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,10 +14,11 @@ def _copier(device: torch.device, direction: str) -> torch.cuda.Stream:
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
-    """Returns at once. Later work on the current stream waits for the copy."""
+    """Copy to the device without waiting. Later work on the current stream waits for the copy."""
     if device.type != "cuda":
         return values if device.type == "cpu" else values.to(device)
-    copier, worker = _copier(device, "up"), torch.cuda.current_stream(device)
+    copier = _copier(device, "up")
+    worker = torch.cuda.current_stream(device)
     with torch.cuda.stream(copier):
         result = values.pin_memory().to(device, non_blocking=True)
     worker.wait_stream(copier)
@@ -32,9 +33,9 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     copier = _copier(tensors[0].device, "down")
     copier.wait_stream(torch.cuda.current_stream(tensors[0].device))
     with torch.cuda.stream(copier):
-        results = [torch.empty(own.shape, dtype=own.dtype, pin_memory=True) for own in tensors]
-        for result, own in zip(results, tensors, strict=True):
-            result.copy_(own, non_blocking=True)
+        results = [torch.empty(x.shape, dtype=x.dtype, pin_memory=True) for x in tensors]
+        for result, tensor in zip(results, tensors, strict=True):
+            result.copy_(tensor, non_blocking=True)
     copier.synchronize()
     return results
 

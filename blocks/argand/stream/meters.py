@@ -39,7 +39,8 @@ class SampleMeter(Block):
     def process(self, item: Samples) -> Iterable[None]:
         self._last_time = time.monotonic()
         if not self.samples:
-            self._first_time, self._first_samples = self._last_time, len(item.values)
+            self._first_time = self._last_time
+            self._first_samples = len(item.values)
         self.lost_samples = item.first_sample - self.samples
         self.samples += len(item.values)
         self.restarts += item.restarted

@@ -20,10 +20,12 @@ class Transmitter(Block):
             "this waveform's gap in samples", self.gap_samples, 0, 0 if waveform.schedule else 2**22
         )
         self.period_samples = waveform.period_samples + self.gap_samples
-        self.antennas, self._frames, self._samples = waveform.layout.streams, 0, 0
+        self.antennas = waveform.layout.streams
+        self._frames = self._samples = 0
 
     def process(self, item: list[bytes]) -> Iterator[Samples]:
-        waveform, batch = self.waveform, max(1, 2**16 // self.period_samples)
+        waveform = self.waveform
+        batch = max(1, 2**16 // self.period_samples)
         gap = np.zeros((self.gap_samples, waveform.layout.streams), np.complex64)
         for first in range(0, len(item), batch):
             frames = waveform.transmit(item[first : first + batch], self._frames)
@@ -31,5 +33,6 @@ class Transmitter(Block):
             run = Samples(
                 values, self._samples, waveform.sample_rate_hz, waveform.carrier_frequency_hz
             )
-            self._frames, self._samples = self._frames + len(frames), run.end_sample
+            self._frames += len(frames)
+            self._samples = run.end_sample
             yield run

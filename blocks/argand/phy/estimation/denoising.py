@@ -19,7 +19,8 @@ from argand.phy.estimation.kernel_estimator import ChannelEstimate
 from argand.phy.estimation.least_squares import LeastSquaresEstimator
 from argand.waveform import FrameLayout
 
-_WINDOW_BINS, _KEPT_BINS = 48, 24
+_WINDOW_BINS = 48  # what `Mlp` sees at once
+_KEPT_BINS = 24  # the middle of that window, which it corrects
 
 
 class _PlainNetwork(nn.Module):
@@ -69,7 +70,8 @@ class Mlp(_PlainNetwork):
         self.layers = _chain(layers, width, real)
 
     def correction(self, z: Tensor) -> Tensor:
-        bins, margin = z.shape[-1], (_WINDOW_BINS - _KEPT_BINS) // 2
+        bins = z.shape[-1]
+        margin = (_WINDOW_BINS - _KEPT_BINS) // 2
         padded = nn.functional.pad(z, (margin, margin + -bins % _KEPT_BINS))
         windows = padded.unfold(-1, _WINDOW_BINS, _KEPT_BINS).transpose(1, 2)
         kept = self.layers(windows.flatten(2).flatten(0, 1))
@@ -103,6 +105,7 @@ class Denoiser(nn.Module):
         self.error = nn.Sequential(nn.Linear(2, 8), nn.SiLU(), nn.Linear(8, 1))
 
     def forward(self, h: Tensor, noise_var: Tensor) -> tuple[Tensor, Tensor]:
+        """The better h, and its error variance as a share of `noise_var`: [link, 1, 1]."""
         better = self.network(h, noise_var)
         if not isinstance(better, Tensor) or (better.shape, better.dtype) != (h.shape, h.dtype):
             name = type(self.network).__name__
@@ -112,11 +115,15 @@ class Denoiser(nn.Module):
 
 
 class DenoisingEstimator(nn.Module):
+    """Least squares, and then a `Denoiser` on each link of one antenna and one stream."""
+
     def __init__(self, layout: FrameLayout, denoiser: nn.Module) -> None:
         super().__init__()
-        self.least_squares, self.denoiser = LeastSquaresEstimator(layout), denoiser
+        self.least_squares = LeastSquaresEstimator(layout)
+        self.denoiser = denoiser
 
     def forward(self, y: Tensor) -> ChannelEstimate:
+        """Estimate the channel from grids y [frame, rx, symbol, bin]."""
         rough: ChannelEstimate = self.least_squares(y)
         level = power(rough.h).mean((3, 4), keepdim=True) + 1e-20
         noise = rough.noise_cov.diagonal(dim1=1, dim2=2).real[..., None, None, None]

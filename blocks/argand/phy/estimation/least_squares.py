@@ -25,7 +25,8 @@ def _least_squares(
     Ties between neighbours are broken both ways and averaged, so that a slope causes no bias.
     """
     symbol, position = np.nonzero(training[stream])
-    vectors, flat = training[:, symbol, position].T, symbol * training.shape[2] + position
+    vectors = training[:, symbol, position].T
+    flat = symbol * training.shape[2] + position
     estimates = []
     for pilot, vector in enumerate(vectors):
         choices = [[pilot]]
@@ -46,7 +47,8 @@ def _least_squares(
 
 def _separating(vectors: np.ndarray, candidates: np.ndarray) -> list[int]:
     """The first of the candidates, and as many more as tell apart the streams that share it."""
-    taken, first = [int(candidates[0])], vectors[candidates[0]]
+    taken = [int(candidates[0])]
+    first = vectors[candidates[0]]
     for other in candidates[1:]:
         weakest = np.linalg.svd(vectors[[*taken, other]], compute_uv=False)[-1]
         if not vectors[other, first == 0].any() and weakest > _NOVELTY * abs(first).max():
@@ -80,27 +82,28 @@ class _StreamEstimator(Tables):
         has_data = np.asarray(layout.data.any(1))
         epoch = np.cumsum(has_data | np.r_[False, has_data[:-1]])
         found: dict[int, dict[int, list[tuple[np.ndarray, np.ndarray]]]] = {}
-        for symbol, position, *estimate in _least_squares(training, stream, layout.paired_pilots):
-            found.setdefault(epoch[symbol], {}).setdefault(position, []).append(
-                (estimate[0], estimate[1])
-            )
+        estimates = _least_squares(training, stream, layout.paired_pilots)
+        for symbol, position, elements, weights in estimates:
+            found.setdefault(epoch[symbol], {}).setdefault(position, []).append((elements, weights))
 
         terms = max(sum(len(w) for _, w in one) for time in found.values() for one in time.values())
         index: np.ndarray = np.zeros((len(found), bins, 2, terms), int)
         weight: np.ndarray = np.zeros(index.shape, np.complex64)
         for row, by_bin in enumerate(found.values()):
             positions = np.array(sorted(by_bin))
-            own_index, own_weight = np.zeros_like(index[0, :, 0]), np.zeros_like(weight[0, :, 0])
+            pilot_index = np.zeros_like(index[0, :, 0])
+            pilot_weight = np.zeros_like(weight[0, :, 0])
             for place, position in enumerate(positions):
                 elements, weights = map(np.concatenate, zip(*by_bin[position], strict=True))
-                own_index[place, : elements.size] = elements
-                own_weight[place, : elements.size] = weights / len(by_bin[position])
+                pilot_index[place, : elements.size] = elements
+                pilot_weight[place, : elements.size] = weights / len(by_bin[position])
             sides, shares = _interpolation(positions, bins)
-            index[row], weight[row] = own_index[sides], own_weight[sides] * shares[..., None]
+            index[row] = pilot_index[sides]
+            weight[row] = pilot_weight[sides] * shares[..., None]
         index, weight = index.reshape(len(found), bins, -1), weight.reshape(len(found), bins, -1)
 
-        own_symbols = np.flatnonzero(training[stream].any(1))
-        times = np.array([own_symbols[epoch[own_symbols] == time].mean() for time in found])
+        pilot_symbols = np.flatnonzero(training[stream].any(1))
+        times = np.array([pilot_symbols[epoch[pilot_symbols] == time].mean() for time in found])
         in_time = np.stack(
             [np.interp(np.arange(layout.symbols), times, row) for row in np.eye(len(times))], 1
         )
@@ -125,7 +128,10 @@ class _StreamEstimator(Tables):
 
 
 class LeastSquaresEstimator(nn.Module):
-    """Its error variance counts the noise that it lets through, not what interpolation misses."""
+    """h = y / x at the pilots, with cover codes undone, interpolated in frequency and then time.
+
+    Its error variance counts the noise that it lets through, not what interpolation misses.
+    """
 
     def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
@@ -133,6 +139,7 @@ class LeastSquaresEstimator(nn.Module):
         self.streams = nn.ModuleList(_StreamEstimator(layout, s) for s in range(layout.streams))
 
     def forward(self, y: Tensor) -> ChannelEstimate:
+        """Estimate the channel from grids y [frame, rx, symbol, bin]."""
         error_var = torch.stack([stream.get_buffer("error_var") for stream in self.streams])
         return ChannelEstimate(
             torch.stack([stream(y) for stream in self.streams], 2),

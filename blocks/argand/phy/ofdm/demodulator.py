@@ -54,7 +54,10 @@ def spill_table(lags: np.ndarray, guard_samples: int) -> np.ndarray:
 
 
 def best_lag(profile: Tensor, floor: Tensor, spill: Tensor) -> Tensor:
-    """The index of the lag that spills least of what is above `floor` in profile [..., lag]."""
+    """The index of the frame timing at which the echoes in profile [..., lag] do least harm.
+
+    Only power above floor [...] counts. `spill` comes from `spill_table`.
+    """
     floor = torch.minimum(floor, 0.7 * profile.amax(-1))
     return ((profile - floor[..., None]).relu() @ spill).argmin(-1)
 
@@ -92,12 +95,18 @@ class Demodulator(Tables):
         )
 
     def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
-        """-> grids [frame, rx, symbol, bin] and offsets, given these within half a subcarrier."""
+        """Returns grids [frame, rx, symbol, bin] and their carrier offsets.
+
+        `rough_cfo` must be right to within half a subcarrier.
+        """
         fraction = self.prefix_correlation(samples, starts).angle().double() / (2 * math.pi)
         return self.transform(samples, starts, fraction + (rough_cfo - fraction).round())
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
-        """[frame]: the coefficient between repeated samples, whose angle gives the offset."""
+        """The complex correlation coefficient [frame] of the prefixes with their copies.
+
+        Its angle is 2 pi times the carrier offset (van de Beek, Sandell and Borjesson, 1997).
+        """
         index = starts[:, None] + self.repeated
         first, again = samples[index].flatten(1), samples[index + self.fft_size].flatten(1)
         energy = (power(first) + power(again)).sum(1)
@@ -108,20 +117,21 @@ class Demodulator(Tables):
         samples: Tensor,
         starts: Tensor,
         cfo: Tensor,
-        turns: Tensor | None = None,
+        rotations: Tensor | None = None,
         numbers: Tensor | None = None,
         usual_ppm: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
-        """Grids without the offsets, times `turns` [number, symbol, bin]; and better offsets.
+        """Like `forward`, for offsets `cfo` that need only the pilots' correction.
 
-        The clock's drift is taken out too. It is `usual_ppm` if the pilots cannot tell.
+        Each grid is multiplied by the one of `rotations` [number, symbol, bin] that `numbers`
+        [frame] picks. Clock drift is taken out too. It is `usual_ppm` if the pilots cannot tell.
         """
         size = self.fft_size
         inside = torch.arange(size, device=cfo.device) / size
         bodies = samples.unfold(0, size, 1)[starts[:, None] + self.opens].transpose(1, 2)
         bodies = bodies * spin(-cfo[:, None] * inside)[:, None, None]
         factor = self.ramp * spin(-cfo[:, None] * self.opens / size)[..., None]
-        factor = (factor if turns is None else factor * turns[numbers])[:, None]
+        factor = (factor if rotations is None else factor * rotations[numbers])[:, None]
 
         def spectra(values: Tensor) -> Tensor:
             return torch.fft.fft(values, norm="ortho")[..., self.subcarriers] * factor
@@ -138,28 +148,29 @@ class Demodulator(Tables):
 
 
 class SampleLossCheck(Tables):
-    """Whether each frame's last prefix is where it should be, as it is unless samples went missing.
+    """Detects samples lost within a frame, after which its last prefix no longer matches its copy.
 
-    Frames too noisy to tell pass.
+    It stands in for a CRC on waveforms that have none. Frames too noisy to tell pass.
     """
 
     halves: Tensor
 
     def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
-        self.fft_size, guard = layout.fft_size, layout.guard_samples
+        self.fft_size = layout.fft_size
+        guard = layout.guard_samples
         # Of each prefix, the half whose copy lies within an FFT window.
         self.keep(halves=repeated_runs(layout)[:, 1:] + np.arange(-guard, -(guard // 2)))
 
     def forward(self, samples: Tensor, starts: Tensor) -> Tensor:
+        """Whether each frame is whole [frame], for samples [time, rx] that `starts` index."""
         index = starts[:, None, None] + self.halves
         first, again = samples[index].flatten(2), samples[index + self.fft_size].flatten(2)
-        energies, product = (
-            torch.stack([power(first), power(again)]).sum(3),
-            torch.linalg.vecdot(first, again),
-        )
+        energies = torch.stack([power(first), power(again)]).sum(3)
+        product = torch.linalg.vecdot(first, again)
         energy = energies.mean(0)
-        early, usual = product[:, :3].sum(1), energy.mean(1) + 1e-37
+        early = product[:, :3].sum(1)
+        usual = energy.mean(1) + 1e-37
         noise = 1 - early.abs() / (energy[:, :3].sum(1) + 1e-37)
         misfit = (energy[:, -1] - (product[:, -1] * early.sgn().conj()).real) / usual
         silent = energies[..., -1].amin(0) / usual < (2 * noise).clamp(0.02, 0.1)

@@ -1,6 +1,6 @@
 """What pilots many symbols apart show of the carrier offset and of the sample clock's drift.
 
-A signal whose clock runs fast by `drift` turns bin k by 2 pi k drift in each FFT length.
+A signal whose clock runs fast by `drift` rotates bin k by 2 pi k drift in each FFT length.
 Each frame is measured alone, as the next may come from another transmitter.
 """
 
@@ -15,14 +15,18 @@ from argand.nn import power
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
-MAX_DRIFT_PPM, _USUAL_PPM = 70.0, 40.0
+MAX_DRIFT_PPM = 70.0
+_USUAL_PPM = 40.0  # the standard deviation of the drift between separate clocks
 MIN_FREEDOM = 3
 _SUB_BANDS = 32
 _TRIAL_RADIANS = 0.7  # between the drifts that are tried, at the band's edge
 
 
 def likely_ppm(measured_ppm: Any, variance: Any) -> Any:
-    """The posterior mean, if the ends share a clock or, as likely, differ by some tens of ppm."""
+    """The posterior mean of a drift, given a measurement and its variance, as floats or tensors.
+
+    The prior gives even odds to a shared clock, with no drift, and to a Gaussian drift.
+    """
     gain = _USUAL_PPM**2 / (_USUAL_PPM**2 + variance)
     odds_of_none = (
         math.e ** (-0.5 * gain * measured_ppm**2 / variance) * (1 + _USUAL_PPM**2 / variance) ** 0.5
@@ -50,13 +54,15 @@ def _pilot_pairs(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 class PilotOffsets(Tables):
-    """Grids -> the carrier offset that is left, in subcarriers, and the drift in ppm: [frame] each.
+    """Measures carrier offset and clock drift from the phase between repeated pilots.
 
-    Pairs of pilots are summed in cells: those that share a gap in time and a part of the band.
+    A pair of pilots on subcarrier k, a gap of g FFT lengths apart, differs in phase by
+    2 pi g (offset + k drift). Pairs are summed in cells: those that share a gap and a part of the
+    band.
 
     Attributes:
         slope: [cell]; radians per ppm.
-        freedom: what the cells have left to show their noise. With too little, no drift is fitted.
+        freedom: the degrees of freedom that the fit leaves. With too few, no drift is fitted.
     """
 
     pairs: Tensor
@@ -69,7 +75,8 @@ class PilotOffsets(Tables):
 
     def __init__(self, layout: FrameLayout, repeated_samples: int) -> None:
         super().__init__()
-        self.repeated_samples, bins = repeated_samples, len(layout.subcarriers)
+        self.repeated_samples = repeated_samples
+        bins = len(layout.subcarriers)
         pairs, factor, apart = _pilot_pairs(layout)
         gaps, pair_gap = np.unique(apart / layout.fft_size, return_inverse=True)
         cells, pair_cell, counts = np.unique(
@@ -93,7 +100,10 @@ class PilotOffsets(Tables):
         )
 
     def forward(self, grid: Tensor, usual_ppm: float) -> tuple[Tensor, Tensor]:
-        """`usual_ppm` stands in where the pilots cannot tell."""
+        """grid [frame, rx, symbol, bin] -> the offset left in subcarriers, and the drift in ppm.
+
+        Both are [frame]. The drift is `usual_ppm` where the layout's pilots cannot tell.
+        """
         first, again = grid.flatten(2)[..., self.pairs].unbind(2)
         products = ((again * first.conj()).sum(1) * self.pair_factor).to(torch.cdouble)
         cells = products.new_zeros(len(grid), len(self.slope)).index_add(
@@ -102,16 +112,16 @@ class PilotOffsets(Tables):
         drift_ppm = self.gaps.new_full((len(grid),), usual_ppm)
         if self.freedom >= MIN_FREEDOM:
             drift_ppm = self._drift(cells)
-        by_gap = self._by_gap(self._turned(cells, drift_ppm))
+        by_gap = self._by_gap(self._derotated(cells, drift_ppm))
         weight = by_gap.abs() * self.gaps
-        # The prefixes have had their say, and count as pairs one symbol apart.
+        # The prefixes gave the offset so far, so they count as pairs one FFT apart with no phase.
         prefixes = (
             power(first).sum((1, 2)).double() / max(1, first.shape[2]) * self.repeated_samples
         )
         total = (weight * self.gaps).sum(1) + prefixes + 1e-37
         return (weight * by_gap.angle()).sum(1) / total / (2 * math.pi), drift_ppm
 
-    def _turned(self, cells: Tensor, drift_ppm: Tensor) -> Tensor:
+    def _derotated(self, cells: Tensor, drift_ppm: Tensor) -> Tensor:
         return cells * torch.exp(-1j * drift_ppm[..., None] * self.slope)
 
     def _by_gap(self, cells: Tensor) -> Tensor:
@@ -121,9 +131,10 @@ class PilotOffsets(Tables):
 
     def _drift(self, cells: Tensor) -> Tensor:
         """The best of the trials, and then a weighted straight line through the phases left."""
-        tried = self._by_gap(self._turned(cells[:, None], self.trials_ppm))
+        tried = self._by_gap(self._derotated(cells[:, None], self.trials_ppm))
         rough_ppm = self.trials_ppm[tried.abs().sum(2).argmax(1)]
-        cells, weight = self._turned(cells, rough_ppm), cells.abs() + 1e-100
+        weight = cells.abs() + 1e-100
+        cells = self._derotated(cells, rough_ppm)
         phase = (cells * self._by_gap(cells).sgn().conj()[:, self.cell_gap]).imag / weight
         centre = self._by_gap(weight * self.slope) / self._by_gap(weight)
         lever = self.slope - centre[:, self.cell_gap]

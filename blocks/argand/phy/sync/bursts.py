@@ -4,6 +4,8 @@ Two steps keep an empty band cheap. A prefix repeats samples one FFT later whate
 a running correlation at that lag proposes starts, each with the fraction of its carrier offset.
 Each proposal is then demodulated and compared with the known values, under every whole offset and
 every delay. Both measures are shares of the received energy, so the input's level does not matter.
+
+The first step is the prefix correlation of van de Beek, Sandell and Borjesson (1997), normalised.
 """
 
 from typing import NamedTuple
@@ -28,7 +30,7 @@ _SLAB_VALUES = 2**19
 
 
 class Hit(NamedTuple):
-    """A frame's first sample, its carrier offset, and its evidence over the threshold."""
+    """A frame's first sample, its carrier offset, and its score, which is 1 at the threshold."""
 
     start: int
     cfo_subcarriers: float
@@ -60,7 +62,8 @@ def _threshold(templates: np.ndarray, symbol: np.ndarray, width: int, bins: int)
     probes = [(rows[:, None] * delays).reshape(-1, size) for rows in distinct.values()]
     trace = sum(len(rows) for rows in probes)
     scale = sum((abs(rows @ rows.conj().T) ** 2).sum() for rows in probes) / trace
-    explained, total = trace / scale, bins * len(probes)
+    explained = trace / scale
+    total = bins * len(probes)
     if explained >= total:
         return np.inf
     return float(scale * special.betainccinv(explained, total - explained, _FALSE_ALARM))
@@ -87,7 +90,8 @@ class FrameSearch(Tables):
     def __init__(self, layout: FrameLayout, max_cfo_subcarriers: float) -> None:
         super().__init__()
         size, guard = layout.fft_size, layout.guard_samples
-        self.fft_size, self.frame_samples = size, layout.frame_samples
+        self.fft_size = size
+        self.frame_samples = layout.frame_samples
         self.stride = max(1, guard // 8)
         runs = repeated_runs(layout)
         runs = runs[: 1 + np.searchsorted(np.cumsum(runs[:, 1] - runs[:, 0]), _PROPOSAL_SAMPLES)]
@@ -104,7 +108,8 @@ class FrameSearch(Tables):
             sent = {row.tobytes(): row for row in layout.training[:, symbol] if row.any()}
             rows += [np.fft.ifftshift(row) / np.linalg.norm(row) for row in sent.values()]
             row_symbol += [place] * len(sent)
-        templates, template_symbol = np.array(rows, np.complex64), np.array(row_symbol)
+        templates = np.array(rows, np.complex64)
+        template_symbol = np.array(row_symbol)
 
         # A long repeated run times a frame only loosely, so its proposals need a wider look.
         reach = min(size // 2 - 1, max(guard * 3 // 4, int(lengths.max()) // 4))
@@ -139,9 +144,11 @@ class FrameSearch(Tables):
         )
 
     def forward(self, samples: Tensor, busy_until: int = 0) -> list[Hit]:
-        """samples: [time, rx]. Returns hits in order, among starts that have history and reach.
+        """The hits in samples [time, rx], in order of their starts.
 
-        Before `busy_until`, an earlier frame is on the air, so a twin need try only its offset.
+        Only those with `history_samples` before them and `reach_samples` after are dependable.
+        An earlier frame is on the air until sample `busy_until`. The compiled search tries only
+        that frame's carrier offset there; this one tries all.
         """
         samples = samples.T.contiguous()
         starts, fractions = self._propose(samples)
@@ -157,7 +164,8 @@ class FrameSearch(Tables):
 
     def _propose(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         """Starts at which the repeated runs stand out, and their offsets modulo one subcarrier."""
-        size, stride = self.fft_size, self.stride
+        size = self.fft_size
+        stride = self.stride
         steps = (samples.shape[1] - size) // stride
         count = steps - self.runs[-1][1]
         if count < 1:
@@ -196,8 +204,8 @@ class FrameSearch(Tables):
     def _verify(self, samples: Tensor, starts: Tensor, fractions: Tensor) -> tuple[Tensor, ...]:
         """The fields of `Hit`, for each proposal."""
         windows = samples[:, starts[:, None, None] + self.windows]
-        turn = spin(-fractions[:, None, None] * self.windows / self.fft_size)
-        spectra = torch.fft.fft(windows * turn, norm="ortho")
+        rotation = spin(-fractions[:, None, None] * self.windows / self.fft_size)
+        spectra = torch.fft.fft(windows * rotation, norm="ortho")
         spectra = (
             spectra * (power(spectra).sum((0, 3), keepdim=True) * len(self.windows) + 1e-37).rsqrt()
         )

@@ -20,7 +20,7 @@ from argand.phy.transfers import download
 from argand.waveform import FrameLayout, Schedule
 
 _MAX_PAIRS = 512  # per slot, when acquiring
-_GATES = 6.0, 14.0  # the power of the prefix correlation over what noise gives
+_LOWEST_GATE, _HIGHEST_GATE = 6.0, 14.0  # the prefix correlation's power over what noise gives
 _WEAKEST_LIKENESS = 0.025  # that of a signal 16 dB below the noise
 _FALSE_ALARM = 1e-7  # per attempt
 
@@ -33,13 +33,13 @@ class Timing(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """For each slot, and on the host.
+    """What each slot shows of the signal, as arrays [slot] on the host.
 
     Attributes:
-        cfo: in subcarriers.
+        cfo: the carrier offset, in subcarriers.
         evidence: that the pilots are there, in standard deviations of what noise gives.
-        delay: their mean, in samples.
         prefix: the complex correlation coefficient of the prefixes.
+        delay: the pilots' mean delay, in samples.
         profile: [slot, lag]; see `DelayProfile`.
     """
 
@@ -51,9 +51,9 @@ class Measurement(NamedTuple):
 
 
 class PilotEvidence(Tables):
-    """How well the elements at flat indices `firsts` agree with those `step` bins on.
+    """Tests for pilots, by correlating the elements at flat indices `firsts` with those `step` on.
 
-    It is complex [slot], with the angle by which they differ.
+    Each pair carries the same pilot through nearly the same channel, so their products add up.
     """
 
     firsts: Tensor
@@ -64,13 +64,18 @@ class PilotEvidence(Tables):
         self.keep(firsts=firsts)
 
     def forward(self, grid: Tensor) -> Tensor:
+        """grid [slot, rx, symbol, bin] -> complex [slot].
+
+        The magnitude is in standard deviations of what noise gives. The angle is the channel's
+        phase change over `step` bins, and so gives its mean delay.
+        """
         first, second = (grid.flatten(2)[..., self.firsts + n] for n in (0, self.step))
         products = (second * first.conj()).sum(1).to(torch.cdouble)
         return products.sum(1) * (2 / (power(products).sum(1) + 1e-300)).sqrt()
 
 
 class DelayProfile(Tables):
-    """Grids -> the power of the pilots' echoes at each of `lags`, adding up to one: [slot, lag]."""
+    """The power delay profile that the pilots show, at the delays `lags`, in samples."""
 
     rows: Tensor
     probes: Tensor
@@ -78,25 +83,29 @@ class DelayProfile(Tables):
 
     def __init__(self, layout: FrameLayout, lags: np.ndarray) -> None:
         super().__init__()
-        self.fft_size, rows = layout.fft_size, np.flatnonzero(layout.pilots.any(1))
+        self.fft_size = layout.fft_size
+        rows = np.flatnonzero(layout.pilots.any(1))
         known = layout.known[:, rows, layout.band]
         taper = np.hanning(known.shape[-1] + 2)[1:-1]  # or sidelobes would pass for faint echoes
         self.keep(rows=rows, probes=(known.conj() * taper).astype(np.complex64), lags=lags)
 
     def forward(self, grid: Tensor) -> Tensor:
+        """grid [slot, rx, symbol, bin] -> powers [slot, lag], which add up to one in each slot."""
         echoes = torch.fft.ifft(grid[:, :, None, self.rows] * self.probes, self.fft_size)
         by_lag = power(echoes[..., self.lags]).sum((1, 2, 3))
         return by_lag / (by_lag.sum(1, keepdim=True) + 1e-37)
 
 
 class SlotSearch(Tables):
-    """
+    """Acquires a schedule's timing and carrier offset, and measures slots once those are known.
+
     Attributes:
         pairs: the number of neighbouring pilot pairs in a slot.
         lags: the delays, in samples, at which `profile` gives the power.
+        period, period_slots: the samples and the slots after which the slots' spacing repeats.
     """
 
-    untwist: Tensor
+    derotations: Tensor
     rows: Tensor
     tried_pairs: Tensor
     references: Tensor
@@ -106,7 +115,9 @@ class SlotSearch(Tables):
 
     def __init__(self, layout: FrameLayout, schedule: Schedule, max_cfo_subcarriers: float) -> None:
         super().__init__()
-        self.layout, self.schedule, self.demodulator = layout, schedule, Demodulator(layout)
+        self.layout = layout
+        self.schedule = schedule
+        self.demodulator = Demodulator(layout)
         size, guard = layout.fft_size, layout.guard_samples
         rows = np.flatnonzero(layout.pilots.any(1))
         known = layout.known[:, rows, layout.band]
@@ -118,8 +129,8 @@ class SlotSearch(Tables):
         self.pairs = row.size
         self.evidence: nn.Module = PilotEvidence(rows[row] * known.shape[-1] + position, self.step)
         tried = np.unique(np.linspace(0, row.size - 1, _MAX_PAIRS).astype(int))
-        turns = schedule.rotations[:, rows]
-        references = turns[:, row, position] * turns[:, row, position + self.step].conj()
+        rotations = schedule.rotations[:, rows]
+        references = rotations[:, row, position] * rotations[:, row, position + self.step].conj()
 
         # Slots are evenly spaced, or at least pairs of them are.
         self.period_slots = 1 + int(np.ptp(np.diff(schedule.starts)) > 0)
@@ -128,10 +139,11 @@ class SlotSearch(Tables):
         stride = max(1, guard // 16)
         lags = stride * np.arange(-(guard // stride), guard // stride + 1)
         self.profile: nn.Module = DelayProfile(layout, lags)
-        self.lags, self._spill = lags, torch.from_numpy(spill_table(lags, guard))
+        self.lags = lags
+        self._spill = torch.from_numpy(spill_table(lags, guard))
         most = math.ceil(max_cfo_subcarriers)
         self.keep(
-            untwist=schedule.rotations.conj(),
+            derotations=schedule.rotations.conj(),
             rows=rows,
             tried_pairs=np.stack([row, layout.subcarriers[position]])[:, tried],
             references=references[:, tried].T,
@@ -142,7 +154,8 @@ class SlotSearch(Tables):
 
     def acquire(self, samples: Tensor) -> Timing | None:
         """Search samples [time, rx], which must hold at least one whole slot to succeed."""
-        size, guard, period = self.layout.fft_size, self.layout.guard_samples, self.period
+        size, guard = self.layout.fft_size, self.layout.guard_samples
+        period = self.period
         if len(samples) <= size:
             return None
         total = samples.new_zeros(period, samples.shape[1])
@@ -160,7 +173,7 @@ class SlotSearch(Tables):
         share = guard * len(self.prefix_starts) / period
         peak = power(likeness).argmax()
         # With many samples, a stricter gate loses no signal, and spares an empty band the rest.
-        gate = min(max(_WEAKEST_LIKENESS**2 * share * samples.numel(), _GATES[0]), _GATES[1])
+        gate = min(max(_WEAKEST_LIKENESS**2 * share * samples.numel(), _LOWEST_GATE), _HIGHEST_GATE)
         if not power(likeness[peak]) > gate * share * power(folded).sum():
             return None
 
@@ -172,17 +185,19 @@ class SlotSearch(Tables):
         return self._identify(samples, origins, float(likeness[peak].angle()) / (2 * math.pi))
 
     def _identify(self, samples: Tensor, origins: Tensor, fraction: float) -> Timing | None:
-        size, slots = self.layout.fft_size, len(self.schedule.starts)
+        """Find the origin, slot number and whole offset under which the pilots match best."""
+        size = self.layout.fft_size
+        slots = len(self.schedule.starts)
         count = (len(samples) // self.period + 2) * self.period_slots
         starts = origins[:, None] + origins.new_tensor(
             [self.schedule.start(n) for n in range(count)]
         )
         windows = samples.unfold(0, size, 1).movedim(1, 0)
-        turn = spin(-fraction / size * torch.arange(size, device=samples.device))
+        rotation = spin(-fraction / size * torch.arange(size, device=samples.device))
 
         def spectra(firsts: Tensor) -> Tensor:
             inside = firsts.clamp(0, windows.shape[1] - 1)
-            return torch.fft.fft(windows[:, inside] * (turn * (inside == firsts)[..., None]))
+            return torch.fft.fft(windows[:, inside] * (rotation * (inside == firsts)[..., None]))
 
         opens = self.demodulator.opens
         row, subcarrier = self.tried_pairs
@@ -191,8 +206,8 @@ class SlotSearch(Tables):
             torch.arange(0, slots, self.period_slots, device=slot.device)[:, None] + slot
         ) % slots
         scores = []
-        for own in starts:
-            pilots = spectra(own[:, None] + opens[self.rows])
+        for slot_starts in starts:
+            pilots = spectra(slot_starts[:, None] + opens[self.rows])
             products = (pilots.roll(-self.step, -1) * pilots.conj()).sum(0)
             products = products[:, row, (subcarrier + self.shifts[:, None]) % size].to(
                 torch.cdouble
@@ -207,7 +222,9 @@ class SlotSearch(Tables):
         origin, first = divmod(int(score.amax(-1).argmax()), score.shape[1])
 
         # Neighbouring combs carry one sequence, so only the band's edges tell some shifts apart.
-        energy = torch.stack([power(spectra(own + opens)).sum((0, 1)) for own in starts[origin]])
+        energy = torch.stack(
+            [power(spectra(start + opens)).sum((0, 1)) for start in starts[origin]]
+        )
         in_band = energy.sum(0)[(self.subcarriers + self.shifts[:, None]) % size].sum(1)
         shift = (in_band * (score[origin, first] > 0.7 * score.max())).argmax()
         elapsed = first * self.period
@@ -216,22 +233,23 @@ class SlotSearch(Tables):
     def measure(
         self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float, usual_ppm: float
     ) -> tuple[Tensor, Measurement]:
-        """samples: [time, rx]. `starts` index them, and `numbers` count within the cycle.
+        """Demodulate and measure the slots at `starts` in samples [time, rx].
 
-        The grids [slot, rx, symbol, bin] have the schedule's turns taken out.
+        `numbers` count them within the cycle, and `cfo` is in subcarriers. The grids
+        [slot, rx, symbol, bin] have the schedule's phase rotations taken out.
         """
         offset = starts.new_full(starts.shape, cfo, dtype=torch.double)
         grid, offset = self.demodulator.transform(
-            samples, starts, offset, self.untwist, numbers, usual_ppm
+            samples, starts, offset, self.derotations, numbers, usual_ppm
         )
         prefix = self.demodulator.prefix_correlation(samples, starts)
         facts = download([offset, self.evidence(grid), prefix, self.profile(grid)])
-        cfos, evidence, prefixes, profile = (own.numpy() for own in facts)
+        cfos, evidence, prefixes, profile = (fact.numpy() for fact in facts)
         delay = np.angle(evidence) * (-self.layout.fft_size / (2 * math.pi * self.step))
         return grid, Measurement(cfos, abs(evidence), prefixes, delay, profile)
 
     def timing_error(self, profile: np.ndarray) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""
         floor = max(1.5 * np.sort(profile)[len(profile) // 5], 0.002 * profile.max())
-        own = torch.from_numpy(profile).float()
-        return int(best_lag(own, own.new_tensor(floor), self._spill)) - len(self.lags) // 2
+        powers = torch.from_numpy(profile).float()
+        return int(best_lag(powers, powers.new_tensor(floor), self._spill)) - len(self.lags) // 2

@@ -19,6 +19,11 @@ _AS_STRONG = 0.7
 
 
 class BurstSynchroniser(Synchroniser):
+    """Searches all samples with a `FrameSearch`, and demodulates each frame that it finds.
+
+    Each frame has its timing and carrier offset measured afresh.
+    """
+
     def __init__(
         self,
         waveform: Waveform,
@@ -30,14 +35,17 @@ class BurstSynchroniser(Synchroniser):
         search = FrameSearch(self.layout, waveform.max_cfo_hz / waveform.spacing_hz)
         self._search = placed(search, device)
         self._demodulate = placed(Demodulator(self.layout), device)
-        self._integrity = None if waveform.has_crc else SampleLossCheck(self.layout).to(device)
-        self._earliest, self._last = 0, Hit(0, 0, 0)  # no new frame starts before the earliest
+        self._loss_check = None if waveform.has_crc else SampleLossCheck(self.layout).to(device)
+        self._earliest = 0  # no new frame starts before this sample
+        self._last = Hit(0, 0, 0)
 
     def start_run(self, restarted: bool) -> None:
-        self._earliest, self._last = self.begin - self.layout.guard_samples, Hit(0, 0, 0)
+        self._earliest = self.begin - self.layout.guard_samples
+        self._last = Hit(0, 0, 0)
 
     def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
-        search, span = self._search, self._demodulate.span_samples
+        search = self._search
+        span = self._demodulate.span_samples
         lookahead = search.reach_samples + search.ambiguity_samples
         # A frame is timed on its echoes' centre, so the last one may seem to overrun the end.
         last_start = (
@@ -55,35 +63,37 @@ class BurstSynchroniser(Synchroniser):
         # A start just before the limit may be timed just after it next time, so look again.
         self._earliest = max(self._earliest, last_start - search.history_samples)
         if found:
-            starts, rough = (
-                upload(torch.from_numpy(np.array(own)), self.device)
-                for own in zip(
-                    *((hit.start - origin, hit.cfo_subcarriers) for hit in found), strict=True
-                )
-            )
-            grid, cfo = self._demodulate(samples, starts, rough)
-            if self._integrity and not (whole := self._integrity(samples, starts)).all():
+            places = np.array([hit.start - origin for hit in found])
+            offsets = np.array([hit.cfo_subcarriers for hit in found])
+            starts = upload(torch.from_numpy(places), self.device)
+            rough_cfo = upload(torch.from_numpy(offsets), self.device)
+            grid, cfo = self._demodulate(samples, starts, rough_cfo)
+            if self._loss_check and not (whole := self._loss_check(samples, starts)).all():
                 self.load.broken_frames += len(found) - int(whole.sum())
-                grid, cfo, found = grid[whole], cfo[whole], list(compress(found, whole.tolist()))
+                grid, cfo = grid[whole], cfo[whole]
+                found = list(compress(found, whole.tolist()))
             if found:
                 firsts = [hit.start for hit in found]
                 yield self.frames(grid, firsts, cfo.tolist(), [None] * len(found))
         self.release(self._earliest - search.history_samples - search.stride)
 
     def _choose(self, hits: list[Hit], last_start: int) -> list[Hit]:
-        """The hits that are frames, and no echo of one just before or after them.
+        """The hits that are frames, rather than weaker images of a frame just before or after.
 
-        One inside an earlier frame must be as strong. It shows that samples have gone missing.
+        A hit inside an earlier frame counts only if it is about as strong, as after lost samples.
         """
-        found, layout, ambiguity = [], self.layout, self._search.ambiguity_samples
+        layout = self.layout
+        ambiguity = self._search.ambiguity_samples
+        found = []
         for place, hit in enumerate(hits):
-            rivals = (own for own in hits[place:] if own.start - hit.start <= ambiguity)
+            rivals = (rival for rival in hits[place:] if rival.start - hit.start <= ambiguity)
             inside = hit.start < self._last.start + layout.frame_samples - 2 * layout.guard_samples
             if (
                 self._earliest <= hit.start <= last_start
-                and all(own.score <= hit.score for own in rivals)
+                and all(rival.score <= hit.score for rival in rivals)
                 and not (inside and hit.score < _AS_STRONG * self._last.score)
             ):
                 found.append(hit)
-                self._last, self._earliest = hit, hit.start + ambiguity
+                self._last = hit
+                self._earliest = hit.start + ambiguity
         return found

@@ -16,25 +16,38 @@ _MOST_PPM = 150.0
 
 
 class Lock:
-    """Slots count from the timing's origin.
+    """Tracks the timing, carrier offset and clock drift of a signal that has been acquired.
+
+    Slots are counted from the timing's origin.
 
     Attributes:
+        cfo: the carrier offset, in subcarriers.
         drift_ppm: how much faster than ours the transmitter's clock runs.
-        evidence, likeness: running means over slots with signal, of pilots and of prefixes.
+        evidence, likeness: running means, over slots with signal, of the pilots' evidence and of
+            the magnitude of the prefix correlation.
     """
 
     def __init__(self, search: SlotSearch, timing: Timing) -> None:
-        self._search, self._schedule, self.cfo = search, search.schedule, timing.cfo
+        self._search = search
+        self._schedule = search.schedule
+        self.cfo = timing.cfo
         self._period = search.period / search.period_slots
-        self._anchor, self._origin = 0.0, float(timing.origin)  # a slot, and the origin as of then
-        self.next_slot, self.drift_ppm, self.evidence, self.likeness = 0, 0.0, 0.0, 0.0
-        self._prefix, self._profile = 0j, np.zeros(1)
+        self._anchor = 0.0  # a slot
+        self._origin = float(timing.origin)  # as of that slot
+        self.next_slot = 0
+        self.drift_ppm = 0.0
+        self.evidence = 0.0
+        self.likeness = 0.0
+        self._prefix = 0j
+        self._profile = np.zeros(1)
         self._seen: deque[np.ndarray] = deque(maxlen=_DRIFT_GROUPS)
 
     def origin(self, slot: float) -> float:
+        """The sample that the schedule counts from, as drift has moved it by this slot."""
         return self._origin - 1e-6 * self.drift_ppm * self._period * (slot - self._anchor)
 
     def start(self, slot: int) -> int:
+        """The sample at which this slot is expected to start."""
         return round(self.origin(slot)) + self._schedule.start(slot)
 
     def go_to(self, sample: int) -> None:
@@ -63,10 +76,12 @@ class Lock:
         origins = [round(self.origin(slot)) for slot in slots.tolist()]
         self._seen.append(np.array([slots, origins + delay[present]]))
         profile = 0.5 * self._profile + (evidence[:, None] * profiles)[present].sum(0)
-        steps, middle = self._search.timing_error(profile), float(slots.mean())
+        steps = self._search.timing_error(profile)
+        middle = float(slots.mean())
         self._profile = profile.take(np.arange(len(profile)) + steps, mode="clip")
         moved = int(self._search.lags[len(profile) // 2 + steps])
-        self._anchor, self._origin = middle, self.origin(middle) + moved
+        self._origin = self.origin(middle) + moved
+        self._anchor = middle
         self._fit_drift()
 
     def _fit_drift(self) -> None:

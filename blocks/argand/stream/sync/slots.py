@@ -41,7 +41,21 @@ class _Slot(NamedTuple):
     log_odds: float
 
 
+class _Path(NamedTuple):
+    """A survivor in the two-state Viterbi search over whether each slot has signal."""
+
+    score: float
+    slots: list[_Slot]  # those with signal
+
+    def or_switch_from(self, other: "_Path") -> "_Path":
+        """This path, unless the other is better even after paying for a change of state."""
+        switched = other.score - _SWITCH_COST
+        return self if self.score >= switched else _Path(switched, other.slots)
+
+
 class SlotSynchroniser(Synchroniser):
+    """Acquires a `Lock` with a `SlotSearch`, and then emits the slots whose pilots show signal."""
+
     def __init__(
         self,
         waveform: Waveform,
@@ -115,8 +129,8 @@ class SlotSynchroniser(Synchroniser):
     def _measure(self, lock: Lock, starts: list[int]) -> tuple[Tensor, Measurement]:
         samples = self.read(starts[0], starts[-1] + self._span)
         numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
-        where = np.subtract(starts, starts[0]), np.array(numbers)
-        firsts, within = (upload(torch.from_numpy(own), self.device) for own in where)
+        firsts = upload(torch.from_numpy(np.subtract(starts, starts[0])), self.device)
+        within = upload(torch.from_numpy(np.array(numbers)), self.device)
         return self._search.measure(samples, firsts, within, lock.cfo, lock.drift_ppm)
 
     def _follow(self, lock: Lock, final: bool, hurried: bool) -> bool:
@@ -128,7 +142,7 @@ class SlotSynchroniser(Synchroniser):
             return False
         grids, measured = self._measure(lock, starts)
         self._group.append(measured)
-        columns = (own.tolist() for own in (measured.cfo, measured.evidence, abs(measured.prefix)))
+        columns = measured.cfo.tolist(), measured.evidence.tolist(), abs(measured.prefix).tolist()
         for row, (start, cfo, evidence, likeness) in enumerate(zip(starts, *columns, strict=True)):
             # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
             expected = min(max(0.7 * lock.evidence, 1), 7)
@@ -152,21 +166,12 @@ class SlotSynchroniser(Synchroniser):
 
     def _settle(self) -> None:
         """Pass on the doubtful slots that the likeliest pattern of starts and stops includes."""
-        absent: tuple[float, list[_Slot]] = (0.0, [])
-        present: tuple[float, list[_Slot]] = (0.0, [])
+        absent = present = _Path(0.0, [])
         for slot in self._doubtful:
-            score, kept = (
-                present
-                if present[0] >= absent[0] - _SWITCH_COST
-                else (absent[0] - _SWITCH_COST, absent[1])
-            )
-            absent = (
-                absent
-                if absent[0] >= present[0] - _SWITCH_COST
-                else (present[0] - _SWITCH_COST, present[1])
-            )
-            present = (score + slot.log_odds, [*kept, slot])
-        kept = present[1] if present[0] > absent[0] else absent[1]
+            before = present.or_switch_from(absent)
+            absent = absent.or_switch_from(present)
+            present = _Path(before.score + slot.log_odds, [*before.slots, slot])
+        kept = present.slots if present.score > absent.score else absent.slots
         self._ready += kept
         self._delivered = kept[-1].start + self.layout.frame_samples if kept else self._delivered
         self._doubtful = []
@@ -174,7 +179,8 @@ class SlotSynchroniser(Synchroniser):
     def _look_again(self, end: int) -> None:
         """Search the window that ends here, unless it has been, and lock on to anything new."""
         stops = range(end, max(self._searched, end - self._window), -self._look)
-        self._searched, lock = max(self._searched, end), None
+        self._searched = max(self._searched, end)
+        lock = None
         for stop in stops:
             begin = max(
                 self.begin, self._delivered, stop - self._look - self.waveform.period_samples
@@ -185,7 +191,8 @@ class SlotSynchroniser(Synchroniser):
         if lock and not self._agrees(lock):
             earliest = end - 2 * self._stride - self.waveform.period_samples
             self._go_to(lock, max(self.begin, self._delivered, earliest))
-            self._lock, self._doubtful = lock, []
+            self._lock = lock
+            self._doubtful = []
             return
         self._settle()
         if end - self._delivered > _HOLD_WINDOWS * self._window:
@@ -198,8 +205,9 @@ class SlotSynchroniser(Synchroniser):
         starts = self._starts(lock, 2 * self._window_slots, end + self.layout.guard_samples // 2)
         most = self.batch_samples // self.waveform.period_samples
         for first in range(0, len(starts), most):
-            self._group.append(self._measure(lock, starts[first : first + most])[1])
-            lock.next_slot += len(self._group[-1].cfo)
+            _, measured = self._measure(lock, starts[first : first + most])
+            self._group.append(measured)
+            lock.next_slot += len(measured.cfo)
         if starts:
             self._learn(lock)
         return lock if lock.evidence else None

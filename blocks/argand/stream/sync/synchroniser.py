@@ -37,25 +37,33 @@ class Synchroniser(Block):
         load: LoadShedder,
         offset_hz: float | None,
     ) -> None:
-        self._resampler, self._cleaner = Resampler(waveform, offset_hz), Cleaner(waveform, load)
-        self.load, self.max_delay_s = load, load.max_delay_s
-        self.waveform, self.layout, self.device = waveform, waveform.layout, torch.device(device)
+        self._resampler = Resampler(waveform, offset_hz)
+        self._cleaner = Cleaner(waveform, load)
+        self.load = load
+        self.max_delay_s = load.max_delay_s
+        self.waveform = waveform
+        self.layout = waveform.layout
+        self.device = torch.device(device)
         self.begin = self.end = self._examined = 0
         self._held: deque[Tensor] = deque()
         self._arrivals: deque[tuple[int, float]] = deque()  # the end of each live run, and when
         self._antennas = 0  # zero between runs
 
     def start_run(self, restarted: bool) -> None:
+        """Prepare for a run of samples from `begin`. Unless `restarted`, the gap is known."""
         raise NotImplementedError
 
     @property
     def batch_samples(self) -> int:
+        """How many new samples are gathered before `find` is called, unless a flush comes first."""
         return max(_BATCH_VALUES // self._antennas, 2 * self.waveform.period_samples)
 
     def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
-        """Emit what the samples held so far settle; everything, if the run has ended.
+        """Emit the frames that the samples held so far settle.
 
-        Unless it is hurried, it may wait for a fuller batch.
+        Args:
+            final: the run has ended, so nothing may be held back.
+            hurried: do not wait for a fuller batch.
         """
         raise NotImplementedError
 
@@ -99,11 +107,13 @@ class Synchroniser(Block):
             yield from self.find(final=True, hurried=True)
             self._held.clear()
             self._arrivals.clear()
-            self._antennas, self._examined = 0, self.end
+            self._antennas = 0
+            self._examined = self.end
 
     def read(self, begin: int, end: int) -> Tensor:
-        """[time, rx] on the device, with zeros for what is not held."""
-        parts, first = [], self.begin
+        """Samples [time, rx] from `begin` to `end`, on the device, with zeros where not held."""
+        parts = []
+        first = self.begin
         for piece in self._held:
             if begin < first + len(piece) and first < end:
                 parts.append(piece[max(0, begin - first) : end - first])
@@ -118,20 +128,24 @@ class Synchroniser(Block):
     def frames(
         self, grid: Tensor, starts: Sequence[int], cfos: Sequence[float], numbers: Sequence
     ) -> Frames:
-        """With starts in the source's samples, offsets in Hz, and when each had all arrived."""
+        """Label grids with starts in the source's samples, offsets in Hz, and arrival times.
+
+        `starts` are given at the waveform's rate, and `cfos` in subcarriers.
+        """
         arrived_s = None
         if self._arrivals:
             ends, times = zip(*self._arrivals, strict=True)
             whole = self.layout.frame_samples - self.layout.guard_samples
             arrived_s = [
-                times[min(bisect_left(ends, own + whole), len(ends) - 1)] for own in starts
+                times[min(bisect_left(ends, start + whole), len(ends) - 1)] for start in starts
             ]
-        cfo_hz = [own * self.waveform.spacing_hz for own in cfos]
+        cfo_hz = [cfo * self.waveform.spacing_hz for cfo in cfos]
         return Frames(
             grid, [*map(self._resampler.source_sample, starts)], cfo_hz, [*numbers], arrived_s
         )
 
     def release(self, before: int) -> None:
+        """Stop holding the pieces of the stream that lie wholly before this sample."""
         while len(self._arrivals) > 1 and self._arrivals[0][0] <= before:
             self._arrivals.popleft()
         while self._held and self.begin + len(self._held[0]) <= before:
