@@ -1,4 +1,4 @@
-"""Plots a case's block errors against SNR, for Argand and two of Sionna's receivers.
+"""Plots a case's block errors against SNR, for Argand and three of Sionna's receivers.
 
 python curves.py cases/two-by-two.toml FOLDER PICTURE.png
 """
@@ -17,15 +17,16 @@ case, folder, picture = map(Path, sys.argv[1:])
 peer = peer_payloads(case, folder)
 curves = {
     "Sionna's default": peer["ls+lmmse"],
-    "Sionna, given the true channel": peer["known+search"],
+    "Sionna, iterative": peer["lmmse+idd"],
+    "Sionna, iterative, given the true channel": peer["known+idd"],
     "Argand, blind": set(receive("argand receive", folder / "air.sigmf-meta")[0]),
 }
 truth = json.loads((folder / "truth.json").read_text())
 figure = Figure(figsize=(7, 3.6), layout="constrained")
 axes, snr_db = figure.subplots(), np.reshape(truth["snr_db"], (BINS, -1)).mean(1)
-for (name, found), colour in zip(curves.items(), ("0.6", "C1", "C0"), strict=True):
+for (name, found), colour in zip(curves.items(), ("0.6", "C2", "C1", "C0"), strict=True):
     failed = np.reshape(
-        [[own not in found for own in slot] for slot in truth["payloads"]], (BINS, -1)
+        [[payload not in found for payload in slot] for slot in truth["payloads"]], (BINS, -1)
     )
     axes.plot(snr_db, 100 * failed.mean(1), "o-", color=colour, label=name)
 axes.set(title=f"5G NR uplink, {case.stem}: {failed.shape[1]} blocks a point")

@@ -66,7 +66,7 @@ def record(case_path, folder):
         link.demodulate(air[:, (i + 1) * size :], i + case["first_slot"]) for i in range(slots)
     ]
 
-    air = air[:, size - LEAD_SAMPLES :]
+    air = air[:, size - LEAD_SAMPLES % size :]
     air *= NOISE_RMS_COUNTS * np.exp(
         2j * np.pi * case["cfo_hz"] / link.rate_hz * np.arange(air.shape[1])
     )
