@@ -28,7 +28,14 @@ _SETTLING_S = 0.5  # a lock is acquired in this time, which is left out of the l
 
 
 class Trial(NamedTuple):
-    """One live run. A receiver that keeps up has dropped and hurried nothing, and is not behind."""
+    """The outcome of one live run.
+
+    Attributes:
+        kept_up: no packet was dropped, no frame was hurried, and the latency stayed bounded.
+        passed: how many of the packets did not fail their CRC.
+        median_ms: latency from a frame's last sample to its packet.
+        worst_percent_ms: the 99th percentile of that latency.
+    """
 
     rate_hz: float
     kept_up: bool
@@ -44,21 +51,25 @@ class _Stopwatch(Block):
     inline = True
 
     def __init__(self, frame_samples: int, rate_hz: float) -> None:
-        self._frame_samples, self._rate_hz = frame_samples, rate_hz
+        self._frame_samples = frame_samples
+        self._rate_hz = rate_hz
         self.lateness_s: list[float] = []  # less the time at which the sender began
         self.packets = self.passed = 0
 
     def process(self, item: list[Packet]) -> Iterable[None]:
         now = time.monotonic()
         for packet in item:
-            self.packets, self.passed = self.packets + 1, self.passed + (packet.crc_ok is not False)
-            if (due := (packet.sample + self._frame_samples) / self._rate_hz) > _SETTLING_S:
-                self.lateness_s.append(now - due)
+            self.packets = self.packets + 1
+            self.passed = self.passed + (packet.crc_ok is not False)
+            if (due_s := (packet.sample + self._frame_samples) / self._rate_hz) > _SETTLING_S:
+                self.lateness_s.append(now - due_s)
         return ()
 
 
 @dataclass
 class Bench:
+    """Times a receiver on a short simulated TDL-C signal, which is repeated as needed."""
+
     waveform: Waveform
     receiver: Receiver
     antennas: int
@@ -67,8 +78,9 @@ class Bench:
     latency_s: float
 
     def __post_init__(self) -> None:
-        """The signal is a whole number of NR's radio frames, so that it can follow itself."""
-        waveform, transmitter = self.waveform, Transmitter(self.waveform)
+        """Simulate the signal. For NR it is whole radio frames, so slot numbers repeat in order."""
+        waveform = self.waveform
+        transmitter = Transmitter(self.waveform)
         self.frames = len(waveform.schedule.starts) if waveform.schedule else 20
         spread_s = 0.05 * waveform.layout.guard_samples / waveform.sample_rate_hz
         channel = Channel(
@@ -94,7 +106,8 @@ class Bench:
             "estimate, detect and decode": Equaliser(self.receiver),
             "check and deframe": Deframer(self.waveform),
         }
-        began, repeats = time.monotonic(), 0
+        began = time.monotonic()
+        repeats = 0
         while repeats < 4 or time.monotonic() - began < 2:
             items: list[Any] = [Samples(self.signal, repeats * len(self.signal))]
             for name, block in blocks.items():
@@ -122,7 +135,8 @@ class Bench:
     def trial(self, rate_hz: float, seconds: float) -> Trial:
         """Receive from a socket on this machine, whose sender keeps to the rate."""
         repeats = math.ceil((seconds + _SETTLING_S) * rate_hz / len(self.signal))
-        load, (pipe, far_end) = LoadShedder(), _PROCESSES.Pipe()
+        load = LoadShedder()
+        pipe, far_end = _PROCESSES.Pipe()
         sender = _PROCESSES.Process(target=send, args=(far_end, self.signal, rate_hz, repeats))
         sender.start()
         try:

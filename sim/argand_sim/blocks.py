@@ -39,10 +39,12 @@ def channel(
     delay_samples: float = 0.0,
     seed: int = 0,
 ) -> Block:
+    """A fading MIMO channel, with delay, carrier offset and noise."""
     from argand_sim.channels import ChannelModel
     from argand_sim.stream import Channel
 
-    waveform, streams = setup.waveform, setup.waveform.layout.streams
+    waveform = setup.waveform
+    streams = setup.waveform.layout.streams
     check_range("the number of channels in its input", setup.antennas or streams, streams, streams)
     period = getattr(setup.feed, "period_samples", waveform.period_samples)
     return Channel(
@@ -65,6 +67,7 @@ def channel(
 
 @block_type(takes="samples", gives="samples")
 def radio(setup: Setup, faults: dict[str, Any]) -> Block:
+    """A receiving radio with faults, such as clock error, DC and clipping."""
     from argand_sim.radio.stream import Faults, Radio
 
     checked = Faults(**convert_settings(faults, inspect.signature(Faults).parameters))

@@ -38,17 +38,17 @@ class Paths:
     delay_s: Tensor
 
     def gains(self, times_s: Tensor) -> Tensor:
-        """-> [batch, rx, stream, time, path]"""
-        turns = spin(self.doppler_hz.double()[..., None] * times_s)
-        return torch.einsum("bprsm,bpmt->brstp", self.amplitude, turns)
+        """Each path's complex gain at the given times: [batch, rx, stream, time, path]."""
+        rotations = spin(self.doppler_hz.double()[..., None] * times_s)
+        return torch.einsum("bprsm,bpmt->brstp", self.amplitude, rotations)
 
     def response(self, times_s: Tensor, frequencies_hz: Tensor) -> Tensor:
-        """-> [batch, rx, stream, time, frequency]"""
-        turns = spin(-self.delay_s.double()[..., None] * frequencies_hz)
-        return torch.einsum("brstp,bpf->brstf", self.gains(times_s), turns)
+        """The frequency response h(t, f): [batch, rx, stream, time, frequency]."""
+        rotations = spin(-self.delay_s.double()[..., None] * frequencies_hz)
+        return torch.einsum("brstp,bpf->brstf", self.gains(times_s), rotations)
 
     def on_grid(self, layout: FrameLayout, sample_rate_hz: float) -> Tensor:
-        """The channel amid each symbol: [batch, rx, stream, symbol, bin of the band]."""
+        """The response at each symbol's centre: [batch, rx, stream, symbol, bin of the band]."""
         times_s = (layout.body_starts + layout.fft_size / 2) / sample_rate_hz
         frequencies_hz = layout.subcarriers * (sample_rate_hz / layout.fft_size)
         return self.response(torch.from_numpy(times_s), torch.from_numpy(frequencies_hz))
@@ -82,6 +82,8 @@ class ChannelModel:
         check_range("the correlation", self.correlation, 0, 0.999)
 
     def draw(self, batch: int, antennas: int, streams: int, rng: Generator) -> Paths:
+        """Draw `batch` independent channels, with unit mean power on every link."""
+
         def uniform(*shape: int) -> Tensor:
             return torch.rand(batch, *shape, generator=rng)
 

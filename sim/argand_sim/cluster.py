@@ -17,26 +17,37 @@ _RETRIES = 8  # of a job whose worker dies
 
 
 class Cluster:
-    """Connects at once, so that a wrong address is reported before anything is written."""
+    """Runs jobs on the Ray cluster at `address`, or in this process if there is none.
+
+    It connects at once, so that a wrong address is reported before anything is written.
+    """
 
     def __init__(self, address: str | None = None, gpus: int = 0) -> None:
-        self._gpus, self._ray = gpus, None if address is None else _connect(address)
+        self._gpus = gpus
+        self._ray = None if address is None else _connect(address)
         if self._ray and gpus > self._ray.cluster_resources().get("GPU", 0):
             raise ArgandError(f"the cluster at {address} has no GPU")
 
     def run(
         self, prepare: Callable[[], Callable[[int], _Result]], numbers: Iterable[int]
     ) -> Iterator[tuple[int, _Result]]:
-        """Each worker prepares its function once. Results come as they are finished."""
+        """Yield (number, result) for each job, in the order in which they finish.
+
+        Each worker calls `prepare` once, and then calls the function it returns on job numbers.
+        """
         if (ray := self._ray) is None:
             work = prepare()
             yield from ((number, work(number)) for number in numbers)
             return
-        shared, waiting, running = ray.put(_Preparation(prepare)), iter(numbers), list[Any]()
+        shared = ray.put(_Preparation(prepare))
+        waiting = iter(numbers)
+        running = list[Any]()
         job = ray.remote(num_cpus=1, num_gpus=self._gpus, max_retries=_RETRIES)(_work)
         while True:
-            room = 2 * int(ray.cluster_resources().get("CPU", 1)) - len(running)
-            running += [job.remote(shared, number) for number in islice(waiting, max(0, room))]
+            free_slots = 2 * int(ray.cluster_resources().get("CPU", 1)) - len(running)
+            running += [
+                job.remote(shared, number) for number in islice(waiting, max(0, free_slots))
+            ]
             if not running:
                 return
             (done,), running = ray.wait(running)
@@ -50,10 +61,11 @@ class Cluster:
 
 
 class _Preparation:
-    """Every copy of one is equal, so that a worker can keep what it has made."""
+    """A `prepare` function whose pickled copies compare equal, so workers can cache its result."""
 
     def __init__(self, prepare: Callable[[], Any]) -> None:
-        self.prepare, self._identity = prepare, uuid4().int
+        self.prepare = prepare
+        self._identity = uuid4().int
 
     def __hash__(self) -> int:
         return self._identity

@@ -19,7 +19,9 @@ from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform, load_waveform
 from argand_sim.scoring import ErrorCounter
 
-_WAVEFORM, _FRAMES, _RECEIVERS = "burst-2x2", 300, ("ls-lmmse", "neural")
+_WAVEFORM = "burst-2x2"
+_FRAMES = 300
+_RECEIVERS = ("ls-lmmse", "neural")
 _CHANNEL = (
     "--channel tdl-c --delay-spread-ns 100 --doppler-hz 100 --cfo-hz 91000 --delay-samples 777.3"
 )
@@ -35,10 +37,12 @@ class _Inbox(Block):
 
 
 def run_demo(message: str, plot: Path, snr_db: float, force: bool) -> None:
+    """Send the message, print each receiver's error rates, and plot the constellations."""
     check_picture(plot)
     check_outputs([plot], [], force)
     torch.set_num_threads(1)
-    waveform, text = load_waveform(_WAVEFORM), message.encode(errors="surrogateescape")
+    waveform = load_waveform(_WAVEFORM)
+    text = message.encode(errors="surrogateescape")
     print(
         f"Sending {_FRAMES} frames of {_WAVEFORM} over moving TDL-C paths at {snr_db:g} dB SNR.",
         flush=True,
@@ -65,7 +69,8 @@ def run_demo(message: str, plot: Path, snr_db: float, force: bool) -> None:
     ) as simulator:
         try:
             source = Source(_listen(simulator, waveform), live=True)
-            graph, synchroniser = Flowgraph(source), synchroniser_for(waveform)
+            graph = Flowgraph(source)
+            synchroniser = synchroniser_for(waveform)
             graph.connect(source, synchroniser)
             period = Transmitter(waveform).period_samples
             counters = {
@@ -99,7 +104,8 @@ def _listen(simulator: "subprocess.Popen[str]", waveform: Waveform) -> Iterator[
     """The simulator's samples, until it has exited and the socket has stayed empty."""
     assert simulator.stdout and simulator.stderr
     if announcement := simulator.stdout.readline():
-        url, quiet_polls = announcement.split()[-1], 0
+        url = announcement.split()[-1]
+        quiet_polls = 0
         print(f"The simulator is process {simulator.pid}, on {url}.", flush=True)
         for run in ZmqSource(url, waveform.layout.streams):
             quiet_polls = quiet_polls + 1 if run is None and simulator.poll() is not None else 0

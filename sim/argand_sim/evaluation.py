@@ -17,6 +17,7 @@ from argand.waveform import Waveform
 from argand_sim.datasets.recipes import Recipe, Sent, generator
 
 METRICS = ("nmse", "ser", "ber", "bler")
+_CPU_SECONDS = len(METRICS)  # the row of a measurement that follows the metrics
 _CONFIDENCE = 0.95
 _STREAM = 2**31  # no shard has this number, so these are never a data set's frames
 
@@ -30,6 +31,8 @@ class Rate(NamedTuple):
 
 
 class Point(NamedTuple):
+    """One receiver's results at one SNR. `rates` has an entry for each of `METRICS`."""
+
     snr_db: float
     rates: dict[str, Rate]
     cpu_ms_per_frame: float
@@ -37,9 +40,10 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """Every SNR has the same payloads, channels and noise too, so that curves are smooth.
+    """Measures receivers over a list of SNRs, on frames drawn from a recipe.
 
-    Its frames come in numbered batches, which can be measured anywhere and in any order.
+    Every SNR uses the same payloads, channels and scaled noise, so that curves are smooth. The
+    frames come in numbered batches, which can be measured anywhere and in any order.
     """
 
     recipe: Recipe
@@ -51,6 +55,7 @@ class Sweep:
         return range(-(-self.frames // self.recipe.batch_frames))
 
     def measurer(self, receivers: Callable[[], Iterable[Receiver]]) -> Callable[[int], list]:
+        """Build and warm up the receivers, and return a function that measures one batch."""
         made = list(receivers())
         for receiver in made:
             receiver.warm_up(self.recipe.antennas)
@@ -58,32 +63,38 @@ class Sweep:
 
     @torch.no_grad()
     def measure(self, receivers: Sequence[Receiver], batch: int) -> list:
-        """[receiver, SNR, each of METRICS and then CPU seconds, frame]"""
-        recipe, first = self.recipe, batch * self.recipe.batch_frames
+        """Measure one batch, as nested lists [receiver, SNR, figure, frame].
+
+        The figures are `METRICS` and then CPU seconds. Lists can be stored in a JSON journal.
+        """
+        recipe = self.recipe
+        first = batch * self.recipe.batch_frames
         count = min(recipe.batch_frames, self.frames - first)
         sent = recipe.draw(count, generator(recipe.settings.seed, _STREAM, first), first)
         measured = np.zeros((len(receivers), len(self.snrs_db), len(METRICS) + 1, count))
         for column, snr_db in enumerate(self.snrs_db):
             noise = generator(recipe.settings.seed, _STREAM + 1, first)
             y = sent._replace(snr_db=torch.full((count,), snr_db)).received(noise).y
-            for own, receiver in zip(measured[:, column], receivers, strict=True):
-                on_device, start = y.to(receiver.fitter.known.device), time.process_time()
+            for figures, receiver in zip(measured[:, column], receivers, strict=True):
+                on_device = y.to(receiver.fitter.known.device)
+                start = time.process_time()
                 result = receiver(on_device)
-                own[-1] = (time.process_time() - start) / count
+                figures[_CPU_SECONDS] = (time.process_time() - start) / count
                 h = receiver.fitter.estimator(on_device).h.cpu()
-                own[:-1] = _errors(recipe.waveform, sent, h, result)
+                figures[:_CPU_SECONDS] = _errors(recipe.waveform, sent, h, result)
         return measured.tolist()
 
     def curves(self, names: Iterable[str], measured: Mapping[int, list]) -> dict[str, list[Point]]:
+        """Combine the measurements of all batches into a curve for each named receiver."""
         whole = np.concatenate([measured[batch] for batch in self.batches], -1)
         return {
             name: [
                 Point(
                     snr_db,
-                    dict(zip(METRICS, map(_rate, own, METRICS), strict=True)),
-                    1e3 * float(own[-1].mean()),
+                    dict(zip(METRICS, map(_rate, figures, METRICS), strict=True)),
+                    1e3 * float(figures[_CPU_SECONDS].mean()),
                 )
-                for snr_db, own in zip(self.snrs_db, rows, strict=True)
+                for snr_db, figures in zip(self.snrs_db, rows, strict=True)
             ]
             for name, rows in zip(names, whole, strict=True)
         }
@@ -92,7 +103,7 @@ class Sweep:
 def sweep(
     recipe: Recipe, receivers: Mapping[str, Receiver], snrs_db: Sequence[float], frames: int
 ) -> dict[str, list[Point]]:
-    """All batches, in this process."""
+    """Run a whole `Sweep` in this process, and return each receiver's curve."""
     plan = Sweep(recipe, snrs_db, frames)
     measure = plan.measurer(receivers.values)
     return plan.curves(receivers, {batch: measure(batch) for batch in plan.batches})
@@ -107,9 +118,9 @@ def _errors(waveform: Waveform, sent: Sent, h: Tensor, result: Reception) -> np.
     ber, bler = [], []
     for truth, users in zip(sent.payloads, decoded, strict=True):
         # A payload whose header was lost is empty, and so gets half of its bits wrong.
-        found = b"".join(own.data for own in users).ljust(len(truth), b"\0")
+        found = b"".join(user.data for user in users).ljust(len(truth), b"\0")
         wrong = np.bitwise_count(np.frombuffer(truth, np.uint8) ^ np.frombuffer(found, np.uint8))
-        blocks = np.split(wrong, np.cumsum([len(own.data) for own in users[:-1]], dtype=int))
+        blocks = np.split(wrong, np.cumsum([len(user.data) for user in users[:-1]], dtype=int))
         ber.append(wrong.mean() / 8)
         bler.append(
             np.mean([b.any() or u.crc_ok is False for b, u in zip(blocks, users, strict=True)])
@@ -118,8 +129,10 @@ def _errors(waveform: Waveform, sent: Sent, h: Tensor, result: Reception) -> np.
 
 
 def _rate(per_frame: np.ndarray, metric: str) -> Rate:
-    """Errors within a frame come together, so the frames are the independent trials."""
-    frames, mean, tail = len(per_frame), float(per_frame.mean()), (1 - _CONFIDENCE) / 2
+    """A metric's mean and interval. Errors come in bursts, so each frame counts as one trial."""
+    frames = len(per_frame)
+    mean = float(per_frame.mean())
+    tail = (1 - _CONFIDENCE) / 2
     if metric == "bler" or not mean:  # Clopper and Pearson's, which holds when errors are few
         failed = mean * frames
         low = stats.beta.ppf(tail, failed, frames - failed + 1) if mean > 0 else 0
@@ -133,14 +146,17 @@ def _rate(per_frame: np.ndarray, metric: str) -> Rate:
 
 
 def needed_snr_db(points: list[Point]) -> float | None:
-    """Where block errors fall through 10% for the last time; None if the sweep misses that."""
-    values, target = [point.rates["bler"].value for point in points], 0.1
+    """The SNR at which BLER last falls through 10%, or None if that is outside the sweep."""
+    values = [point.rates["bler"].value for point in points]
+    target = 0.1
     above = [n for n, value in enumerate(values) if value > target]
     if not above or above[-1] + 1 == len(points):
         return None
     before, after = points[above[-1]], points[above[-1] + 1]
     # No error at all shows only that the rate is below its upper limit.
-    rates = values[above[-1]], after.rates["bler"].value or after.rates["bler"].high
-    if rates[1] >= target:
+    bler_before = values[above[-1]]
+    bler_after = after.rates["bler"].value or after.rates["bler"].high
+    if bler_after >= target:
         return after.snr_db
-    return float(np.interp(-np.log(target), -np.log(rates), [before.snr_db, after.snr_db]))
+    log_blers = np.log([bler_before, bler_after])
+    return float(np.interp(-np.log(target), -log_blers, [before.snr_db, after.snr_db]))

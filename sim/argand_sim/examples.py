@@ -22,6 +22,7 @@ class Examples(NamedTuple):
     noise_power: Tensor | None = None
 
     def take(self, frames: Tensor | slice) -> "Examples":
+        """Select frames by index or slice."""
         y, x, *truth = self
         return Examples(y[frames], x[frames], *(None if p is None else p[frames] for p in truth))
 

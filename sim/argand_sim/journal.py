@@ -10,7 +10,7 @@ from argand.errors import ArgandError
 
 
 class Journal:
-    """A line that says which run it is, and then one for each part.
+    """A progress file: one JSON line that identifies the run, then one for each finished part.
 
     Attributes:
         done: the parts that the same run, on unchanged input files, had finished.
@@ -19,9 +19,10 @@ class Journal:
     def __init__(
         self, path: Path, run: dict[str, Any], inputs: Iterable[Path], force: bool
     ) -> None:
-        stamps = [own.stat().st_mtime_ns for own in inputs if own.is_file()]
+        stamps = [file.stat().st_mtime_ns for file in inputs if file.is_file()]
         self._head = json.dumps({"argand_progress": 1, **run, "inputs": stamps}).encode()
-        self.path, self.done = path, dict[int, Any]()
+        self.path = path
+        self.done = dict[int, Any]()
         head, *lines = path.read_bytes().split(b"\n") if path.exists() else [self._head]
         if head != self._head and not force:
             raise ArgandError(
@@ -34,12 +35,15 @@ class Journal:
                 self.done[number] = result
 
     def begin(self) -> None:
+        """Start the file afresh, unless this run is being resumed."""
         if not self.done:
             self.path.write_bytes(self._head)
 
     def add(self, number: int, result: Any = None) -> None:
+        """Record a finished part. Its result must be JSON-serialisable."""
         with self.path.open("a") as file:
             file.write(f"\n{json.dumps([number, result])}")
 
     def end(self) -> None:
+        """Delete the file, as the run is complete."""
         self.path.unlink()

@@ -16,7 +16,8 @@ def send(pipe: Connection, signal: np.ndarray, rate_hz: float, repeats: int) -> 
     sender = ZmqSampleSink("tcp://127.0.0.1:0", paced=True)
     pipe.send(sender.url)
     sender.wait_for_reader()
-    size, began_s = max(1, round(_MESSAGE_S * rate_hz)), time.monotonic()
+    size = max(1, round(_MESSAGE_S * rate_hz))
+    began_s = time.monotonic()
     pipe.send(began_s)
     for start in range(0, repeats * len(signal), len(signal)):
         for first in range(0, len(signal), size):

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def random_payloads(size: int, seed: int) -> Callable[[int], bytes]:
-    """The payload of each frame number, which a scorer can remake in any order."""
+    """Return a function from a frame's number to `size` random bytes, repeatable in any order."""
     return lambda frame: np.random.default_rng([seed, frame]).bytes(size)
 
 

@@ -12,21 +12,25 @@ Curves = dict[str, list[Point]]
 
 
 def table(curves: Curves) -> str:
+    """The curves as text, with a table for each receiver."""
     lines = []
     for name, points in curves.items():
         needed = needed_snr_db(points)
         lines.append(name if needed is None else f"{name}: 10% block errors near {needed:.1f} dB")
         lines.append(
-            f"{'SNR dB':>7}{''.join(f'{own.upper():>27}' for own in METRICS)}{'CPU ms':>8}"
+            f"{'SNR dB':>7}{''.join(f'{metric.upper():>27}' for metric in METRICS)}{'CPU ms':>8}"
         )
         for snr_db, rates, cpu_ms in points:
-            cells = (f"{own.value:.1e} [{own.low:.1e} {own.high:.1e}]" for own in rates.values())
-            lines.append(f"{snr_db:>7g}{''.join(f'{own:>27}' for own in cells)}{cpu_ms:>8.1f}")
+            cells = (
+                f"{rate.value:.1e} [{rate.low:.1e} {rate.high:.1e}]" for rate in rates.values()
+            )
+            lines.append(f"{snr_db:>7g}{''.join(f'{cell:>27}' for cell in cells)}{cpu_ms:>8.1f}")
         lines.append("")
     return "\n".join([*lines, "Brackets hold 95% confidence intervals."])
 
 
 def write_json(curves: Curves, about: dict[str, object], path: Path) -> None:
+    """Write the curves as JSON, with the keys of `about` to describe the run."""
     receivers = {
         name: {
             "snr_db_at_10_percent_bler": needed_snr_db(points),
@@ -43,11 +47,16 @@ def write_json(curves: Curves, about: dict[str, object], path: Path) -> None:
 
 
 def plot(curves: Curves, path: Path) -> None:
+    """Save a plot of each metric against SNR, with confidence intervals shaded."""
     figure = Figure(figsize=(10, 7.5), layout="constrained")
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, METRICS, strict=True):
         lines = []
         for points in curves.values():
-            seen = [(own.snr_db, *own.rates[metric]) for own in points if own.rates[metric].value]
+            seen = [
+                (point.snr_db, *point.rates[metric])
+                for point in points
+                if point.rates[metric].value
+            ]
             snr_db, value, low, high = zip(*seen, strict=True) if seen else [()] * 4
             lines += axes.semilogy(snr_db, value, ".-")
             axes.fill_between(snr_db, low, high, color=lines[-1].get_color(), alpha=0.15, lw=0)

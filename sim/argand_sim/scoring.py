@@ -22,7 +22,9 @@ class ErrorCounter(Block):
         period_samples: int,
         keep_frames: int = 0,
     ) -> None:
-        self._waveform, self._payload, self._period = waveform, payload, period_samples
+        self._waveform = waveform
+        self._payload = payload
+        self._period = period_samples
         self._keep_frames = keep_frames
         self.frames = self.symbols = self.symbol_errors = 0
         self.kept: list[np.ndarray] = []

@@ -15,7 +15,9 @@ from argand.waveform import Waveform
 from argand.waveform.layout import MAX_ANTENNAS
 from argand_sim.channels import LONGEST_DELAY_SPREADS, ChannelModel, Paths
 
-_HALF_TAPS, _KAISER_BETA = 24, 8.0  # fractional delays are exact to -70 dB over 88% of the band
+# With these, fractional delays are exact to -70 dB over 88% of the band.
+_HALF_TAPS = 24
+_KAISER_BETA = 8.0
 _PIECE_SAMPLES = 2**15
 _KNOT_RADIANS = 0.05  # Doppler phase between the times at which the channel is evaluated
 
@@ -52,14 +54,17 @@ class Channel(Block):
         check_range("the delay spread in seconds", model.delay_spread_s, 0, 200 / rate_hz)
         check_range("the Doppler shift in Hz", model.doppler_hz, 0, rate_hz / 1000)
         check_range("the seed", seed, 0, 2**62)
-        self.model, self.antennas, self.streams = model, antennas, waveform.layout.streams
+        self.model = model
+        self.antennas = antennas
+        self.streams = waveform.layout.streams
         self._rate_hz, self._cfo_hz = rate_hz, cfo_hz
         self._frequency_hz: float | None = None
         self._noise_rms = waveform.gain * 10 ** (-snr_db / 20)
         self._channel_rng, self._noise_rng = (
             torch.Generator().manual_seed(2 * seed + i) for i in (0, 1)
         )
-        self._redraw, self._piece = redraw_samples is not None, redraw_samples or _PIECE_SAMPLES
+        self._redraw = redraw_samples is not None
+        self._piece = redraw_samples or _PIECE_SAMPLES
         self._fraction, self._whole_delay = delay_samples % 1, int(delay_samples)
 
         self._taps = (
@@ -71,7 +76,8 @@ class Channel(Block):
         self.paths = self._draw()
 
         self._waiting = np.zeros((0, self.streams), np.complex64)
-        self._consumed = self._early = 0  # of what waits, so many have been sent on all the same
+        self._consumed = 0  # input samples in the pieces that are complete
+        self._early = 0  # waiting samples that a flush has already propagated
         self._noise = torch.zeros(0, antennas, dtype=torch.cfloat)
         # What has reached the antennas but is not yet sent on, from this output sample onwards.
         self._position = min(0, self._whole_delay - _HALF_TAPS)
@@ -88,7 +94,8 @@ class Channel(Block):
         while len(self._waiting) >= self._piece:
             piece, self._waiting = self._waiting[: self._piece], self._waiting[self._piece :]
             yield from self._advance(piece)
-            self._consumed, self._early = self._consumed + len(piece), 0
+            self._consumed = self._consumed + len(piece)
+            self._early = 0
 
     def flush(self) -> Iterator[Samples]:
         if len(self._waiting) > self._early:
@@ -99,7 +106,7 @@ class Channel(Block):
         yield from self._advance(self._waiting, self._taps)
 
     def _advance(self, piece: np.ndarray, tail: int = 0) -> Iterator[Samples]:
-        """Pieces and their segments lie where they do whenever a flush comes."""
+        """Propagate a piece and emit what is ready. A flush moves no piece or segment boundary."""
         if self._redraw and self._consumed and not self._early:
             self.paths = self._draw()
         skipped = self._early // self._segment * self._segment
@@ -131,8 +138,8 @@ class Channel(Block):
         echoes = torch.fft.ifft(spectra.sum(1))
 
         first = start + self._whole_delay - _HALF_TAPS - self._position
-        room = first + segments * self._segment + self._size - self._arriving.shape[1]
-        self._arriving = torch.nn.functional.pad(self._arriving, (0, max(0, room)))
+        shortfall = first + segments * self._segment + self._size - self._arriving.shape[1]
+        self._arriving = torch.nn.functional.pad(self._arriving, (0, max(0, shortfall)))
         for segment, echo in enumerate(echoes.unbind(1)):
             at = first + segment * self._segment  # before zero, there is only what was flushed
             self._arriving[:, max(0, at) : at + self._size] += echo[:, max(0, -at) :]
@@ -140,7 +147,8 @@ class Channel(Block):
     def _emit(self, end: int) -> Iterator[Samples]:
         first = max(0, self._position)
         clean: Tensor = self._arriving[:, first - self._position : end - self._position].T
-        self._arriving, self._position = self._arriving[:, end - self._position :], end
+        self._arriving = self._arriving[:, end - self._position :]
+        self._position = end
         if len(clean):
             times = torch.arange(first, end, dtype=torch.double) / self._rate_hz
             while len(self._noise) < len(clean):

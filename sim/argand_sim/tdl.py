@@ -4,7 +4,12 @@ from typing import NamedTuple
 
 
 class Profile(NamedTuple):
-    """Rayleigh taps as (delay over the RMS delay spread, power in dB), and a direct path's."""
+    """A power delay profile.
+
+    Attributes:
+        taps: each Rayleigh tap's delay over the RMS delay spread, and its power in dB.
+        direct_db: the power of the line-of-sight path, if there is one.
+    """
 
     taps: list[tuple[float, float]]
     direct_db: float | None = None

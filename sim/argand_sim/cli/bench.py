@@ -11,7 +11,9 @@ from argand.runtime.scheduler import LATENCY_S
 if TYPE_CHECKING:
     from argand_sim.bench import Trial
 
-_TRIALS, _STEP, _TRIAL_S = 12, 0.88, 2.0
+_TRIALS = 12
+_STEP = 0.88
+_TRIAL_S = 2.0
 
 
 def bench(
@@ -40,8 +42,10 @@ def bench(
     from argand_sim.bench import Bench
 
     tune_process()
-    cores, place, own = default_threads(live=True), choose_device(device), load_classes(code)
-    model = load_receiver(receiver, link, place, rounds=rounds, own=own, packets_only=True)
+    cores = default_threads(live=True)
+    place = choose_device(device)
+    user_classes = load_classes(code)
+    model = load_receiver(receiver, link, place, rounds=rounds, own=user_classes, packets_only=True)
     print(f"{waveform} on {antennas} antennas at {snr_db:g} dB, {receiver}, {place}", flush=True)
     rig = Bench(link, model, antennas, snr_db, threads or cores, latency_ms / 1e3)
     gc.freeze()  # as in receive

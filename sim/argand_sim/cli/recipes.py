@@ -43,9 +43,11 @@ def dataset(
     from argand_sim.journal import Journal
 
     torch.set_num_threads(1)
-    source, folder = Recipe(recipe), output or recipe.with_suffix("")
+    source = Recipe(recipe)
+    folder = output or recipe.with_suffix("")
     journal = Journal(folder / shards.JOURNAL_FILE, source.table, source.files, force)
-    old, workers = shards.own_files(folder), Cluster(cluster)
+    old = shards.own_files(folder)
+    workers = Cluster(cluster)
     check_outputs(old, source.files, force or journal.path.exists())
     if not journal.done:
         folder.mkdir(exist_ok=True)
@@ -107,7 +109,8 @@ def evaluate(
     from argand_sim.journal import Journal
 
     torch.set_num_threads(1)
-    source, names = Recipe(recipe), list(dict.fromkeys(receiver or ["neural", "ls-lmmse"]))
+    source = Recipe(recipe)
+    names = list(dict.fromkeys(receiver or ["neural", "ls-lmmse"]))
     low, high = source.snr_range_db
     plan = Sweep(source, _points(snr_db or f"{low}:{high}:{(high - low) / 6 or 1}"), frames)
     if plot:
@@ -120,9 +123,11 @@ def evaluate(
     journal = output and Journal(
         output.with_name(f"{output.name}.progress"), settings, inputs, force
     )
-    whole = [str(Path(own).absolute()) if own.endswith(".safetensors") else own for own in names]
+    absolute_names = [
+        str(Path(name).absolute()) if name.endswith(".safetensors") else name for name in names
+    ]
     receivers = partial(
-        _receivers, source.waveform, whole, rounds, code and code.absolute(), device
+        _receivers, source.waveform, absolute_names, rounds, code and code.absolute(), device
     )
     measured = dict(journal.done) if journal else {}
     missing = [batch for batch in plan.batches if batch not in measured]
@@ -151,8 +156,9 @@ def _receivers(
     from argand.models.user_code import load_classes
     from argand.receivers import choose_device, load_receiver
 
-    place, own = choose_device(device), load_classes(code)
-    return [load_receiver(name, waveform, place, rounds=rounds, own=own) for name in names]
+    place = choose_device(device)
+    user_classes = load_classes(code)
+    return [load_receiver(name, waveform, place, rounds=rounds, own=user_classes) for name in names]
 
 
 def _points(text: str) -> list[float]:

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from argand_sim.training.loop import Trainer
     from argand_sim.training.recordings import Score
 
-WIDE_STEPS, _DATA_STEPS, _TUNING_STEPS = 16000, 2000, 300
+WIDE_STEPS = 16000
+_DATA_STEPS = 2000
+_TUNING_STEPS = 300
 
 
 def train(
@@ -64,7 +66,7 @@ def train(
     device: options.DeviceName = options.Device.auto,
     force: options.Force = False,
 ) -> None:
-    """Train or fine-tune a receiver's networks. With only -o, it remakes the shipped weights.
+    """Train or fine-tune a receiver's networks. With only -o, it trains like the shipped ones.
 
     Name one of --estimator and --detector to train that alone, beside the shipped other.
     """
@@ -101,7 +103,8 @@ def train(
         raise ArgandError(f"--batches must be a multiple of the {processes.count()} processes")
     check_range("--learning-rate", plan.learning_rate, 1e-9, 1)
     first = SHIPPED if start in (None, "neural") else Path(str(start))
-    checkpoint, picture = output.with_suffix(".checkpoint"), output.with_suffix(".png")
+    checkpoint = output.with_suffix(".checkpoint")
+    picture = output.with_suffix(".png")
     if resume and not checkpoint.exists():
         raise ArgandError(f"there is no {checkpoint} to resume from")
     if checkpoint.exists() and not (resume or force):
@@ -112,12 +115,13 @@ def train(
     check_outputs([picture, checkpoint], [], force or resume)
 
     torch.set_num_threads(1)  # the matrices are too small to share
-    place, own = choose_device(device), load_classes(code)
+    place = choose_device(device)
+    user_classes = load_classes(code)
     torch.manual_seed(seed)
     if start:
-        networks = load_weights(first, own)
+        networks = load_weights(first, user_classes)
     else:
-        networks = Networks(Design(estimator or "kernel", detector or "ep", width), own)
+        networks = Networks(Design(estimator or "kernel", detector or "ep", width), user_classes)
         if plan.parts == ["detector"] and width:
             raise ArgandError("--width is the estimator's; give --estimator too")
         for part in {"estimator", "detector"} - set(plan.parts):
@@ -142,7 +146,8 @@ def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
     from argand_sim.training import processes
     from argand_sim.training.curves import plot_losses
 
-    began, steps = time.monotonic(), trainer.plan.steps
+    began = time.monotonic()
+    steps = trainer.plan.steps
     done = trainer.history[-1].step if trainer.history else 0
     try:
         for step, training, validation in trainer.run():
@@ -152,8 +157,8 @@ def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
             plot_losses(trainer.history, picture)
             cells = [f"step {step} of {steps}"]
             for part, loss in validation.items():
-                own = f"{training[part]:.4f}, " if training else ""
-                cells.append(f"{part} {own}validation {loss:.4f}")
+                training_loss = f"{training[part]:.4f}, " if training else ""
+                cells.append(f"{part} {training_loss}validation {loss:.4f}")
             if done < step < steps:
                 left_s = (time.monotonic() - began) * (steps - step) / (step - done)
                 cells.append(f"{left_s // 60:.0f}:{left_s % 60 // 1:02.0f} left")
@@ -167,7 +172,10 @@ def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
 def _compare(before: "Score", after: "Score") -> None:
     print(f"\nOn {before.frames} held-out frames, at the first try:")
     print(f"{'':8}{'bit cross-entropy':>19}{'symbol errors':>15}{'frames decoded':>16}")
-    for name, (entropy, errors, decoded, _) in (("before", before), ("after", after)):
-        print(f"{name:8}{entropy:>19.5f}{errors:>15.3%}{decoded:>16}")
+    for name, score in (("before", before), ("after", after)):
+        print(
+            f"{name:8}{score.bit_cross_entropy:>19.5f}{score.symbol_error_rate:>15.3%}"
+            f"{score.frames_decoded:>16}"
+        )
     if after.bit_cross_entropy >= before.bit_cross_entropy:
         print("Fine-tuning did not help here; keep the weights that you started from.")

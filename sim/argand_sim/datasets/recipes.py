@@ -58,6 +58,7 @@ class Sent(NamedTuple):
     faulty: FrameLayout | None = None
 
     def received(self, rng: Generator) -> Examples:
+        """Form y = H x + n at each frame's SNR, and add any radio faults."""
         noise_power = (10 ** (-self.snr_db / 10)).float()
         y = receive_grid(self.h, self.x, noise_power[:, None, None, None], rng)
         y = fault_grids(y, self.faulty, rng) if self.faulty else y
@@ -65,7 +66,7 @@ class Sent(NamedTuple):
 
 
 def generator(*numbers: int) -> Generator:
-    """One of many independent streams of randomness."""
+    """A random generator seeded by these numbers. Different numbers give independent streams."""
     return Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
@@ -94,33 +95,33 @@ class Recipe:
 
     @property
     def batch_frames(self) -> int:
-        """How many to draw at once, for memory's sake."""
+        """How many frames to draw at once, which bounds the memory that their channels take."""
         layout = self.waveform.layout
         return min(32, max(1, 2**21 // (self.antennas * layout.streams * layout.data.size)))
 
     def draw(self, count: int, rng: Generator, first_frame: int = 0) -> Sent:
-        waveform, layout, families = self.waveform, self.waveform.layout, self.settings.channel
+        """Draw payloads, channels and SNRs for `count` frames, numbered from `first_frame`."""
+        waveform = self.waveform
+        layout = self.waveform.layout
+        families = self.settings.channel
         choice = torch.randint(len(families), (count,), generator=rng)
         shape = (self.antennas, layout.streams, layout.symbols, layout.subcarriers.size)
         h = torch.empty(count, *shape, dtype=torch.cfloat)
-        for number, frames in zip(
-            *(own.tolist() for own in choice.unique(return_counts=True)), strict=True
-        ):
+        numbers, counts = choice.unique(return_counts=True)
+        for number, frames in zip(numbers.tolist(), counts.tolist(), strict=True):
             h[choice == number] = families[number].draw(waveform, frames, self.antennas, rng)
         if self.settings.normalise:
-            for own in h.split(waveform.user_streams, 2):
-                own *= (power(own).mean((1, 2, 3, 4), keepdim=True) + 1e-30).rsqrt()
+            for user_h in h.split(waveform.user_streams, 2):
+                user_h *= (power(user_h).mean((1, 2, 3, 4), keepdim=True) + 1e-30).rsqrt()
         data = torch.randint(256, (count, waveform.payload_bytes), generator=rng, dtype=torch.uint8)
         payloads = [row.tobytes() for row in data.numpy()]
         x = layout.fill(waveform.encode(payloads, first_frame))[..., layout.band]
-        snr_db, models = (
-            draw_from(self.settings.snr_db, count, rng),
-            [families[n].model for n in choice],
-        )
+        snr_db = draw_from(self.settings.snr_db, count, rng)
+        models = [families[n].model for n in choice]
         faulty = layout if self.settings.radio_faults else None
         h = synchronised(fault_channels(h, layout, rng) if faulty else h, layout)
         return Sent(payloads, torch.from_numpy(x), h, snr_db, models, faulty)
 
     def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
-        """For training straight from the simulator."""
+        """Draw fresh frames for training. None is ever reused, so `held_out` has no effect."""
         return self.draw(count, rng).received(rng)

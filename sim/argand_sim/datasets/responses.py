@@ -28,10 +28,12 @@ Span = float | tuple[float, float]
 
 
 def ends(span: Span) -> tuple[float, float]:
+    """The lowest and highest value of a span."""
     return (min(span), max(span)) if isinstance(span, tuple) else (span, span)
 
 
 def draw_from(span: Span, count: int, rng: Generator) -> Tensor:
+    """Draw `count` values uniformly from a span."""
     low, high = ends(span)
     return low + (high - low) * torch.rand(count, generator=rng, dtype=torch.double)
 
@@ -55,7 +57,10 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
             _our_model("rayleigh", *extreme)
 
     def draw(self, waveform: Waveform, count: int, antennas: int, rng: Generator) -> Tensor:
-        """Each transmitter gets a channel of its own, except from an array."""
+        """Draw responses [frame, rx, stream, symbol, bin] for `count` frames.
+
+        Users get independent channels, except that an array file supplies all streams together.
+        """
         if self.file is not None:
             return _from_array(Path(self.file), waveform, count, antennas, rng)
         draw = self._sionna if self.model in SIONNA_MODELS else self._ours
@@ -72,8 +77,12 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
         settings = zip(
             *(draw_from(span, count, rng).tolist() for span in self._spans()), strict=True
         )
-        paths = (_our_model(self.model, *own).draw(1, antennas, streams, rng) for own in settings)
-        return torch.cat([own.on_grid(waveform.layout, waveform.sample_rate_hz) for own in paths])
+        paths = (
+            _our_model(self.model, *setting).draw(1, antennas, streams, rng) for setting in settings
+        )
+        return torch.cat(
+            [channel.on_grid(waveform.layout, waveform.sample_rate_hz) for channel in paths]
+        )
 
     def _sionna(
         self, waveform: Waveform, count: int, antennas: int, streams: int, rng: Generator
@@ -86,14 +95,16 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
             raise ArgandError(
                 f'{self.model} needs Sionna; in Argand\'s folder, run pip install ".[sionna]"'
             ) from None
-        layout, carrier_hz = waveform.layout, waveform.carrier_frequency_hz or _CARRIER_HZ
+        layout = waveform.layout
+        carrier_hz = waveform.carrier_frequency_hz or _CARRIER_HZ
 
         def row(elements: int) -> Any:
             form = (elements, "single", "V") if elements % 2 else (elements // 2, "dual", "cross")
             return tr38901.AntennaArray(1, *form, "omni", carrier_hz)
 
-        config.device, config.seed = "cpu", int(torch.randint(2**31, (), generator=rng))
-        slow, fast = (own * speed_of_light / carrier_hz for own in ends(self.doppler_hz))
+        config.device = "cpu"
+        config.seed = int(torch.randint(2**31, (), generator=rng))
+        slow, fast = (shift_hz * speed_of_light / carrier_hz for shift_hz in ends(self.doppler_hz))
         arrays = row(streams), row(antennas), "uplink"
         times = layout.symbols, layout.symbols * waveform.sample_rate_hz / layout.frame_samples
         if self.model.startswith("cdl"):
@@ -110,8 +121,8 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
             urban.set_topology(*gen_single_sector_topology(count, 1, self.model, **speeds))
             gains, delays_s = urban(*times)
         frequencies_hz = torch.from_numpy(layout.subcarriers * waveform.spacing_hz)
-        turns = spin(-delays_s[:, 0, 0, :, None].double() * frequencies_hz)
-        return torch.einsum("brspt,bpf->brstf", gains[:, 0, :, 0], turns)
+        rotations = spin(-delays_s[:, 0, 0, :, None].double() * frequencies_hz)
+        return torch.einsum("brspt,bpf->brstf", gains[:, 0, :, 0], rotations)
 
 
 def _our_model(
@@ -132,12 +143,14 @@ def _load_array(path: Path, stamp: int) -> tuple[np.ndarray, np.ndarray | None]:
     try:
         if path.suffix == ".npy":
             check_range("its size in bytes", path.stat().st_size, 0, _MAX_ARRAY_BYTES)
-            h, frequencies_hz = np.load(path, allow_pickle=False), None
+            h = np.load(path, allow_pickle=False)
+            frequencies_hz = None
         else:
             with np.load(path, allow_pickle=False) as arrays:
                 size = sum(member.file_size for member in arrays.zip.infolist())
                 check_range("its unpacked size in bytes", size, 0, _MAX_ARRAY_BYTES)
-                h, frequencies_hz = arrays["h"], arrays.get("frequencies_hz")
+                h = arrays["h"]
+                frequencies_hz = arrays.get("frequencies_hz")
         h = h.astype(np.complex64)
         if h.ndim not in (4, 5) or not h.size or not 0 < (level := np.mean(abs(h) ** 2)) < math.inf:
             raise ValueError(
@@ -151,7 +164,8 @@ def _load_array(path: Path, stamp: int) -> tuple[np.ndarray, np.ndarray | None]:
 def _from_array(
     path: Path, waveform: Waveform, count: int, antennas: int, rng: Generator
 ) -> Tensor:
-    layout, (h, known_hz) = waveform.layout, _load_array(path, path.stat().st_mtime_ns)
+    layout = waveform.layout
+    h, known_hz = _load_array(path, path.stat().st_mtime_ns)
     wanted_hz = layout.subcarriers * waveform.spacing_hz
     bins = wanted_hz.size if known_hz is None else known_hz.size
     if (
@@ -176,8 +190,12 @@ def _from_array(
 
 
 def synchronised(h: Tensor, layout: FrameLayout) -> Tensor:
-    """Move each frame's echoes to where a synchroniser would put them."""
-    guard, taper = layout.guard_samples, torch.hann_window(h.shape[-1] + 2, False)[1:-1]
+    """Remove from h [frame, rx, stream, symbol, bin] the delay that a synchroniser would.
+
+    Each frame gets the phase ramp over frequency that best fits its echoes into the cyclic prefix.
+    """
+    guard = layout.guard_samples
+    taper = torch.hann_window(h.shape[-1] + 2, False)[1:-1]
     lags = np.arange(-guard, 2 * guard, max(1, guard // 16))
     probes = spin(torch.from_numpy(np.outer(layout.subcarriers, lags) / layout.fft_size))
     profile = power((h[..., layout.symbols // 2, :] * taper) @ probes).sum((1, 2))

@@ -20,7 +20,8 @@ from argand.waveform import Waveform, load_waveform
 from argand_sim.datasets.recipes import Recipe, Sent, generator
 from argand_sim.examples import Examples
 
-WAVEFORM_FILE, _LAYOUT_FILE = "waveform.toml", "layout.npz"
+WAVEFORM_FILE = "waveform.toml"
+_LAYOUT_FILE = "layout.npz"
 JOURNAL_FILE = "unfinished.progress"
 _EXTENSION = {"name": "argand", "version": "1.0.0", "optional": True}
 _SHARDS = "shard-" + "[0-9]" * 5
@@ -29,17 +30,18 @@ _HELD_OUT = 0.1
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Those in the folder that a data set consists of."""
+    """The files in the folder that belong to a data set."""
     patterns = [f"{_SHARDS}{part}{end}" for part in _PARTS for end in (META, DATA)]
     return [path for name in (*patterns, WAVEFORM_FILE, _LAYOUT_FILE) for path in folder.glob(name)]
 
 
 def file_names(number: int) -> list[str]:
-    """Of one shard, in the order in which to write them."""
+    """The names of one shard's files, in the order in which to write them."""
     return [f"shard-{number:05}{part}{end}" for part in _PARTS for end in (DATA, META)]
 
 
 def write_waveform(waveform: Waveform, folder: Path) -> None:
+    """Copy the waveform's files into the folder, so that the data set stands alone."""
     settings, *layouts = waveform.files
     if not layouts:
         shutil.copyfile(settings, folder / WAVEFORM_FILE)
@@ -51,8 +53,8 @@ def write_waveform(waveform: Waveform, folder: Path) -> None:
     )
 
 
-def _turns(waveform: Waveform, numbers: np.ndarray) -> Tensor:
-    """[frame, 1, symbol, bin]: what the air holds, over what the layout does."""
+def _rotations(waveform: Waveform, numbers: np.ndarray) -> Tensor:
+    """NR's pilot sequence and symbol phases, as factors on the grid: [frame, 1, symbol, bin]."""
     if waveform.schedule is None:
         return torch.ones(())
     return torch.from_numpy(
@@ -62,37 +64,40 @@ def _turns(waveform: Waveform, numbers: np.ndarray) -> Tensor:
 
 def _samples(waveform: Waveform, sent: Sent, first_frame: int, rng: Generator) -> list[Tensor]:
     """Each frame and the gap after it: [time, antenna]."""
-    layout, gap = waveform.layout, waveform.default_gap_samples
+    layout = waveform.layout
+    gap = waveform.default_gap_samples
     grids = np.zeros((*sent.h.shape[:2], *layout.data.shape), np.complex64)
     grids[..., layout.band] = (sent.h * sent.x[:, None]).sum(2).numpy()
     frames = [
-        torch.from_numpy(np.pad(own, [(0, gap), (0, 0)]))
-        for own in waveform.modulate(grids, first_frame)
+        torch.from_numpy(np.pad(frame, [(0, gap), (0, 0)]))
+        for frame in waveform.modulate(grids, first_frame)
     ]
     return [
-        own + 10 ** (-snr_db / 20) * torch.randn(own.shape, dtype=torch.cfloat, generator=rng)
-        for own, snr_db in zip(frames, sent.snr_db.tolist(), strict=True)
+        frame + 10 ** (-snr_db / 20) * torch.randn(frame.shape, dtype=torch.cfloat, generator=rng)
+        for frame, snr_db in zip(frames, sent.snr_db.tolist(), strict=True)
     ]
 
 
 def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
-    """Its content follows from the recipe and its number alone."""
-    settings, waveform, layout = recipe.settings, recipe.waveform, recipe.waveform.layout
+    """Write one shard's x, H and y. They depend only on the recipe and the shard's number."""
+    settings = recipe.settings
+    waveform = recipe.waveform
+    layout = recipe.waveform.layout
     first = number * settings.frames_per_shard
-    last, rng = (
-        min(settings.frames, first + settings.frames_per_shard),
-        generator(settings.seed, number),
-    )
+    last = min(settings.frames, first + settings.frames_per_shard)
+    rng = generator(settings.seed, number)
     names = [folder / f"shard-{number:05}{part}" for part in _PARTS]
-    annotations, end, gap = [], 0, waveform.default_gap_samples
+    annotations = []
+    end = 0
+    gap = waveform.default_gap_samples
     with ExitStack() as stack:
         x_file, h_file, y_file = (
-            stack.enter_context(own.with_suffix(DATA).open("wb")) for own in names
+            stack.enter_context(name.with_suffix(DATA).open("wb")) for name in names
         )
         for start in range(first, last, recipe.batch_frames):
             numbers = np.arange(start, min(last, start + recipe.batch_frames))
             sent = recipe.draw(len(numbers), rng, start)
-            x_file.write((sent.x * _turns(waveform, numbers)).movedim(1, -1).numpy().tobytes())
+            x_file.write((sent.x * _rotations(waveform, numbers)).movedim(1, -1).numpy().tobytes())
             h_file.write(sent.h.movedim((1, 2), (-2, -1)).numpy().tobytes())
             for n, samples in enumerate(_samples(waveform, sent, start, rng)):
                 y_file.write(samples.numpy().tobytes())
@@ -130,7 +135,10 @@ def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
 
 
 def shard_maker(recipe: Recipe) -> Callable[[int], dict[str, bytes]]:
-    """For a worker, whose disk may not be ours: each file's name and content."""
+    """Return a function from a shard's number to its files' names and contents.
+
+    Cluster workers use this, as they may not share a disk with the caller.
+    """
 
     def make(number: int) -> dict[str, bytes]:
         with TemporaryDirectory() as folder:
@@ -141,6 +149,8 @@ def shard_maker(recipe: Recipe) -> Callable[[int], dict[str, bytes]]:
 
 
 class _Frame(NamedTuple):
+    """Where a frame is: its index in the shard (`place`), and its first sample in y (`start`)."""
+
     shard: Path
     place: int
     start: int
@@ -164,22 +174,23 @@ class DataSet:
             try:
                 metadata = json.loads(path.read_text("utf-8-sig"))
                 versions = {
-                    own["name"]: own["version"] for own in metadata["global"]["core:extensions"]
+                    extension["name"]: extension["version"]
+                    for extension in metadata["global"]["core:extensions"]
                 }
                 if versions["argand"] != _EXTENSION["version"]:
                     raise ValueError(f"it has version {versions['argand']} of the argand extension")
                 antennas.add(int(metadata["global"]["core:num_channels"]))
                 self.table = metadata["global"].get("argand:recipe")
-                marks = [own for own in metadata["annotations"] if "argand:frame" in own]
+                marks = [mark for mark in metadata["annotations"] if "argand:frame" in mark]
                 self._frames += [
                     _Frame(
                         path,
                         n,
-                        int(own["core:sample_start"]),
-                        int(own["argand:frame"]),
-                        float(own["argand:noise_power"]),
+                        int(mark["core:sample_start"]),
+                        int(mark["argand:frame"]),
+                        float(mark["argand:noise_power"]),
                     )
-                    for n, own in enumerate(marks)
+                    for n, mark in enumerate(marks)
                 ]
             except (KeyError, TypeError, ValueError) as error:
                 raise ArgandError(
@@ -194,12 +205,17 @@ class DataSet:
         return len(self._frames)
 
     def read(self, indices: list[int]) -> Examples:
-        """As a synchroniser would, it takes NR's pilot sequence and symbol phases off x and y."""
-        layout, frames = self.waveform.layout, [self._frames[n] for n in indices]
+        """Read and demodulate the frames with these indices.
+
+        NR's pilot sequence and symbol phases are removed from x and y, as a synchroniser does.
+        """
+        layout = self.waveform.layout
+        frames = [self._frames[n] for n in indices]
         grid = (layout.symbols, layout.subcarriers.size)
 
         def load(part: str, *shape: int) -> Tensor:
-            size, rows = int(np.prod(shape)), []
+            size = int(np.prod(shape))
+            rows = []
             for frame in frames:
                 path = frame.shard.with_name(frame.shard.stem + part + DATA)
                 first = frame.place * size if part else frame.start * self.antennas
@@ -213,11 +229,12 @@ class DataSet:
         y = torch.fft.fft(bodies, norm="ortho")[..., layout.subcarriers]
         x = load("-x", *grid, layout.streams).movedim(-1, 1)
         h = load("-h", *grid, self.antennas, layout.streams).movedim((-2, -1), (1, 2))
-        back = _turns(self.waveform, np.array([frame.number for frame in frames])).conj()
+        back = _rotations(self.waveform, np.array([frame.number for frame in frames])).conj()
         noise_power = torch.tensor([frame.noise_power for frame in frames])
         return Examples((y * back).contiguous(), (x * back).contiguous(), h, noise_power)
 
     def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+        """Read `count` random frames, from the held-out tenth or from the rest."""
         if len(self) < 2:
             raise ArgandError("a data set needs two frames to train on one and validate on another")
         split = min(len(self) - 1, round((1 - _HELD_OUT) * len(self)))

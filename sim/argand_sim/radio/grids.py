@@ -18,9 +18,10 @@ def _some(share: float, rng: Generator, *shape: int) -> Tensor:
 
 
 def fault_channels(h: Tensor, layout: FrameLayout, rng: Generator) -> Tensor:
-    """The faults that are part of h [frame, rx, stream, symbol, bin].
+    """Apply random linear faults to h [frame, rx, stream, symbol, bin].
 
-    An antenna's gain is against its own noise, so it stands for its noise level too.
+    They are antenna gains and phases, a dead antenna, timing skew, clock drift and phase noise.
+    Gain is relative to the antenna's noise, so it also models unequal noise levels.
     """
     frames, antennas, streams, symbols, _ = h.shape
     each, once = (frames, antennas, 1, 1, 1), (frames, 1, 1, 1, 1)
@@ -42,7 +43,8 @@ def fault_channels(h: Tensor, layout: FrameLayout, rng: Generator) -> Tensor:
 def fault_grids(y: Tensor, layout: FrameLayout, rng: Generator) -> Tensor:
     """Add to y [frame, rx, symbol, bin] an I/Q image, clipping, rounding and interferers."""
     frames, antennas, symbols, bins = y.shape
-    once, size = (frames, 1, 1, 1), layout.fft_size
+    once = (frames, 1, 1, 1)
+    size = layout.fft_size
     level = power(y).mean((1, 2, 3), keepdim=True).sqrt()
     subcarriers = torch.from_numpy(layout.subcarriers)
 

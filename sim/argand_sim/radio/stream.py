@@ -14,12 +14,16 @@ from argand.waveform.base import RMS_LEVEL, USUAL_CARRIER_HZ
 
 _PASS_EDGE, _STOP_EDGE = 0.46, 0.54
 
+# Each random process has a separate generator, so one fault does not change another's draws.
+_LOCAL_OSCILLATOR, _TONE, _INTERFERER, _NOISE, _DIRECTIONS = range(5)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Faults:
-    """docs/radios.md describes each. Levels in dB are over one antenna's signal power.
+    """The settings of a faulty radio, which docs/radios.md describes.
 
-    A list has a value for each antenna, and is repeated if it is too short.
+    Levels in dB are relative to one antenna's signal power. A tuple has a value for each antenna,
+    and is repeated if it is too short.
     """
 
     clock_ppm: float = 0.0
@@ -73,12 +77,14 @@ class Faults:
 
 
 class Radio(Block):
-    """`Samples` -> those that a faulty radio would give. How they are cut changes nothing."""
+    """Applies `Faults` to `Samples`. The output does not depend on how the input is cut."""
 
     antennas: int
 
     def __init__(self, waveform: Waveform, antennas: int, faults: Faults) -> None:
-        self.faults, self.antennas, layout = faults, antennas, waveform.layout
+        self.faults = faults
+        self.antennas = antennas
+        layout = waveform.layout
         self._rate_hz = faults.sample_rate_hz or waveform.sample_rate_hz
         waveform.check_source(layout.streams, self._rate_hz)
         self._cables = list(faults.cables or range(antennas))
@@ -90,13 +96,14 @@ class Radio(Block):
         self._centre_hz = waveform.carrier_frequency_hz and carrier_hz - faults.offset_hz
 
         ratio = waveform.sample_rate_hz / self._rate_hz * (1 + 1e-6 * faults.clock_ppm)
-        edges = (own / max(1, ratio) for own in (_PASS_EDGE, _STOP_EDGE))
+        edges = (edge / max(1, ratio) for edge in (_PASS_EDGE, _STOP_EDGE))
         self._clock = Interpolator(ratio, *edges) if ratio != 1 else None
         self._skews = self._each(faults.skew_samples) - min(faults.skew_samples)
         self._history = np.zeros((self._skews.max(), antennas), np.complex64)
         self._rngs = np.random.default_rng(faults.seed).spawn(5)
-        self._directions = np.exp(2j * np.pi * self._rngs[4].random((3, antennas)))
-        self._phases = np.zeros(2)
+        directions = np.exp(2j * np.pi * self._rngs[_DIRECTIONS].random((3, antennas)))
+        self._tone_direction, self._interferer_direction, self._dc_direction = directions
+        self._phases = np.zeros(2)  # where the walks of the local oscillator and the tone stand
 
     def process(self, item: Samples) -> Iterator[Samples]:
         for run in self._clock.process(item) if self._clock else [item]:
@@ -124,52 +131,61 @@ class Radio(Block):
                 self._phases[source]
                 + (2 * np.pi * width_hz / self._rate_hz) ** 0.5 * steps.cumsum()
             )
-            self._phases[source], phase = walk[-1], phase + walk
+            self._phases[source] = walk[-1]
+            phase = phase + walk
         return np.exp(1j * phase)[:, None]
 
     def _distort(self, run: Samples) -> Samples:
-        """In the order in which they happen, from the air to the converter."""
-        own, times = self.faults, np.arange(run.first_sample, run.end_sample)
+        """Apply the faults in their physical order, from the antenna to the converter."""
+        faults = self.faults
+        times = np.arange(run.first_sample, run.end_sample)
         held = np.concatenate([self._history, run.values])
         late = len(self._history) + np.arange(len(times))[:, None] - self._skews
-        x, self._history = np.take_along_axis(held, late, 0), held[len(times) :]
-        x = x * self._oscillator(0, times, self._shift_hz, own.linewidth_hz)
-        x *= 10 ** (self._each(own.gain_db) / 20) * np.exp(
-            1j * np.radians(self._each(own.phase_deg))
+        x = np.take_along_axis(held, late, 0)
+        self._history = held[len(times) :]
+        x = x * self._oscillator(_LOCAL_OSCILLATOR, times, self._shift_hz, faults.linewidth_hz)
+        x *= 10 ** (self._each(faults.gain_db) / 20) * np.exp(
+            1j * np.radians(self._each(faults.phase_deg))
         )
-        if own.tone_db > -math.inf:
-            tone = self._oscillator(1, times, own.tone_hz, own.tone_width_hz)
-            x += self._amplitude(own.tone_db) * tone * self._directions[0]
-        if own.interferer_db > -math.inf:
+        if faults.tone_db > -math.inf:
+            tone = self._oscillator(_TONE, times, faults.tone_hz, faults.tone_width_hz)
+            x += self._amplitude(faults.tone_db) * tone * self._tone_direction
+        if faults.interferer_db > -math.inf:
             x += (
-                self._amplitude(own.interferer_db) * self._noise(2, len(x), 1) * self._directions[1]
+                self._amplitude(faults.interferer_db)
+                * self._noise(_INTERFERER, len(x), 1)
+                * self._interferer_direction
             )
-        if max(own.noise_db) > -math.inf:
-            x += self._amplitude(self._each(own.noise_db)) * self._noise(3, *x.shape)
+        if max(faults.noise_db) > -math.inf:
+            x += self._amplitude(self._each(faults.noise_db)) * self._noise(_NOISE, *x.shape)
         x = x[:, self._cables]
-        skew = np.radians(own.iq_phase_deg)
-        x.imag = 10 ** (own.iq_gain_db / 20) * (x.imag * np.cos(skew) + x.real * np.sin(skew))
-        x += self._amplitude(own.dc_db) * self._directions[2]
-        x *= 10 ** (own.step_db * (times // own.every_samples % 2) / 20)[:, None]
-        parts, full = np.ascontiguousarray(x).view(float), self._amplitude(own.clip_db) / 2**0.5
+        skew = np.radians(faults.iq_phase_deg)
+        x.imag = 10 ** (faults.iq_gain_db / 20) * (x.imag * np.cos(skew) + x.real * np.sin(skew))
+        x += self._amplitude(faults.dc_db) * self._dc_direction
+        x *= 10 ** (faults.step_db * (times // faults.every_samples % 2) / 20)[:, None]
+        parts = np.ascontiguousarray(x).view(float)
+        full = self._amplitude(faults.clip_db) / 2**0.5
         parts = parts.clip(-full, full)
-        if own.bits:
-            step = full / 2 ** (own.bits - 1)
+        if faults.bits:
+            step = full / 2 ** (faults.bits - 1)
             parts = np.minimum(np.rint(parts / step) * step, full - step)
-        values = (own.scale * parts).astype(np.float32).view(np.complex64)
+        values = (faults.scale * parts).astype(np.float32).view(np.complex64)
         return replace(
             run, values=values, sample_rate_hz=self._rate_hz, frequency_hz=self._centre_hz
         )
 
     def _lose(self, run: Samples) -> Iterator[Samples]:
         """Each period of `every_samples` ends in its NaN samples, and then its lost ones."""
-        own = self.faults
+        faults = self.faults
         before_end = (
-            own.every_samples - np.arange(run.first_sample, run.end_sample) % own.every_samples
+            faults.every_samples
+            - np.arange(run.first_sample, run.end_sample) % faults.every_samples
         )
-        run.values[before_end <= own.nan_samples + own.lost_samples] = np.nan
-        edges = np.flatnonzero(np.diff(before_end > own.lost_samples, prepend=False, append=False))
+        run.values[before_end <= faults.nan_samples + faults.lost_samples] = np.nan
+        edges = np.flatnonzero(
+            np.diff(before_end > faults.lost_samples, prepend=False, append=False)
+        )
         for begin, end in edges.reshape(-1, 2).tolist():
             first = run.first_sample + begin
-            first -= 0 if own.counted else first // own.every_samples * own.lost_samples
+            first -= 0 if faults.counted else first // faults.every_samples * faults.lost_samples
             yield replace(run, values=run.values[begin:end], first_sample=first)

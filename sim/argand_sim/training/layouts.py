@@ -7,6 +7,7 @@ from argand.waveform.burst import burst_layout
 
 
 def random_layout(rng: np.random.Generator) -> FrameLayout:
+    """Draw a layout of 1 to 4 streams, with burst, NR-like, leading or scattered pilots."""
     streams = int(rng.choice([1, 1, 2, 2, 2, 3, 4]))
     style = rng.choice(["burst", "burst", "slot", "slot", "slot", "leading", "scattered"])
     if style == "burst":
@@ -17,15 +18,12 @@ def random_layout(rng: np.random.Generator) -> FrameLayout:
         )
 
     if style == "slot":
-        fft_size, prefix, symbols, bins = (
-            512,
-            36,
-            14,
-            12 * int(rng.choice([1, 3, 6, 10, 15, 19, 24])),
-        )
+        fft_size, prefix, symbols = 512, 36, 14
+        bins = 12 * int(rng.choice([1, 3, 6, 10, 15, 19, 24]))
     else:
         fft_size = int(rng.choice([64, 128]))
-        prefix, symbols = fft_size // int(rng.choice([4, 8])), int(rng.integers(12, 32))
+        prefix = fft_size // int(rng.choice([4, 8]))
+        symbols = int(rng.integers(12, 32))
         bins = 2 * int(fft_size * rng.uniform(0.3, 0.44))
     known = np.zeros((streams, symbols, bins), complex)
     {"slot": _slot_pilots, "leading": _leading_pilots, "scattered": _scattered_pilots}[style](
@@ -43,12 +41,15 @@ def random_layout(rng: np.random.Generator) -> FrameLayout:
 def _slot_pilots(known: np.ndarray, rng: np.random.Generator) -> None:
     """One to four symbols of combs or of spaced pairs, shared by cover codes, as in 5G NR."""
     times = [[2], [2, 11], [2, 11], [2, 11], [2, 7, 11], [2, 5, 8, 11]][rng.integers(6)]
-    paired, per_comb = rng.random() < 0.25, 2 if len(known) > 2 else rng.integers(1, 3)
+    paired = rng.random() < 0.25
+    per_comb = 2 if len(known) > 2 else rng.integers(1, 3)
     bins = np.arange(known.shape[-1])
     for stream, grid in enumerate(known):
         comb, code = divmod(stream, per_comb)
-        own = bins[bins // 2 % 3 == comb] if paired else bins[comb::2]
-        grid[np.array(times)[:, None], own] = 2**0.5 * (-1) ** (code * np.arange(own.size))
+        pilot_bins = bins[bins // 2 % 3 == comb] if paired else bins[comb::2]
+        grid[np.array(times)[:, None], pilot_bins] = 2**0.5 * (-1) ** (
+            code * np.arange(pilot_bins.size)
+        )
 
 
 def _leading_pilots(known: np.ndarray, rng: np.random.Generator) -> None:

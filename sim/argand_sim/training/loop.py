@@ -19,7 +19,8 @@ from argand_sim.training.material import Material
 
 _VERSION_KEY, _VERSION = "argand_checkpoint", "1"
 _WARM_UP_STEPS = 100
-_REPORTS, _MOST_STEPS_UNREPORTED = 10, 500
+_REPORTS = 10
+_MOST_STEPS_UNREPORTED = 500
 _VALIDATION_BATCHES = 24
 _DETECTOR_SPEED = 2.5  # its learning rate over the estimator's
 
@@ -51,7 +52,9 @@ class Trainer:
     """Adam under a cosine schedule. Each step's randomness follows from the seed and its number."""
 
     def __init__(self, networks: Networks, material: Material, plan: Plan) -> None:
-        self.networks, self.material, self.plan = networks, material, plan
+        self.networks = networks
+        self.material = material
+        self.plan = plan
         self.history: list[Report] = []
         self.parts = {name: networks.get_submodule(name) for name in plan.parts}
         networks.requires_grad_(False).eval()
@@ -60,11 +63,12 @@ class Trainer:
                 raise ArgandError(f"the {name} has no parameters to train")
         self.optimiser = torch.optim.Adam([{"params": p.parameters()} for p in self.parts.values()])
         self._device = next(networks.parameters()).device
-        self._losses = processes.sharing_gradients(networks, self._own_losses)
+        self._losses = processes.sharing_gradients(networks, self._local_losses)
 
     def run(self) -> Iterator[Report]:
-        """Go on from the last report, and pause at each new one."""
-        plan, recent = self.plan, []
+        """Train from the last report to the plan's last step, and yield each new report."""
+        plan = self.plan
+        recent = []
         every = min(_MOST_STEPS_UNREPORTED, max(1, plan.steps // _REPORTS))
         if not self.history:
             self.history.append(Report(0, {}, self._validate()))
@@ -78,13 +82,15 @@ class Trainer:
                 yield self.history[-1]
 
     def save(self, path: Path) -> None:
-        tensors = {f"weights.{name}": own for name, own in self.networks.state_dict().items()}
+        """Write a checkpoint of the weights, the optimiser's state and the history."""
+        tensors = {f"weights.{name}": tensor for name, tensor in self.networks.state_dict().items()}
         for number, state in self.optimiser.state_dict()["state"].items():
-            tensors |= {f"adam.{number}.{name}": own for name, own in state.items()}
+            tensors |= {f"adam.{number}.{name}": tensor for name, tensor in state.items()}
         about = {"run": self._identity(), "history": json.dumps(self.history)}
         write_tensors(path, tensors, {_VERSION_KEY: _VERSION, **about})
 
     def resume(self, path: Path) -> None:
+        """Load a checkpoint. One from a run with other settings is refused."""
         tensors, about = read_tensors(path)
         if about.get(_VERSION_KEY) != _VERSION:
             raise ArgandError(f"{path} is not a checkpoint that this Argand reads")
@@ -92,7 +98,8 @@ class Trainer:
         now = json.loads(self._identity())
         if changed := [key for key in now | then if then.get(key) != now.get(key)]:
             raise ArgandError(f"{path} is from a run with other settings: {', '.join(changed)}")
-        weights, adam = {}, self.optimiser.state_dict()
+        weights = {}
+        adam = self.optimiser.state_dict()
         for key, value in tensors.items():
             kind, name = key.split(".", 1)
             if kind == "weights":
@@ -135,7 +142,7 @@ class Trainer:
         self.optimiser.step()
         return (processes.summed(losses.detach()) / processes.count()).tolist()
 
-    def _own_losses(self, step: int) -> Tensor:
+    def _local_losses(self, step: int) -> Tensor:
         """[part]: the mean over this process's share of the step's batches."""
         batches = range(processes.rank(), self.plan.batches, processes.count())
         losses = [self._loss(name, step, False, n) for name in self.parts for n in batches]
@@ -144,6 +151,6 @@ class Trainer:
     @torch.no_grad()
     def _validate(self) -> dict[str, float]:
         batches = range(processes.rank(), _VALIDATION_BATCHES, processes.count())
-        own = [sum(self._loss(name, n, True).item() for n in batches) for name in self.parts]
-        total = processes.summed(torch.tensor(own, dtype=torch.double, device=self._device))
+        local_sums = [sum(self._loss(name, n, True).item() for n in batches) for name in self.parts]
+        total = processes.summed(torch.tensor(local_sums, dtype=torch.double, device=self._device))
         return dict(zip(self.parts, (total / _VALIDATION_BATCHES).tolist(), strict=True))

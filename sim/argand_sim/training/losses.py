@@ -22,7 +22,10 @@ def _robust_nll(error: Tensor, variance: Tensor) -> Tensor:
 
 
 def channel_loss(estimate: ChannelEstimate, h: Tensor, noise_power: Tensor) -> Tensor:
-    """The likelihood of the true channel, which scores the estimate and its variance together."""
+    """A robust negative log-likelihood of the true h [frame, rx, stream, symbol, bin].
+
+    It scores the estimate and its error variance together, relative to `noise_power` [frame].
+    """
     noise = estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1) / noise_power
     error = power(estimate.h - h).mean(1) / noise_power[:, None, None, None]
     variance = estimate.error_var * noise[:, None, None, None]
@@ -30,7 +33,11 @@ def channel_loss(estimate: ChannelEstimate, h: Tensor, noise_power: Tensor) -> T
 
 
 def prediction_loss(fit: Fit, x: Tensor, data_index: Tensor) -> Tensor:
-    """Where the channel is unknown: the likelihood of the data elements, given what was sent."""
+    """A robust negative log-likelihood of y - H x on the data elements, after whitening.
+
+    It serves where the true channel is unknown, but the sent x [frame, stream, symbol, bin] is
+    known.
+    """
     estimate = fit.estimate
     residual = fit.y - (estimate.h * (x * fit.phase)[:, None]).sum(2)
     error = power(mix_antennas(whitener(estimate.noise_cov.detach()), residual)).mean(1)
@@ -54,8 +61,8 @@ def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Genera
         symbols, error_var, llr = detector(seen)
         weight = 1 / (1 + error_var.detach())
         bias = (weight * ((symbols - x) * x.conj()).real).sum() / weight.sum()
-        honesty = 0.02 * gaussian_nll(symbols, error_var + 1e-3, x) + 20 * bias**2
-        return bit_cross_entropy(llr, signs) + honesty
+        calibration = 0.02 * gaussian_nll(symbols, error_var + 1e-3, x) + 20 * bias**2
+        return bit_cross_entropy(llr, signs) + calibration
     spread = 3 * torch.rand((len(x), 1, 1, x.shape[-1]), generator=rng) ** 1.5
     spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
     noise = spread * torch.randn(signs.shape, generator=rng)

@@ -21,7 +21,9 @@ _DETECTOR_SYMBOLS = 2048
 
 
 class Material(ABC):
-    """Each loss is on a batch that depends on the generator alone, which makes resuming exact.
+    """A source of training batches, and the loss of each network on them.
+
+    A batch depends on the generator alone, which makes resuming exact.
 
     Attributes:
         about: what weights files and checkpoints should say of the data.
@@ -30,14 +32,16 @@ class Material(ABC):
     about: Mapping[str, object] = {}
 
     @abstractmethod
-    def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor: ...
+    def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor:
+        """The estimator's scalar loss on one batch, from the validation data if `held_out`."""
 
     @abstractmethod
-    def detector_loss(self, rng: Generator, held_out: bool) -> Tensor: ...
+    def detector_loss(self, rng: Generator, held_out: bool) -> Tensor:
+        """The detector's scalar loss on one batch, from the validation data if `held_out`."""
 
 
 class FrameMaterial(Material):
-    """Frames of one waveform. The detector learns behind the estimator, errors and all."""
+    """Frames of one waveform. The detector trains on the estimator's imperfect channels."""
 
     def __init__(
         self,
@@ -47,7 +51,10 @@ class FrameMaterial(Material):
         draw: Draw,
         about: Mapping[str, object],
     ) -> None:
-        self.networks, self.device, self.draw, self.about = networks, device, draw, about
+        self.networks = networks
+        self.device = device
+        self.draw = draw
+        self.about = about
         self.fitter = ChannelFitter(waveform, networks.estimator_for(waveform.layout)).to(device)
         self.frames = min(16, max(2, _BATCH_ELEMENTS // waveform.layout.data_elements))
 

@@ -10,16 +10,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def count() -> int:
+    """How many processes are training together."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def rank() -> int:
+    """This process's number, from zero."""
     return int(os.environ.get("RANK", 0))
 
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[torch.device]:
-    """Waits for the others, and gives this process's own device."""
+    """Join the process group for the length of the context, and yield this process's device."""
     if count() == 1:
         yield device
         return
@@ -33,6 +35,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
 
 
 def summed(values: Tensor) -> Tensor:
+    """Sum a tensor over all processes, in place."""
     if count() > 1:
         distributed.all_reduce(values)
     return values
@@ -43,11 +46,12 @@ class _Losses(nn.Module):
 
     def __init__(self, networks: nn.Module, losses: Callable[[int], Tensor]) -> None:
         super().__init__()
-        self.networks, self._losses = networks, losses
+        self.networks = networks
+        self._losses = losses
 
     def forward(self, step: int) -> Tensor:
-        trained = (own for own in self.parameters() if own.requires_grad)
-        return self._losses(step) + 0 * sum(own.sum().real for own in trained)
+        trained = (weight for weight in self.parameters() if weight.requires_grad)
+        return self._losses(step) + 0 * sum(weight.sum().real for weight in trained)
 
 
 def sharing_gradients(networks: nn.Module, losses: Callable[[int], Tensor]) -> nn.Module:

@@ -26,7 +26,10 @@ _BATCH_VALUES = 2**18
 
 
 class Score(NamedTuple):
-    """At the first try: over held-out frames that have labels, and then over all of them."""
+    """A receiver's results on the held-out frames, without turbo iterations.
+
+    Cross-entropy and symbol errors cover the frames that have labels. The counts cover them all.
+    """
 
     bit_cross_entropy: float
     symbol_error_rate: float
@@ -35,10 +38,10 @@ class Score(NamedTuple):
 
 
 class LabelledRecordings:
-    """What was sent is rebuilt from the payloads of frames that pass every CRC.
+    """Training frames from recordings, with x re-encoded from payloads that pass every CRC.
 
-    The last quarter of the frames is held out: neighbours share a channel, so a random choice
-    would leak.
+    The last quarter of the frames is held out: neighbours share a channel, so a random choice would
+    leak.
     """
 
     def __init__(self, paths: list[str], waveform: str, networks: Networks) -> None:
@@ -52,24 +55,29 @@ class LabelledRecordings:
         if len({source.antennas for source in sources}) > 1:
             raise ArgandError("the recordings differ in their number of antennas")
         receiver = Equaliser(self._receiver(networks, ROUNDS))
-        grids, sent, labelled = [], [], []
-        for frames in (own for source in sources for own in synchroniser_for(link).run(source)):
+        grids = []
+        sent = []
+        labelled = []
+        for frames in (batch for source in sources for batch in synchroniser_for(link).run(source)):
             packets = next(Deframer(link).process(next(receiver.process(frames))))
             if packets[0].crc_ok is None:
                 raise ArgandError("this waveform has no CRC, so its frames cannot label themselves")
             users = len(link.user_streams)
-            for own in (packets[n : n + users] for n in range(0, len(packets), users)):
-                labelled.append(all(packet.crc_ok for packet in own))
+            for frame_packets in (packets[n : n + users] for n in range(0, len(packets), users)):
+                labelled.append(all(packet.crc_ok for packet in frame_packets))
                 symbols = link.encode(
-                    [b"".join(packet.payload for packet in own)], own[0].frame or 0
+                    [b"".join(packet.payload for packet in frame_packets)],
+                    frame_packets[0].frame or 0,
                 )
                 sent.append(link.layout.fill(symbols)[0, ..., link.layout.band].copy())
             grids.append(frames.grid)
             if len(sent) * frames.grid[0].numel() > _MAX_VALUES:
                 break
-        self._split, good = round((1 - _HELD_OUT) * len(sent)), np.flatnonzero(labelled)
+        self._split = round((1 - _HELD_OUT) * len(sent))
+        good = np.flatnonzero(labelled)
         self.training, self.held_out = (
-            torch.from_numpy(own) for own in (good[good < self._split], good[good >= self._split])
+            torch.from_numpy(indices)
+            for indices in (good[good < self._split], good[good >= self._split])
         )
         if min(len(self.training), len(self.held_out)) < _LEAST_LABELLED:
             raise ArgandError(
@@ -79,17 +87,24 @@ class LabelledRecordings:
         self.examples = Examples(torch.cat(grids), torch.from_numpy(np.stack(sent)))
 
     def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+        """Choose `count` random labelled frames, from the held-out quarter or from the rest."""
         frames = self.held_out if held_out else self.training
         return self.examples.take(frames[torch.randint(len(frames), (count,), generator=rng)])
 
     def score(self, networks: Networks) -> Score:
-        receiver, link = self._receiver(networks, 0), self.waveform
-        every, decoded, losses, errors = torch.arange(self._split, len(self.examples.y)), 0, [], []
+        """Receive the held-out frames with these networks."""
+        receiver = self._receiver(networks, 0)
+        link = self.waveform
+        every = torch.arange(self._split, len(self.examples.y))
+        decoded = 0
+        losses = []
+        errors = []
         for frames in every.split(max(1, _BATCH_VALUES // self.examples.y[0].numel())):
             y, x, _, _ = self.examples.take(frames)
-            result, x = receiver(y), receiver.fitter.data(x)
+            result = receiver(y)
+            x = receiver.fitter.data(x)
             payloads = link.decode(result.llr.numpy(), result.decoded)
-            decoded += sum(all(own.crc_ok for own in frame) for frame in payloads)
+            decoded += sum(all(user.crc_ok for user in frame) for frame in payloads)
             signs = bit_signs(x, link.constellations).movedim(-1, 1)
             for n in torch.isin(frames, self.held_out).nonzero()[:, 0]:
                 losses.append(bit_cross_entropy(result.llr[n], signs[n]).item())
@@ -97,7 +112,12 @@ class LabelledRecordings:
         return Score(float(np.mean(losses)), float(np.mean(errors)), decoded, len(every))
 
     def _receiver(self, networks: Networks, rounds: int) -> Receiver:
-        own = copy.deepcopy(networks).cpu().eval()
+        snapshot = copy.deepcopy(networks).cpu().eval()
         return compiled(
-            Receiver(self.waveform, own.estimator_for(self.waveform.layout), own.detector, rounds)
+            Receiver(
+                self.waveform,
+                snapshot.estimator_for(self.waveform.layout),
+                snapshot.detector,
+                rounds,
+            )
         )

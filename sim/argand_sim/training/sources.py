@@ -16,7 +16,10 @@ from argand_sim.training.wide import WideMaterial
 def open_material(
     names: list[str], waveform: str | None, networks: Networks, device: torch.device
 ) -> tuple[Material, LabelledRecordings | None]:
-    """The material, and the recordings behind it if any."""
+    """Open recordings, a data set or a recipe; with no names, the wide random mix.
+
+    The second result is the labelled recordings, where those are the source.
+    """
     if waveform:
         if not names:
             raise ArgandError("--waveform goes with recordings to fine-tune on, and none is named")

@@ -34,10 +34,11 @@ def _pick(options: list[int], rng: Generator) -> int:
 
 
 class WideMaterial(Material):
-    """Nothing is ever drawn twice, so validation needs only seeds of its own."""
+    """Random layouts, channels and SNRs. Every batch is fresh, so validation differs by seed."""
 
     def __init__(self, networks: Networks, device: torch.device) -> None:
-        self.networks, self.device = networks, device
+        self.networks = networks
+        self.device = device
         self._cases: dict[int, tuple[FrameLayout, nn.Module]] = {}
 
     def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor:
