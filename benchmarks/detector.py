@@ -16,11 +16,12 @@ from argand.models.weights import load_weights
 from argand.phy.detection import LinearDetector, Observation
 from argand.waveform import Constellation
 
-BATCHES, NOISE_VAR = (1000, 4000, 16000), 0.05
+BATCHES = (1000, 4000, 16000)
+NOISE_VAR = 0.05
 
 
 def rates(kernel, peer, streams, antennas, vectors):
-    """Million vectors per second, of both. They take turns, so that both meet any noisy spell."""
+    """Million vectors per second of kernel and peer, timed alternately to share any load."""
     rng = torch.Generator().manual_seed(0)
     y = torch.randn(1, antennas, vectors, dtype=torch.cfloat, generator=rng)
     h = torch.randn(1, antennas, streams, vectors, dtype=torch.cfloat, generator=rng)
@@ -37,14 +38,16 @@ def rates(kernel, peer, streams, antennas, vectors):
 def main() -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    for name, own, peer in (
+    for name, detector, peer in (
         ("LMMSE", LinearDetector(), mimo.LinearDetector("lmmse", "bit", "maxlog", "qam", 4)),
         ("EP", load_weights().detector, mimo.EPDetector("bit", 4)),
     ):
-        for size in ((2, 2), (2, 4), (4, 4), (8, 8)):
-            ours, sionna = np.max([rates(compiled(own), peer, *size, n) for n in BATCHES], 0)
+        for streams, antennas in ((2, 2), (2, 4), (4, 4), (8, 8)):
+            ours, sionna = np.max(
+                [rates(compiled(detector), peer, streams, antennas, n) for n in BATCHES], 0
+            )
             print(
-                f"{name}, {size[0]} streams, {size[1]} antennas: Argand {ours:.1f}, "
+                f"{name}, {streams} streams, {antennas} antennas: Argand {ours:.1f}, "
                 f"Sionna {sionna:.3f} million vectors/s: {ours / sionna:.0f} times",
                 flush=True,
             )

@@ -29,12 +29,14 @@ SNRS_DB = {"burst": (6, 20), "nr-pusch": (6, 20), "grid": (7, 21)}
 
 
 def snr_range_db(kind, antennas):
-    """With no antenna to spare, frames need more, and by more varied amounts."""
+    """The ends of the SNR ramp. Two antennas have no spare diversity, so need a higher one."""
     return np.add(SNRS_DB[kind], (7, 16) if antennas == 2 else 0)
 
 
 def rows(waveform, antennas):
-    spacing_hz, period = waveform.spacing_hz, waveform.period_samples
+    """Each row of the table: its name, and the settings of its `Faults`."""
+    spacing_hz = waveform.spacing_hz
+    period = waveform.period_samples
     tone = {"tone_hz": 17.3 * spacing_hz}
     return {
         "none": {},
@@ -78,7 +80,7 @@ def rows(waveform, antennas):
 
 @cache
 def link(kind):
-    """Two streams each: 64-QAM at rate 0.75, or 16-QAM without coding."""
+    """The two-stream waveform of this kind: 64-QAM at rate 0.75, or uncoded 16-QAM."""
     burst = BurstWaveform(streams=2, modulation="qam64", code_rate=0.75, sample_rate_hz=10e6)
     if kind == "grid":
         return GridWaveform(layout=burst.layout, modulation="qam16", sample_rate_hz=10e6)
@@ -95,9 +97,14 @@ def link(kind):
 
 @cache
 def air(kind, frames, antennas):
-    """It is the noise that varies, as the faults' levels follow the signal's."""
-    waveform, transmitter = link(kind), Transmitter(link(kind))
-    period, model = transmitter.period_samples, ChannelModel(name="tdl-b", doppler_hz=50)
+    """Received samples [time, antenna] before any fault, with an SNR from the ramp per frame.
+
+    The noise sets the SNR, because the faults' levels are relative to a fixed signal power.
+    """
+    waveform = link(kind)
+    transmitter = Transmitter(link(kind))
+    period = transmitter.period_samples
+    model = ChannelModel(name="tdl-b", doppler_hz=50)
     channel = Channel(
         waveform, model, antennas=antennas, snr_db=math.inf, redraw_samples=period, seed=21
     )
@@ -111,9 +118,12 @@ def air(kind, frames, antennas):
 
 
 def threshold_db(kind, name, frames, antennas, receiver):
+    """The mean SNR that a frame needs under the named fault; infinite if all frames fail."""
     torch.set_num_threads(1)
-    waveform, x = link(kind), air(kind, frames, antennas)
-    faults, period = Faults(**rows(waveform, antennas)[name]), Transmitter(waveform).period_samples
+    waveform = link(kind)
+    x = air(kind, frames, antennas)
+    faults = Faults(**rows(waveform, antennas)[name])
+    period = Transmitter(waveform).period_samples
     items = (Samples(x[n : n + 2**16], n, waveform.sample_rate_hz) for n in range(0, len(x), 2**16))
     for block in (
         Radio(waveform, antennas, faults),
@@ -123,8 +133,9 @@ def threshold_db(kind, name, frames, antennas, receiver):
     ):
         items = block.run(items)
     stretch = (faults.sample_rate_hz or waveform.sample_rate_hz) / waveform.sample_rate_hz
-    good, sent = np.zeros(frames, bool), random_payloads(waveform.payload_bytes, 21)
-    for packet in (own for batch in items for own in batch if own.crc_ok is not False):
+    good = np.zeros(frames, bool)
+    sent = random_payloads(waveform.payload_bytes, 21)
+    for packet in (packet for batch in items for packet in batch if packet.crc_ok is not False):
         n = round(packet.sample / (stretch * period))
         wrong = (int.from_bytes(packet.payload) ^ int.from_bytes(sent(n))).bit_count()
         assert not (wrong and packet.crc_ok)
@@ -152,10 +163,10 @@ def main():
         }
     print(f"| fault | {' | '.join(f'`{kind}`' for kind in SNRS_DB)} |\n|---|---|---|---|")
     for name in names:
-        own, clean = ([jobs[row, kind].result() for kind in SNRS_DB] for row in (name, "none"))
+        faulty, clean = ([jobs[row, kind].result() for kind in SNRS_DB] for row in (name, "none"))
         cells = [
             f"needs {b:.1f} dB" if name == "none" else f"{a - b:+z.2f}".replace("+inf", "fails")
-            for a, b in zip(own, clean, strict=True)
+            for a, b in zip(faulty, clean, strict=True)
         ]
         print(f"| {name} | {' | '.join(cells)} |")
 

@@ -13,11 +13,13 @@ from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.datasets.responses import synchronised
 from argand_sim.payloads import random_payloads
 
-BATCHES, SNR_DB = (1, 4, 16), 14
+BATCHES = (1, 4, 16)
+SNR_DB = 14
 
 
 def main() -> None:
-    device, rng = choose_device("auto"), torch.Generator().manual_seed(0)
+    device = choose_device("auto")
+    rng = torch.Generator().manual_seed(0)
     torch.set_num_threads(1)
     users = [NrUser(17, [0], 14), NrUser(42, [2], 14)]
     waveform = NrWaveform(
@@ -27,7 +29,8 @@ def main() -> None:
         cell_id=1,
         user=users,
     )
-    layout, payload = waveform.layout, random_payloads(waveform.payload_bytes, 0)
+    layout = waveform.layout
+    payload = random_payloads(waveform.payload_bytes, 0)
     x = layout.fill(waveform.encode([payload(n) for n in range(BATCHES[-1])]))[..., layout.band]
     h = (
         ChannelModel(name="tdl-b", doppler_hz=100)
@@ -44,7 +47,7 @@ def main() -> None:
         receiver = load_receiver("neural", waveform, device, packets_only=packets_only)
         for count in BATCHES:
             result = receiver(y[:count])
-            passed = sum(own.crc_ok.all(1).sum() for own in result.decoded)
+            passed = sum(user.crc_ok.all(1).sum() for user in result.decoded)
             seconds = min(
                 timeit.repeat(
                     "run(y)", number=1, repeat=30, globals={"run": receiver, "y": y[:count]}

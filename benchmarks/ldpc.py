@@ -5,6 +5,7 @@ Both decode the same noisy BPSK words. Prints Eb/N0 at 10% block errors, then de
 
 import argparse
 import timeit
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,21 @@ from argand.fec import LdpcCode
 from argand.kernels import compiled
 from argand.phy.decoding.ldpc import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
 
-# Base graph, lifting size, rate, and a range of Eb/N0 in dB around the threshold.
-CASES = [(2, 192, 0.2, -0.2, 0.7), (1, 128, 0.54, 1.0, 1.8), (1, 128, 0.88, 3.2, 4.1)]
+
+class Case(NamedTuple):
+    """A base graph, lifting size and code rate, with a range of Eb/N0 around their threshold."""
+
+    graph: int
+    z: int
+    rate: float
+    ebno_span_db: tuple[float, float]
+
+
+CASES = [
+    Case(2, 192, 0.2, (-0.2, 0.7)),
+    Case(1, 128, 0.54, (1.0, 1.8)),
+    Case(1, 128, 0.88, (3.2, 4.1)),
+]
 
 
 def transmit(code, rate, ebno_db, rng):
@@ -32,12 +46,14 @@ def transmit(code, rate, ebno_db, rng):
     return encoder, -llr, steps.unflatten(1, (-1, code.z)), bits
 
 
-def threshold_db(ebno_db, right):
-    """By a probit fit."""
-    x, sign = ebno_db.numpy(), 2.0 * right.numpy() - 1
+def threshold_db(ebno_db, correct):
+    """Eb/N0 at 10% block errors, by a probit fit to which words were decoded correctly."""
+    x = ebno_db.numpy()
+    sign = 2.0 * correct.numpy() - 1
 
-    def cost(p):
-        return -stats.norm.logcdf(sign * (x - p[0]) / np.exp(p[1])).sum()
+    def cost(parameters):
+        middle, log_width = parameters
+        return -stats.norm.logcdf(sign * (x - middle) / np.exp(log_width)).sum()
 
     middle, log_width = optimize.minimize(cost, [x.mean(), -2], method="Nelder-Mead").x
     return middle + stats.norm.ppf(0.9) * np.exp(log_width)
@@ -46,37 +62,39 @@ def threshold_db(ebno_db, right):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--words", type=int, default=1000, help="per case")
-    words, rng = parser.parse_args().words, torch.Generator().manual_seed(0)
+    words = parser.parse_args().words
+    rng = torch.Generator().manual_seed(0)
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    for graph, z, rate, *span_db in CASES:
-        code, ebno_db = LdpcCode(graph, z), torch.linspace(*span_db, words)
+    for graph, z, rate, span_db in CASES:
+        code = LdpcCode(graph, z)
+        ebno_db = torch.linspace(*span_db, words)
         encoder, llr, steps, bits = transmit(code, rate, ebno_db, rng)
         peer = LDPC5GDecoder(encoder, cn_update="boxplus", num_iter=20)
         theirs = torch.cat([peer(part) for part in llr.split(20)])
         ours = compiled(LdpcDecoder(code))(steps).flatten(1)[:, : bits.shape[1]] < 0
-        needs = [threshold_db(ebno_db, (decided == bits).all(1)) for decided in (ours, theirs)]
+        argand_db, sionna_db = (
+            threshold_db(ebno_db, (decided == bits).all(1)) for decided in (ours, theirs)
+        )
         print(
             f"graph {graph}, z {z}, rate {rate}: "
-            f"Argand {needs[0]:.2f} dB, Sionna {needs[1]:.2f} dB",
+            f"Argand {argand_db:.2f} dB, Sionna {sionna_db:.2f} dB",
             flush=True,
         )
 
     # Too noisy to stop early, so that both do exactly six iterations.
     code = LdpcCode(1, 384)
     encoder, llr, steps, bits = transmit(code, 0.54, torch.zeros(16), rng)
-    ours, peer = (
-        compiled(LdpcDecoder(code, 6)),
-        LDPC5GDecoder(encoder, cn_update="minsum", num_iter=6),
-    )
+    ours = compiled(LdpcDecoder(code, 6))
+    peer = LDPC5GDecoder(encoder, cn_update="minsum", num_iter=6)
     seconds = [
         min(timeit.repeat(run, number=1, repeat=n))
         for run, n in ((lambda: ours(steps), 300), (lambda: peer(llr), 4))
     ]
-    rates = [bits.numel() / own / 1e6 for own in seconds]
+    argand_mbps, sionna_mbps = (bits.numel() / spent_s / 1e6 for spent_s in seconds)
     print(
-        f"graph 1, z 384, rate 0.54, 6 iterations: Argand {rates[0]:.0f} Mbit/s, "
-        f"Sionna's min-sum {rates[1]:.2f}: {rates[0] / rates[1]:.0f} times"
+        f"graph 1, z 384, rate 0.54, 6 iterations: Argand {argand_mbps:.0f} Mbit/s, "
+        f"Sionna's min-sum {sionna_mbps:.2f}: {argand_mbps / sionna_mbps:.0f} times"
     )
 
 

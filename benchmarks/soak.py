@@ -16,6 +16,7 @@ import threading
 import time
 from itertools import count, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,16 +25,29 @@ from argand.stream import Samples
 from argand.stream.transmitting import Transmitter
 from argand.waveform import load_waveform
 
-WAVEFORM, CYCLE = "burst-2x2", 64
+WAVEFORM = "burst-2x2"
+CYCLE = 64
 PERIOD = Transmitter(load_waveform(WAVEFORM)).period_samples
 
 
+class Row(NamedTuple):
+    """One received packet. `sender` is -1 if it failed its CRC; `wrong` if it passed in error."""
+
+    sender: int
+    sample: int
+    frame: int
+    wrong: bool
+    latency_ms: float
+    arrival_s: float
+
+
 def payload(sender, frame):
+    """A text that names its sender and frame, so that a packet can be checked."""
     return f"sender {sender}, frame {frame}".encode()
 
 
 def send(url, sender, rate_hz, ready):
-    """As a radio's PUB sink does, it keeps its pace and drops what is not taken."""
+    """Send for ever at `rate_hz`. Like a radio's PUB sink, it drops what is not taken in time."""
     sent = Transmitter(load_waveform(WAVEFORM)).run([[payload(sender, n) for n in range(CYCLE)]])
     x = np.concatenate([run.values for run in sent])
     x += 0.01 * np.random.default_rng(0).standard_normal((len(x), 4), np.float32).view(np.complex64)
@@ -45,6 +59,7 @@ def send(url, sender, rate_hz, ready):
 
 
 def sustainable_hz():
+    """The sample rate that one thread sustains when it is fed from memory."""
     from argand.receivers import load_receiver
     from argand_sim.bench import Bench
 
@@ -55,18 +70,30 @@ def sustainable_hz():
 
 
 def listen(receiver, rows):
+    """Append a `Row` for each packet that the receiver prints."""
     for line in receiver.stdout:
-        own = json.loads(line)
-        text = bytes.fromhex(own["payload"])
-        sender = int(text.split()[1][:-1]) if own["crc_ok"] else -1
-        wrong = own["crc_ok"] and text != payload(sender, own["frame"])
+        packet = json.loads(line)
+        text = bytes.fromhex(packet["payload"])
+        sender = int(text.split()[1][:-1]) if packet["crc_ok"] else -1
+        wrong = packet["crc_ok"] and text != payload(sender, packet["frame"])
         rows.append(
-            (sender, own["sample"], own["frame"] or 0, wrong, own["latency_ms"], time.monotonic())
+            Row(
+                sender=sender,
+                sample=packet["sample"],
+                frame=packet["frame"] or 0,
+                wrong=wrong,
+                latency_ms=packet["latency_ms"],
+                arrival_s=time.monotonic(),
+            )
         )
 
 
 def soak(seconds=600, senders=6):
-    rate_hz, rows, readies, memory_mb = 2 * sustainable_hz(), [], [], []
+    """Run one receiver against a series of senders, and return the figures of `judge`."""
+    rate_hz = 2 * sustainable_hz()
+    rows = []
+    readies = []
+    memory_mb = []
     processes = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         words = [
@@ -87,7 +114,9 @@ def soak(seconds=600, senders=6):
                         target=send, args=(url, sender, rate_hz, readies[-1]), daemon=True
                     )
                     process.start()
-                    while receiver.poll() is None and sender not in (own[0] for own in rows[-99:]):
+                    while receiver.poll() is None and sender not in (
+                        row.sender for row in rows[-99:]
+                    ):
                         time.sleep(0.01)
                     time.sleep(seconds / senders)
                     status = Path(f"/proc/{receiver.pid}/status").read_text()
@@ -103,36 +132,40 @@ def soak(seconds=600, senders=6):
 
 
 def judge(rows, readies, summary):
+    """Check the packets for errors, repeats and gaps, and against the receiver's summary line."""
+
     def counted(pattern):
         return (
-            int(own[1].replace(",", ""))
-            if (own := re.search(pattern.replace("N", r"([\d,]+)"), summary))
+            int(match[1].replace(",", ""))
+            if (match := re.search(pattern.replace("N", r"([\d,]+)"), summary))
             else 0
         )
 
-    good = [own for own in rows if own[0] >= 0]
+    good = [row for row in rows if row.sender >= 0]
     steps = [
-        (round((b[1] - a[1]) / PERIOD), b[2] - a[2]) for a, b in pairwise(good) if a[0] == b[0]
+        (round((b.sample - a.sample) / PERIOD), b.frame - a.frame)
+        for a, b in pairwise(good)
+        if a.sender == b.sender
     ]
-    firsts = {own[0]: own[5] for own in reversed(good)}
+    firsts = {row.sender: row.arrival_s for row in reversed(good)}
     searched = counted("N samples") - counted("N samples skipped")
     found = counted("N frames") + counted("N dropped")
     return {
         "summary": summary,
         "packets": len(good),
         "failed": len(rows) - len(good),
-        "wrong": sum(own[3] for own in rows),
+        "wrong": sum(row.wrong for row in rows),
         "repeated_or_misplaced": sum(by < 1 or (by - step) % CYCLE != 0 for by, step in steps)
-        + sum(a[0] > b[0] for a, b in pairwise(good)),
+        + sum(a.sender > b.sender for a, b in pairwise(good)),
         "restarts": counted("restarts N"),
         "skipped_samples": counted("N samples skipped"),
         "uncounted_packets": counted("N frames") - len(rows),
         # Each break cuts up to two frames, whose parts were searched but cannot be found.
         "frames_searched_but_not_found": round(searched / PERIOD) - found,
         "breaks": sum(by > 1 for by, _ in steps) + len(readies),
-        "worst_latency_ms": max(own[4] for own in rows),
+        "worst_latency_ms": max(row.latency_ms for row in rows),
         "slowest_resumption_s": round(
-            max(firsts[n] - own.value for n, own in enumerate(readies) if n), 2
+            max(firsts[n] - ready.value for n, ready in enumerate(readies) if n), 2
         ),
     }
 

@@ -4,6 +4,7 @@ The networks were trained on other channels. All receivers get the same frames.
 """
 
 import argparse
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,17 +18,30 @@ from argand_sim.payloads import batches, random_payloads
 from argand_sim.scoring import ErrorCounter
 from argand_sim.stream import Channel
 
-# Waveform, antennas, model, delay spread in ns, Doppler in Hz, and the SNRs to try in dB.
+
+class Case(NamedTuple):
+    """A preset's layout, the channel to send it through, and the SNRs to try."""
+
+    preset: str
+    antennas: int
+    profile: str
+    delay_spread_ns: float
+    doppler_hz: float
+    snrs_db: range
+
+
 CASES = [
-    ("burst-1x1", 1, "tdl-b", 300, 30, range(12, 34, 3)),
-    ("burst-2x2", 2, "tdl-a", 100, 100, range(12, 34, 3)),
-    ("burst-2x2", 4, "tdl-d", 30, 200, range(12, 34, 3)),
-    ("burst-4x4", 4, "tdl-c", 100, 50, range(9, 34, 4)),
+    Case("burst-1x1", 1, "tdl-b", 300, 30, range(12, 34, 3)),
+    Case("burst-2x2", 2, "tdl-a", 100, 100, range(12, 34, 3)),
+    Case("burst-2x2", 4, "tdl-d", 30, 200, range(12, 34, 3)),
+    Case("burst-4x4", 4, "tdl-c", 100, 50, range(9, 34, 4)),
 ]
 
 
 def error_rates(waveform, contenders, model, antennas, snr_db, frames):
-    transmitter, payload = Transmitter(waveform), random_payloads(waveform.payload_bytes, seed=1)
+    """Each receiver's symbol error rate at one SNR, on the same synchronised frames."""
+    transmitter = Transmitter(waveform)
+    payload = random_payloads(waveform.payload_bytes, seed=1)
     period = transmitter.period_samples
     channel = Channel(
         waveform, model, antennas=antennas, snr_db=snr_db, cfo_hz=2.3 * waveform.spacing_hz,

@@ -10,29 +10,35 @@ from matplotlib.figure import Figure
 from argand.field import Field, GaussianKernel, Memory, boltzmann, context_phase
 from argand.field.plots import plot_field
 
-SEEDS, EPISODES, STEPS, DISCOUNT, BETA, PARTICLES = 20, 40, 30, 0.5, 300, 16
+SEEDS = 20
+EPISODES = 40
+STEPS = 30
+DISCOUNT = 0.5
+BETA = 300
+PARTICLES = 16
 CORNER = torch.tensor([4.0, 3.0]).double()
 GOALS = torch.tensor([[3.0, 0], [-3, 0]]).double()
 MOVES = torch.tensor([[1, 0], [-1, 0], [0, 1], [0, -1]])
-CELLS = torch.cartesian_prod(*(torch.arange(-own, own + 1) for own in CORNER))
+CELLS = torch.cartesian_prod(*(torch.arange(-limit, limit + 1) for limit in CORNER))
 STARTS = CELLS[(CELLS[:, None] != GOALS).any(2).all(1)]
 
 
 def play(field, phase, z, context, beta, rng):
-    """From cells z [..., seed, axis]: each step's cell and return, which is zero after the end."""
+    """Run episodes from cells z [..., seed, axis]. Returns each step's cell and its return."""
     visited, going = [z], [torch.ones(z.shape[:-1], dtype=torch.bool)]
     while len(visited) <= STEPS and (on := (z[..., None, :] != GOALS).any(-1).all(-1)).any():
         options = (z[..., None, :] + MOVES).clamp(-CORNER, CORNER)
         choice = boltzmann(field, options, beta, rng, phase=phase)
         z = options.take_along_dim(choice[..., None, None], -2)[..., 0, :].where(on[..., None], z)
         visited, going = [*visited, z], [*going, on]
-    taken, won = torch.stack(going, -1), (z == GOALS[context]).all(-1, keepdim=True)
+    taken = torch.stack(going, -1)
+    won = (z == GOALS[context]).all(-1, keepdim=True)
     left = taken.sum(-1, keepdim=True) - 1 - torch.arange(len(going))
     return torch.stack(visited, -2), won * DISCOUNT**left * taken
 
 
 def learn(memories, phases):
-    """Returns each context's share of right goals afterwards, from every start."""
+    """Train the memories, and return each context's share of starts that reach its goal."""
     rng = torch.Generator().manual_seed(1)
     for episode in range(EPISODES):
         for context, (memory, phase) in enumerate(zip(memories, phases, strict=True)):
@@ -40,12 +46,14 @@ def learn(memories, phases):
             z, returns = play(memory.field, phase, start, context, BETA * episode / EPISODES, rng)
             memory.update(z, returns, phase, counts=returns)
     starts = STARTS[:, None].expand(-1, SEEDS, -1)
-    tests = (play(own.field, phases[n], starts, n, BETA, rng) for n, own in enumerate(memories))
+    tests = (
+        play(memory.field, phases[n], starts, n, BETA, rng) for n, memory in enumerate(memories)
+    )
     return [(returns[..., 0] > 0).double().mean() for _, returns in tests]
 
 
 def memory(particles):
-    """A wide kernel and a large ridge make one smooth hill of the rewarded cells."""
+    """An empty memory. Its wide kernel and large ridge smooth the rewards into one hill."""
     return Memory(GaussianKernel(2.5), 2, particles, batch=[SEEDS], ridge=100)
 
 

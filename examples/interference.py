@@ -11,7 +11,8 @@ from argand.field.plots import plot_field
 CASES = {"aligned": (0, 4), "opposite": (math.pi, 0), "quadrature": (math.pi / 2, 2)}
 
 figure = Figure(figsize=(9, 3.5), layout="constrained")
-axes, lines = figure.subplots(1, 2), []
+axes = figure.subplots(1, 2)
+lines = []
 for name, (phase, times_one) in CASES.items():
     weights = torch.exp(1j * torch.tensor([0, phase]))
     field = Field(GaussianKernel(1.0), torch.tensor([[-1.0], [1.0]]), weights)

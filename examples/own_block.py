@@ -9,6 +9,8 @@ from argand.stream import Block, Samples
 
 @block_type(takes="samples", gives="samples")
 class Gain(Block):
+    """Scales the samples by a gain in dB."""
+
     def __init__(self, gain_db: float = 0.0) -> None:
         self.factor = 10 ** (gain_db / 20)
 

@@ -13,7 +13,7 @@ import zmq
 
 with np.load(sys.argv[1]) as file:
     arrays = {name: np.ascontiguousarray(file[name], "<c8") for name in file}
-header = {"argand_frames": 1, "arrays": {name: own.shape for name, own in arrays.items()}}
+header = {"argand_frames": 1, "arrays": {name: array.shape for name, array in arrays.items()}}
 
 with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
     socket.connect(sys.argv[2])

@@ -28,16 +28,21 @@ def plain_networks(folder, steps):
     for name, kind, width in (("mlp", Mlp, 128), ("cnn", Cnn, 48)):
         size = real_parameters(kind(width))
         narrow = min(range(2, width), key=lambda w: abs(real_parameters(kind(w, True)) - size))
-        for design, own_width in ((name, width), (f"real-{name}", width), (f"real-{name}", narrow)):
-            path = folder / f"{design}-{own_width}.safetensors"
+        for design, design_width in (
+            (name, width),
+            (f"real-{name}", width),
+            (f"real-{name}", narrow),
+        ):
+            path = folder / f"{design}-{design_width}.safetensors"
             if not path.exists():
                 data = [str(HERE / "training.toml")]
-                train(path, data, estimator=design, width=own_width, steps=steps, force=True)
+                train(path, data, estimator=design, width=design_width, steps=steps, force=True)
             count = real_parameters(load_weights(path).estimator.network)
-            yield f"{design}, width {own_width}, {count:,} parameters", str(path)
+            yield f"{design}, width {design_width}, {count:,} parameters", str(path)
 
 
 def variant(waveform, rounds, detector=None, imaginary_parts=True):
+    """The shipped receiver with another detector, or with its weights' imaginary parts zeroed."""
     networks = load_weights()
     for weight in networks.parameters():
         if weight.is_complex() and not imaginary_parts:
@@ -60,8 +65,8 @@ def main() -> None:
     names |= {name: name for name in ("neural-lmmse", "kernel-ep", "ls-lmmse")}
     names |= dict(plain_networks(args.folder, args.steps))
     makers = {
-        label: lambda n, own=own: load_receiver(own, waveform, rounds=n)
-        for label, own in names.items()
+        label: lambda n, name=name: load_receiver(name, waveform, rounds=n)
+        for label, name in names.items()
     }
     makers["neural, untrained detector"] = lambda n: variant(waveform, n, LearnedEpDetector())
     makers["neural, imaginary parts zeroed"] = lambda n: variant(waveform, n, imaginary_parts=False)
@@ -73,7 +78,7 @@ def main() -> None:
             recipe, {str(n): make(n) for n in (0, ROUNDS)}, SNRS_DB, args.slots
         ).values():
             needed = needed_snr_db(points)
-            near = min(points, key=lambda own: abs(own.snr_db - (needed or SNRS_DB[-1])))
+            near = min(points, key=lambda point: abs(point.snr_db - (needed or SNRS_DB[-1])))
             cells += [f"{needed:.2f}" if needed else "out of range", f"{near.cpu_ms_per_frame:.1f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
 

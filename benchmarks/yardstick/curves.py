@@ -19,11 +19,12 @@ curves = {
     "Sionna's default": peer["ls+lmmse"],
     "Sionna, iterative": peer["lmmse+idd"],
     "Sionna, iterative, given the true channel": peer["known+idd"],
-    "Argand, blind": set(receive("argand receive", folder / "air.sigmf-meta")[0]),
+    "Argand, blind": set(receive("argand receive", folder / "air.sigmf-meta").payloads),
 }
 truth = json.loads((folder / "truth.json").read_text())
 figure = Figure(figsize=(7, 3.6), layout="constrained")
-axes, snr_db = figure.subplots(), np.reshape(truth["snr_db"], (BINS, -1)).mean(1)
+axes = figure.subplots()
+snr_db = np.reshape(truth["snr_db"], (BINS, -1)).mean(1)
 for (name, found), colour in zip(curves.items(), ("0.6", "C2", "C1", "C0"), strict=True):
     failed = np.reshape(
         [[payload not in found for payload in slot] for slot in truth["payloads"]], (BINS, -1)

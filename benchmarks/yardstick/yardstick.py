@@ -9,6 +9,7 @@ import subprocess
 import time
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
@@ -17,8 +18,16 @@ NOISE_RMS_COUNTS = 60  # leaves 16-bit headroom at 35 dB
 LEAD_SAMPLES = 3217
 
 
+class Run(NamedTuple):
+    """One run of a receiver: the payloads that passed their CRC, in hex, and the time taken."""
+
+    payloads: list[str]
+    cpu_s: float
+    wall_s: float
+
+
 def load_case(path):
-    """Measured channels are other people's data, so ARGAND_MEASURED says where they are."""
+    """Read a case. Measured channels are not shipped, so ARGAND_MEASURED says where they are."""
     case = tomllib.loads(path.read_text())
     for spec in case["channel"]:
         if "file" in spec:
@@ -31,6 +40,7 @@ def load_case(path):
 
 
 def to_hex(blocks):
+    """Pack each block's bits into a hex string, as `argand receive` prints payloads."""
     return [np.packbits(bits).tobytes().hex() for bits in blocks.numpy().astype(np.uint8)]
 
 
@@ -40,13 +50,15 @@ def record(case_path, folder):
     from uplink import Uplink
 
     case = load_case(case_path)
-    link, slots = Uplink(case), case["slots"]
+    link = Uplink(case)
+    slots = case["slots"]
     sionna.phy.config.seed = case["seed"]
     rng = np.random.default_rng(case["seed"])
     snr_db = np.linspace(*case["snr_db"], slots)[::-1]
     size = link.slot_samples
     air = np.zeros((case["antennas"], (slots + 2) * size), np.complex64)
-    payloads, channel = [None] * slots, [None] * slots
+    payloads = [None] * slots
+    channel = [None] * slots
     for number in range(link.slots_per_frame):
         which = link.slots_numbered(number)
         grids, bits = link.transmitter(number)(len(which))
@@ -104,8 +116,10 @@ def peer_payloads(case_path, folder):
     from uplink import Uplink
 
     case = load_case(case_path)
-    link, (grids, channels) = Uplink(case), record(case_path, folder)
-    covariances, decoded = link.covariances(), {}
+    link = Uplink(case)
+    grids, channels = record(case_path, folder)
+    covariances = link.covariances()
+    decoded = {}
     for number in range(link.slots_per_frame):
         receive = link.receive(link.transmitter(number), covariances)
         for i in link.slots_numbered(number):
@@ -116,6 +130,7 @@ def peer_payloads(case_path, folder):
 
 
 def run_peer(case_path, folder):
+    """Score Sionna's receivers, and store their figures beside the case."""
     decoded = peer_payloads(case_path, folder)
     truth = json.loads((folder / "truth.json").read_text())
     result = {name: summarise(truth, found) for name, found in decoded.items()}
@@ -132,10 +147,12 @@ def first_bytes(truth):
 def summarise(truth, found):
     """Blocks delivered, and the SNR at 10% block errors by a probit fit (None if out of range)."""
     good = np.array([[p in found for p in slot] for slot in truth["payloads"]])
-    snr_db, sign = np.array(truth["snr_db"])[:, None], 2.0 * good - 1
+    snr_db = np.array(truth["snr_db"])[:, None]
+    sign = 2.0 * good - 1
 
-    def cost(p):
-        return -stats.norm.logcdf(sign * (snr_db - p[0]) / np.exp(p[1])).sum()
+    def cost(parameters):
+        middle, log_width = parameters
+        return -stats.norm.logcdf(sign * (snr_db - middle) / np.exp(log_width)).sum()
 
     middle, log_width = optimize.minimize(cost, [snr_db.mean(), 0], method="Nelder-Mead").x
     point = middle + stats.norm.ppf(0.9) * np.exp(log_width)
@@ -148,7 +165,7 @@ def summarise(truth, found):
 
 
 def receive(command, recording):
-    """Return the payloads that passed their CRC, and the CPU and wall seconds taken."""
+    """Run the receiver's command on a recording, and time it."""
     packets = recording.with_name("packets.jsonl")
     packets.unlink(missing_ok=True)
     before = os.times()
@@ -163,9 +180,10 @@ def receive(command, recording):
         ],
         check=True,
     )
-    spent = np.subtract(os.times(), before)
+    spent = os.times_result(np.subtract(os.times(), before))
     rows = map(json.loads, packets.read_text().splitlines())
-    return [row["payload"] for row in rows if row["crc_ok"]], spent[2] + spent[3], spent[4]
+    payloads = [row["payload"] for row in rows if row["crc_ok"]]
+    return Run(payloads, spent.children_user + spent.children_system, spent.elapsed)
 
 
 def time_both(case_path, folder, command, repeats=40):
@@ -175,9 +193,11 @@ def time_both(case_path, folder, command, repeats=40):
     from uplink import Uplink
 
     case = load_case(case_path)
-    link, (grids, _) = Uplink(case), record(case_path, folder)
+    link = Uplink(case)
+    grids, _ = record(case_path, folder)
     torch.set_num_threads(1)
-    receiver, peer_s = PUSCHReceiver(link.transmitter(0)), []
+    receiver = PUSCHReceiver(link.transmitter(0))
+    peer_s = []
     for i in link.slots_numbered(0):
         start = time.process_time()
         with torch.no_grad():
@@ -197,11 +217,13 @@ def time_both(case_path, folder, command, repeats=40):
         for name in ("air", "long")
     }
     (folder / "long.sigmf-data").unlink()
-    short, long = (np.min([run[1:] for run in runs[name]], 0) for name in ("air", "long"))
+    short, long = (
+        np.min([(run.cpu_s, run.wall_s) for run in runs[name]], 0) for name in ("air", "long")
+    )
     cpu_s, wall_s = (long - short) / (repeats * case["slots"])
     sent = {p for slot in json.loads((folder / "truth.json").read_text())["payloads"] for p in slot}
     return {
-        "delivered": sum(p in sent for p in runs["long"][-1][0]),
+        "delivered": sum(p in sent for p in runs["long"][-1].payloads),
         "of": len(sent) * (repeats + 1),
         "argand_cpu_ms": round(cpu_s * 1e3, 3),
         "sionna_cpu_ms": round(min(peer_s) * 1e3),
@@ -211,8 +233,9 @@ def time_both(case_path, folder, command, repeats=40):
 
 
 def score(case_path, folder, command):
+    """Argand's figures on the recording in the folder, beside Sionna's stored ones."""
     truth = json.loads((folder / "truth.json").read_text())
-    found = set(receive(command, folder / "air.sigmf-meta")[0])
+    found = set(receive(command, folder / "air.sigmf-meta").payloads)
     sent = {p for slot in truth["payloads"] for p in slot}
     peer = json.loads(case_path.with_suffix(".peer.json").read_text())
     if peer["first_bytes"] not in (None, first_bytes(truth)):
