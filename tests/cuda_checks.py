@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
+from argand.phy.decoding.ldpc import LdpcDecoder
 from numba import config
 
 from argand.fec import LdpcCode
 from argand.kernels.twins import cuda_twin
 from argand.models.weights import load_weights
-from argand.phy.decoding.ldpc import LdpcDecoder
 from argand.phy.detection import LinearDetector, Observation
 from argand.waveform import Constellation
 

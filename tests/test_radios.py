@@ -131,7 +131,7 @@ def test_a_peak_of_the_channel_is_not_taken_for_an_interferer(blocks):
     link = nr_waveform(resource_blocks=blocks, user=[NrUser(1, [0], 4)])
     x = simulate(link, 200, ChannelModel(name="tdl-b", delay_spread_s=6e-7), redraw=True, snr_db=40)
     spectra = (Spectrum(piece, link.layout.fft_size) for piece in np.array_split(x, 200))
-    assert not any(spectrum.wanderer(12 * blocks) for spectrum in spectra)
+    assert not any(spectrum.interferer(12 * blocks) for spectrum in spectra)
 
 
 def test_a_notch_follows_an_interferer_that_turns_and_shrinks_when_it_stops():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from argand.phy.decoding.transport import Collector
 
 from argand.kernels import compiled
 from argand.kernels.cpu.algebra import convolve
@@ -10,7 +11,6 @@ from argand.kernels.cpu.workspace import CompiledFirstTry
 from argand.kernels.lanes import WIDTH
 from argand.models.weights import load_weights
 from argand.nn import power
-from argand.phy.decoding.transport import Collector
 from argand.phy.detection import LinearDetector
 from argand.phy.estimation.fitting import ChannelFitter
 from argand.phy.ofdm.demodulator import Demodulator

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from argand.phy.decoding.transport import UserDecoder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sionna.phy.mapping import qam
@@ -8,7 +9,6 @@ from sionna.phy.nr.utils import generate_prng_seq
 
 from argand.errors import ArgandError
 from argand.kernels import compiled
-from argand.phy.decoding.transport import UserDecoder
 from argand.waveform import BurstWaveform, Constellation, load_waveform, preset_names
 from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
 from argand.waveform.constellation import MODULATIONS

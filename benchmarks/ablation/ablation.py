@@ -8,13 +8,12 @@ from pathlib import Path
 
 import torch
 
-from argand.kernels import compiled
 from argand.models.weights import load_weights
 from argand.nn import real_parameters
 from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.estimation.denoising import Cnn, Mlp
 from argand.phy.turbo import Receiver
-from argand.receivers import ROUNDS, load_receiver
+from argand.receivers import ROUNDS, load_receiver, make_backend
 from argand_sim.cli.train import train
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.evaluation import needed_snr_db, sweep
@@ -47,8 +46,8 @@ def variant(waveform, rounds, detector=None, imaginary_parts=True):
     for weight in networks.parameters():
         if weight.is_complex() and not imaginary_parts:
             weight.imag.zero_()
-    estimator = networks.estimator_for(waveform.layout)
-    return compiled(Receiver(waveform, estimator, detector or networks.detector, rounds))
+    networks.detector = detector or networks.detector
+    return Receiver(waveform, make_backend(networks), rounds)
 
 
 def main() -> None:

@@ -1,24 +1,38 @@
 """Receivers by name."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from argand.errors import ArgandError
-from argand.kernels import placed
-from argand.models.networks import Classes
+from argand.kernels.cpu.backend import CpuBackend
+from argand.kernels.cuda.backend import CudaBackend
+from argand.models.networks import Classes, Networks
 from argand.models.weights import SHIPPED, load_weights
 from argand.phy.detection import LinearDetector
 from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
-from argand.phy.estimation.kernel_estimator import KernelEstimator
+from argand.phy.estimation.kernel_estimator import KernelEstimator, SpectrumNetwork
 from argand.phy.estimation.least_squares import LeastSquaresEstimator
+from argand.phy.reference import TorchBackend
 from argand.phy.turbo import Receiver
-from argand.waveform import Waveform
+from argand.waveform import FrameLayout, Waveform
 
 ROUNDS = 8
+_ESTIMATORS: dict[str, Callable[[FrameLayout], nn.Module]] = {
+    "ls": LeastSquaresEstimator,
+    "kernel": partial(KernelEstimator, network=None),
+}
+_DETECTORS: dict[str, Callable[[], nn.Module]] = {
+    "zf": partial(LinearDetector, zero_forcing=True),
+    "lmmse": LinearDetector,
+    "ep": partial(LearnedEpDetector, updates=7),
+    "kbest": KBestDetector,
+    "ml": MaximumLikelihoodDetector,
+}
 
 
 def choose_device(name: str) -> torch.device:
@@ -28,48 +42,58 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def make_backend(
+    networks: Networks,
+    device: torch.device | str = "cpu",
+    estimator: str = "neural",
+    detector: str = "neural",
+) -> TorchBackend:
+    """The device's backend for these stages, of which `neural` ones are the networks'."""
+    estimator_for = _ESTIMATORS.get(estimator, networks.estimator_for)
+    module = networks.detector if detector == "neural" else _DETECTORS[detector]()
+    device = torch.device(device)
+    if device.type != "cpu":
+        kind = CudaBackend if device.type == "cuda" else TorchBackend
+        return kind(estimator_for, module, device)
+    network = networks.estimator if estimator == "neural" else None
+    return CpuBackend(estimator_for, module, network if type(network) is SpectrumNetwork else None)
+
+
+def decoding_backend(device: torch.device | str) -> TorchBackend:
+    """The device's backend, for a block that uses only its decoders."""
+    return make_backend(load_weights(), device, "ls", "lmmse")
+
+
 def load_receiver(
     name: str,
     waveform: Waveform,
     device: torch.device | str = "cpu",
     *,
     rounds: int | None = None,
-    own: Classes | None = None,
+    user_classes: Classes | None = None,
     packets_only: bool = False,
 ) -> Receiver:
     """`neural`, `ESTIMATOR-DETECTOR`, or the networks of a .safetensors file.
 
     Args:
-        rounds: the most further rounds. By default a pair of names takes none.
-        own: the user's classes that the file names.
-        packets_only: nobody will look at the symbols, so a coded frame is first tried with the
-            LMMSE detector, and gets the slower one only if that fails.
+        rounds: the most turbo iterations. By default a pair of names takes none.
+        user_classes: those that the file names.
+        packets_only: see `Receiver`.
     """
-    layout, own_weights = waveform.layout, name.endswith(".safetensors")
-    networks = load_weights(Path(name) if own_weights else SHIPPED, own)
-    estimators: dict[str, Callable[[], nn.Module]] = {
-        "ls": lambda: LeastSquaresEstimator(layout),
-        "kernel": lambda: KernelEstimator(layout, None),
-        "neural": lambda: networks.estimator_for(layout),
-    }
-    detectors: dict[str, Callable[[], nn.Module]] = {
-        "zf": lambda: LinearDetector(zero_forcing=True),
-        "lmmse": LinearDetector,
-        "ep": lambda: LearnedEpDetector(updates=7),
-        "kbest": KBestDetector,
-        "ml": MaximumLikelihoodDetector,
-        "neural": lambda: networks.detector,
-    }
-    whole = own_weights or name == "neural"
-    first, _, second = ("neural-neural" if whole else name).partition("-")
-    if first not in estimators or second not in detectors:
+    is_file = name.endswith(".safetensors")
+    networks = load_weights(Path(name) if is_file else SHIPPED, user_classes)
+    whole = is_file or name == "neural"
+    estimator, _, detector = ("neural-neural" if whole else name).partition("-")
+    estimators, detectors = [*_ESTIMATORS, "neural"], [*_DETECTORS, "neural"]
+    if estimator not in estimators or detector not in detectors:
         raise ArgandError(
             "the receiver must be neural, a .safetensors file, or an estimator "
             f"({', '.join(estimators)}) and a detector ({', '.join(detectors)}) "
             f"as in ls-lmmse, got {name!r}"
         )
-    if rounds is None:
-        rounds = ROUNDS * whole
-    quick = LinearDetector() if packets_only and rounds and waveform.coded else None
-    receiver = Receiver(waveform, estimators[first](), detectors[second](), rounds, quick)
-    return placed(receiver.eval(), device)
+    backend = make_backend(networks, device, estimator, detector)
+    receiver = Receiver(
+        waveform, backend, ROUNDS * whole if rounds is None else rounds, packets_only
+    )
+    backend.plan(waveform.format, waveform.layout.streams)  # so that a misfit shows at once
+    return receiver

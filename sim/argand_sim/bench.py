@@ -94,7 +94,7 @@ class Bench:
         sent = transmitter.run(batches(random_payloads(waveform.payload_bytes, 0), self.frames))
         received = np.concatenate([run.values for run in channel.run(sent)])
         self.signal = received[: self.frames * transmitter.period_samples]
-        self._device = self.receiver.fitter.known.device
+        self._device = self.receiver.device
         self.receiver.warm_up(self.antennas)
         warm_up_synchroniser(waveform, self._device)
 

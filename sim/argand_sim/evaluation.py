@@ -76,7 +76,7 @@ class Sweep:
             noise = generator(recipe.settings.seed, _STREAM + 1, first)
             y = sent._replace(snr_db=torch.full((count,), snr_db)).received(noise).y
             for figures, receiver in zip(measured[:, column], receivers, strict=True):
-                on_device = y.to(receiver.fitter.known.device)
+                on_device = y.to(receiver.device)
                 start = time.process_time()
                 result = receiver(on_device)
                 figures[_CPU_SECONDS] = (time.process_time() - start) / count

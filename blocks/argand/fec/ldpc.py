@@ -1,7 +1,7 @@
 """The quasi-cyclic LDPC codes of TS 38.212 section 5.3.2."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,13 @@ def _base_graph(number: int) -> np.ndarray:
     return np.loadtxt(Path(__file__).with_name(f"base_graph_{number}.txt"), int)
 
 
+@cache
+def _lifted(graph: int, z: int) -> tuple[np.ndarray, np.ndarray]:
+    table = _base_graph(graph)
+    edges = np.stack([table[:, 1], table[:, 2 + _SET_OF_SIZE[z]] % z], 1)
+    return edges, np.cumsum(np.bincount(table[:, 0]))
+
+
 @dataclass(frozen=True)
 class LdpcCode:
     """A base graph lifted by `z`. Words are [..., column, z], the punctured columns included."""
@@ -36,18 +43,30 @@ class LdpcCode:
 
     @property
     def columns(self) -> int:
-        return self.info_columns + len(self.rows)
+        return self.info_columns + len(self.row_ends)
 
-    @cached_property
+    @property
+    def edges(self) -> np.ndarray:
+        """[edge, (column, shift)], row after row. A row's check i covers bit (i + shift) % z."""
+        return _lifted(self.graph, self.z)[0]
+
+    @property
+    def row_ends(self) -> np.ndarray:
+        """[row]: the index in `edges` just past each row's last."""
+        return _lifted(self.graph, self.z)[1]
+
+    @property
     def rows(self) -> list[np.ndarray]:
-        """For each row, [edge, (column, shift)]: its check i covers bit (i + shift) % z."""
-        table = _base_graph(self.graph)
-        edges = np.stack([table[:, 1], table[:, 2 + _SET_OF_SIZE[self.z]] % self.z], 1)
-        return np.split(edges, np.flatnonzero(np.diff(table[:, 0])) + 1)
+        """`edges`, cut into rows."""
+        return np.split(self.edges, self.row_ends[:-1])
+
+    def edge_count(self, columns: int) -> int:
+        """Of the rows that check a word which is cut short at `columns`."""
+        return int(self.row_ends[columns - self.info_columns - 1])
 
     def encode(self, info: np.ndarray, columns: int | None = None) -> np.ndarray:
         """Bits [block, info_columns * z] -> words [block, column, z], cut short at `columns`."""
-        first = self.info_columns
+        first, rows = self.info_columns, self.rows
         word = np.zeros((len(info), columns or self.columns, self.z), np.uint8)
         word[:, :first] = info.reshape(len(info), first, self.z)
 
@@ -55,12 +74,12 @@ class LdpcCode:
             return np.bitwise_xor.reduce([np.roll(word[:, c], -shift, -1) for c, shift in row])
 
         # The core's rows add up to one shift of its first parity column; all else cancels in pairs.
-        core = self.rows[:CORE_ROWS]
+        core = rows[:CORE_ROWS]
         shifts = np.array([shift for row in core for column, shift in row if column == first])
         word[:, first] = np.roll(
             np.bitwise_xor.reduce([*map(check, core)]), np.bitwise_xor.reduce(shifts), -1
         )
         # Every other parity column is the last, unshifted entry of some row.
-        for row in [*core[:-1], *self.rows[CORE_ROWS : word.shape[1] - first]]:
+        for row in [*core[:-1], *rows[CORE_ROWS : word.shape[1] - first]]:
             word[:, row[-1, 0]] = check(row[:-1])
         return word

@@ -4,15 +4,20 @@ Sections are those of TS 38.212, for redundancy version 0 and an unlimited buffe
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import anycrc
 import numpy as np
 
 from argand.errors import ArgandError
+from argand.fec.code import Code, Decoded
 from argand.fec.ldpc import CORE_ROWS, LIFTING_SIZES, PUNCTURED_COLUMNS, LdpcCode
 
-_CRC16, _CRC24A, _CRC24B = map(anycrc.Model, ("CRC16-XMODEM", "CRC24-LTE-A", "CRC24-LTE-B"))
+_CRC16, _CRC24A, BLOCK_CRC = map(anycrc.Model, ("CRC16-XMODEM", "CRC24-LTE-A", "CRC24-LTE-B"))
+DECIDED_SHARE = 0.9
+"""Of a block's LLRs, this many must not be zero: they read as zero bits, which pass any CRC."""
 # TS 38.214 table 5.1.3.2-1
 _SMALL_SIZES = [
     *range(24, 193, 8), *range(208, 385, 16), *range(408, 577, 24), 608, 640, 672, 704, 736, 768,
@@ -33,96 +38,156 @@ def transport_block_bits(wanted_bits: float, rate: float) -> int:
     return 8 * blocks * math.ceil(bits / (8 * blocks)) - 24
 
 
+def crc_bytes(crc: anycrc.CRC) -> int:
+    """The length of the check value."""
+    return 2 if crc is _CRC16 else 3
+
+
 def _with_crc(data: bytes, crc: anycrc.CRC) -> bytes:
-    return data + crc.calc(data).to_bytes(2 if crc is _CRC16 else 3)
+    return data + crc.calc(data).to_bytes(crc_bytes(crc))
 
 
-class Decoded(NamedTuple):
-    """Payloads, and which of their blocks [payload, block] pass. All must, for one to be right."""
+@dataclass(frozen=True)
+class TransportBlock(Code):
+    """The coding of one payload into `symbols` times `layers` QAM symbols.
 
-    payloads: list[bytes]
-    crc_ok: np.ndarray
-
-
-class TransportBlock:
-    """The coding of one payload of `payload_bits` into `symbols` times `layers` QAM symbols.
+    The payload and its CRC are cut into code blocks, each with a CRC of its own if there are
+    several. Each block is padded with filler bits, and LDPC-encoded into a word [column, z].
 
     Attributes:
-        blocks, block_bits: the number of code blocks, and the bits in each before its filler.
-        columns: how much of each word is needed; parity past that is never sent.
-        position: [coded bit]; where each comes from in the words, flattened [block, column, z].
+        rate: the nominal code rate, which chooses the base graph.
     """
 
-    def __init__(
-        self, payload_bits: int, rate: float, symbols: int, layers: int, bits_per_symbol: int
-    ) -> None:
-        self.payload_bytes = payload_bits // 8
-        total = payload_bits + 8 * len(_with_crc(b"", self._crc))
-        # Sections 6.2.2 and 5.2.2
-        small = payload_bits <= 292 or (payload_bits <= 3824 and rate <= 0.67) or rate <= 0.25
-        longest = 3840 if small else 8448
-        self.blocks = 1 if total <= longest else math.ceil(total / (longest - 24))
-        self.block_bits = total // self.blocks + 24 * (self.blocks > 1)
-        used_columns = 6 + 2 * (total > 192) + (total > 560) + (total > 640) if small else 22
-        z = next(size for size in LIFTING_SIZES if size * used_columns >= self.block_bits)
-        self.code = code = LdpcCode(2 if small else 1, z)
+    payload_bits: int
+    rate: float
+    symbols: int
+    layers: int
+    bits_per_symbol: int
 
-        # Section 5.4.2: go round the word, past its filler, then write by rows and read by columns.
-        ring = np.r_[
-            PUNCTURED_COLUMNS * z : self.block_bits, code.info_columns * z : code.columns * z
-        ]
-        short, longer = divmod(symbols, self.blocks)
-        lengths = [
-            (short + (n >= self.blocks - longer)) * layers * bits_per_symbol
-            for n in range(self.blocks)
-        ]
-        if lengths[0] < self.block_bits:
+    def __post_init__(self) -> None:
+        if self.sent_bits[0] < self.block_bits:
             raise ArgandError(
-                f"{payload_bits} bits and their CRC do not fit in {sum(lengths)} coded bits"
+                f"{self.payload_bits} bits and their CRC do not fit in {self.coded_bits} coded bits"
             )
-        self.columns = max(code.info_columns + CORE_ROWS, int(ring[: lengths[-1]].max()) // z + 1)
-        self.position = np.concatenate(
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.payload_bits // 8
+
+    @property
+    def coded_bits(self) -> int:
+        return self.symbols * self.layers * self.bits_per_symbol
+
+    @property
+    def crc(self) -> anycrc.CRC:
+        """The CRC over the whole payload (section 6.2.1)."""
+        return _CRC24A if self.payload_bits > 3824 else _CRC16
+
+    @cached_property
+    def blocks(self) -> int:
+        longest = 3840 if self._graph == 2 else 8448
+        bits = self._checked_bits
+        return 1 if bits <= longest else math.ceil(bits / (longest - 24))
+
+    @cached_property
+    def block_bits(self) -> int:
+        """The bits of each code block, before its filler."""
+        return self._checked_bits // self.blocks + 24 * (self.blocks > 1)
+
+    @cached_property
+    def ldpc(self) -> LdpcCode:
+        """The code of each block (section 5.2.2)."""
+        bits = self._checked_bits
+        used = 6 + 2 * (bits > 192) + (bits > 560) + (bits > 640) if self._graph == 2 else 22
+        return LdpcCode(self._graph, next(z for z in LIFTING_SIZES if z * used >= self.block_bits))
+
+    @cached_property
+    def sent_bits(self) -> np.ndarray:
+        """[block]: how many coded bits each has (section 5.4.2.1)."""
+        short, longer = divmod(self.symbols, self.blocks)
+        symbols = short + (np.arange(self.blocks) >= self.blocks - longer)
+        return symbols * self.layers * self.bits_per_symbol
+
+    @cached_property
+    def ring(self) -> np.ndarray:
+        """[(information, parity), (begin, end)]: the circular buffer, as two runs of a word's bits.
+
+        It leaves out the punctured columns and the filler.
+        """
+        z = self.ldpc.z
+        information = PUNCTURED_COLUMNS * z, self.block_bits
+        return np.array([information, (self.ldpc.info_columns * z, self.ldpc.columns * z)])
+
+    @cached_property
+    def columns(self) -> int:
+        """How much of each word is needed; parity past that is never sent."""
+        code = self.ldpc
+        parity_bits = int(self.sent_bits[-1] - np.ptp(self.ring[0]))
+        return min(code.columns, code.info_columns + max(CORE_ROWS, -(-parity_bits // code.z)))
+
+    @cached_property
+    def position(self) -> np.ndarray:
+        """[coded bit]: where each comes from in the words, flattened [block, column, z].
+
+        Section 5.4.2: go round the ring, then write by rows and read by columns.
+        """
+        ring = np.concatenate([np.arange(*run) for run in self.ring])
+        word_bits = self.columns * self.ldpc.z
+        return np.concatenate(
             [
-                np.resize(ring, length).reshape(bits_per_symbol, -1).T.ravel()
-                + n * self.columns * z
-                for n, length in enumerate(lengths)
+                np.resize(ring, length).reshape(self.bits_per_symbol, -1).T.ravel() + n * word_bits
+                for n, length in enumerate(self.sent_bits)
             ]
         )
 
     @property
-    def _crc(self) -> anycrc.CRC:
-        return _CRC24A if 8 * self.payload_bytes > 3824 else _CRC16
+    def _graph(self) -> int:
+        """Section 6.2.2."""
+        bits = self.payload_bits
+        return 2 if bits <= 292 or (bits <= 3824 and self.rate <= 0.67) or self.rate <= 0.25 else 1
 
-    def words(self, payloads: list[bytes]) -> np.ndarray:
-        """-> [payload, block, column, z]"""
+    @property
+    def _checked_bits(self) -> int:
+        return self.payload_bits + 8 * crc_bytes(self.crc)
+
+    def words(self, payloads: Sequence[bytes]) -> np.ndarray:
+        """Payloads -> LDPC words [payload, block, column, z]."""
         size = self.block_bits // 8 - 3
-        pieces = [_with_crc(payload, self._crc) for payload in payloads]
+        pieces = [_with_crc(payload, self.crc) for payload in payloads]
         if self.blocks > 1:
             pieces = [
-                _with_crc(p[n * size :][:size], _CRC24B) for p in pieces for n in range(self.blocks)
+                _with_crc(piece[n * size :][:size], BLOCK_CRC)
+                for piece in pieces
+                for n in range(self.blocks)
             ]
         packed = np.frombuffer(b"".join(pieces), np.uint8).reshape(len(pieces), -1)
-        info = np.unpackbits(packed, 1, count=self.code.info_columns * self.code.z)
-        return self.code.encode(info, self.columns).reshape(
-            len(payloads), self.blocks, self.columns, -1
-        )
+        info = np.unpackbits(packed, 1, count=self.ldpc.info_columns * self.ldpc.z)
+        words = self.ldpc.encode(info, self.columns)
+        return words.reshape(len(payloads), self.blocks, self.columns, -1)
 
-    def encode(self, payloads: list[bytes]) -> np.ndarray:
-        """-> [payload, coded bit]"""
+    def encode(self, payloads: Sequence[bytes]) -> np.ndarray:
         return self.words(payloads).reshape(len(payloads), -1)[:, self.position]
 
+    def decode(self, llr: np.ndarray) -> tuple[Decoded, np.ndarray]:
+        import torch  # here, so that a waveform loads without it
+
+        from argand.fec.transport_decoder import TransportDecoder
+
+        decoder = TransportDecoder(self, len(llr))
+        every = np.arange(len(llr))
+        decoder.decode(every, torch.from_numpy(llr), patient=np.ones(len(llr), bool))
+        return decoder.decoded(), decoder.extrinsic(every).numpy()
+
     def check(self, posterior: np.ndarray) -> Decoded:
-        """From decoded LLRs [payload, block, column, z]."""
+        """Decide and check the decoder's LLRs [payload, block, column, z]."""
         info = posterior.reshape(*posterior.shape[:2], -1)[..., : self.block_bits]
         packed = np.packbits(info < 0, -1)
-        # Undecided bits read as zeros, and all zeros pass any of these CRCs.
-        decided = [[np.count_nonzero(block) for block in own] for own in info]
-        right = np.reshape(decided, info.shape[:2]) > 0.9 * self.block_bits
+        crc_ok = np.count_nonzero(info, axis=-1) > DECIDED_SHARE * self.block_bits
         if self.blocks > 1:
-            right &= [[_CRC24B.calc(block.tobytes()) == 0 for block in own] for own in packed]
+            crc_ok &= [[not BLOCK_CRC.calc(block.tobytes()) for block in row] for row in packed]
             packed = packed[..., :-3]
-        wholes = [own.tobytes() for own in packed]
-        for own, whole in zip(right, wholes, strict=True):
-            if own.all() and self._crc.calc(whole):
-                own[:] = False
-        return Decoded([whole[: self.payload_bytes] for whole in wholes], right)
+        wholes = [blocks.tobytes() for blocks in packed]
+        for passes, whole in zip(crc_ok, wholes, strict=True):
+            if passes.all() and self.crc.calc(whole):
+                passes[:] = False
+        return Decoded([whole[: self.payload_bytes] for whole in wholes], crc_ok)

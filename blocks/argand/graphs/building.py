@@ -201,7 +201,7 @@ class Graph:
         with self._about(node):
             made = node.maker(**setup, **node.settings)
         node.chain = made if isinstance(made, list) else [made]
-        self._shared.taps_symbols |= "symbols" in node.setup.taps
+        self._shared.tapped |= node.setup.taps.keys()
         return node.chain
 
     def _about(self, node: _Node) -> AbstractContextManager[None]:

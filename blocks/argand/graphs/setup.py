@@ -44,7 +44,7 @@ class Shared:
     latency_s: float
     load: LoadShedder
     folder: Path
-    taps_symbols: bool = False  # so they must be the chosen detector's
+    tapped: set[str] = field(default_factory=set)  # the kinds that some sink taps
     source: Source = field(default_factory=Source)
     inputs: list[Path] = field(default_factory=list)
     before_start: list[Callable[[], object]] = field(default_factory=list)
@@ -88,6 +88,10 @@ class Setup:
         if isinstance(self.graph.waveform, Waveform):
             return self.graph.waveform
         return load_waveform(self.graph.waveform)
+
+    def feeds_only(self, kind: str, *makers: Any) -> bool:
+        """Whether nothing but blocks of these types will see its output of this kind."""
+        return kind not in self.graph.tapped and all(each.maker in makers for each in self.readers)
 
     def path(self, name: str) -> Path:
         """Resolve a path setting. Those in a flowgraph file are relative to its folder."""

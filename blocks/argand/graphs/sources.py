@@ -8,6 +8,7 @@ from itertools import islice
 
 from argand.errors import ArgandError, check_range
 from argand.graphs.setup import Setup, block_type
+from argand.graphs.stages import equaliser
 from argand.io.sigmf.source import SigmfSource
 from argand.io.zeromq.fan_out import WorkSource
 from argand.io.zeromq.sockets import Listener
@@ -103,7 +104,13 @@ def worker_in(setup: Setup, url: str, antennas: int | None = None, ends: bool = 
     setup.waveform.check_source(
         setup.waveform.layout.streams if antennas is None else antennas, None
     )
-    source = WorkSource(url, setup.waveform, ends)
+    demodulator = None
+    if not setup.feeds_only("frames", equaliser):
+        from argand.stream.sync.demodulation import FrameDemodulator
+
+        demodulator = FrameDemodulator(setup.waveform)
+        setup.graph.before_start.append(demodulator.warm_up)
+    source = WorkSource(url, setup.waveform, ends, demodulator)
     source.antennas = antennas
     return source
 

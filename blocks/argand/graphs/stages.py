@@ -36,9 +36,8 @@ def _load(setup: Setup, name: str, code: str | None, rounds: int | None = 0) -> 
         setup.waveform,
         _device(setup),
         rounds=rounds,
-        own=load_classes(setup.input(code) if code else None),
-        packets_only=not setup.graph.taps_symbols
-        and all(reader.maker is decoder for reader in setup.readers),
+        user_classes=load_classes(setup.input(code) if code else None),
+        packets_only=setup.feeds_only("symbols", decoder),
     )
 
 
@@ -62,14 +61,18 @@ def transmitter(setup: Setup, gap_samples: int | None = None) -> Block:
 
 @block_type(takes="samples", gives="frames")
 def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block:
-    """Find frames and demodulate them to grids. The signal lies `offset_hz` above the centre."""
+    """Find frames and demodulate them to grids. The signal lies `offset_hz` above the centre.
+
+    If only equalisers and fan-outs read them, demodulation is left to their threads and workers.
+    """
     waveform = setup.waveform
     waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
 
     from argand.stream.receiving import synchroniser_for, warm_up_synchroniser
 
+    raw = setup.feeds_only("frames", equaliser, fan_out)
     setup.graph.before_start.append(partial(warm_up_synchroniser, waveform, _device(setup)))
-    return synchroniser_for(waveform, _device(setup), setup.graph.load, offset_hz)
+    return synchroniser_for(waveform, _device(setup), setup.graph.load, offset_hz, raw)
 
 
 @block_type(takes="frames", gives="symbols")
@@ -84,13 +87,16 @@ def equaliser(
     check_range("rounds", rounds or 0, 0, MAX_ROUNDS)
 
     from argand.stream.receiving import Equaliser
+    from argand.stream.stages import Estimator
 
-    model = _load(setup, receiver, code, rounds)
-    setup.graph.before_start.append(partial(model.warm_up, _antennas(setup)))
-    threads = setup.graph.threads or default_threads(setup.graph.source.live)
-    if "samples" in setup.upstream:
-        threads -= 1
-    return in_parallel(Equaliser(model, setup.graph.load), threads)
+    block = Equaliser(_load(setup, receiver, code, rounds), setup.graph.load)
+    warm_up = partial(block.receiver.warm_up, _antennas(setup))
+    setup.graph.before_start += [warm_up, block.demodulator.warm_up]
+    if "samples" not in setup.upstream or isinstance(setup.feed, Estimator):
+        setup.graph.before_start.append(partial(warm_up, known=True))
+    synchronises = "samples" in setup.upstream
+    threads = setup.graph.threads or default_threads(setup.graph.source.live) + synchronises
+    return in_parallel(block, threads - synchronises)
 
 
 @block_type(takes="frames", gives="estimates")
@@ -112,9 +118,10 @@ def detector(setup: Setup, receiver: str = "neural", code: str | None = None) ->
 @block_type(takes="symbols", gives="packets")
 def decoder(setup: Setup) -> Block:
     """Turn symbols into packets, running the LDPC decoder unless an equaliser has."""
+    from argand.receivers import decoding_backend
     from argand.stream.stages import Decoder
 
-    block = Decoder(setup.waveform, _device(setup))
+    block = Decoder(setup.waveform, decoding_backend(_device(setup)))
     setup.graph.before_start.append(block.warm_up)
     return block
 
@@ -122,4 +129,4 @@ def decoder(setup: Setup) -> Block:
 @block_type(takes="frames", gives="packets")
 def fan_out(setup: Setup, url: str) -> Block:
     """Share frames among the `worker-in` processes that connect to `url`, keeping their order."""
-    return FanOut(url, setup.graph.load)
+    return FanOut(url, setup.graph.load, setup.waveform)

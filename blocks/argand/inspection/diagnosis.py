@@ -50,13 +50,12 @@ class _Trier:
             return _Outcome(None)
         largest = max(found, key=lambda batch: len(batch.sample))
         some = slice(_MOST_FRAMES)
-        frames = Frames(
-            largest.grid[some], largest.sample[some], largest.cfo_hz[some], largest.number[some]
-        )
+        facts = largest.sample[some], largest.cfo_hz[some], largest.number[some]
+        frames = Frames(largest.grid[some], *facts, format=largest.format)
         self.equaliser = self.equaliser or Equaliser(load_receiver("neural-lmmse", self.waveform))
         (symbols,) = self.equaliser.process(frames)
         (packets,) = Deframer(self.waveform).process(symbols)
-        most = [constellation.bits for constellation in self.waveform.constellations]
+        most = [each.bits for each in (frames.format or self.waveform.format).constellations]
         bits = np.minimum(np.log2(1 + 1 / symbols.error_var), most).mean((1, 2)).max()
         return _Outcome(frames, any(packet.crc_ok is not False for packet in packets), float(bits))
 
@@ -162,7 +161,7 @@ def _rest(plain: _Outcome, trier: _Trier, samples: np.ndarray) -> Iterator[str]:
     layout = trier.waveform.layout
     pilots = "check the streams and the pilots' settings, such as cell_id and dmrs_ports in NR"
     if plain.frames and trier.equaliser:
-        coded_bits = sum(8 * user.coding.payload_bytes for user in waveform.coded)
+        coded_bits = sum(8 * user.code.payload_bytes for user in waveform.format.users if user.code)
         most = float(np.mean([constellation.bits for constellation in waveform.constellations]))
         needed = coded_bits / (layout.data_elements * layout.streams) or 0.98 * most
         if plain.bits > (needed + most) / 2:

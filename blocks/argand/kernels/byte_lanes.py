@@ -44,7 +44,10 @@ class Bytes:
         return Bytes(self.builder, self.builder.lshr(self.value, self.like(places).value))
 
     def __abs__(self) -> "Bytes":
-        return self.negated_where(self)
+        signature = ir.FunctionType(VECTOR, [VECTOR, ir.IntType(1)])
+        name = f"llvm.abs.v{WIDTH}i8"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return Bytes(self.builder, self.builder.call(function, [self.value, cgutils.false_bit]))
 
     def min(self, other: "Bytes | int") -> "Bytes":
         return self._call("umin", other)
@@ -53,9 +56,19 @@ class Bytes:
         return self._call("umax", other)
 
     def plus(self, other: "Bytes | int") -> "Bytes":
+        """The sum, held at 255."""
         return self._call("uadd.sat", other)
 
+    def wrapping_add(self, other: "Bytes | int") -> "Bytes":
+        """For a sum that cannot overflow: more of a processor's ports can do this one."""
+        return Bytes(self.builder, self.builder.add(self.value, self.like(other).value))
+
+    def wrapping_sub(self, other: "Bytes | int") -> "Bytes":
+        """The same, for a difference."""
+        return Bytes(self.builder, self.builder.sub(self.value, self.like(other).value))
+
     def excess_over(self, other: "Bytes | int") -> "Bytes":
+        """The difference, or zero if that is negative."""
         return self._call("usub.sat", other)
 
     def negated_where(self, sign: "Bytes") -> "Bytes":

@@ -6,7 +6,6 @@ vanish, and what remains is straight-line code.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from argand.kernels.target import VECTOR_BYTES
-from argand.phy.detection.ep import MIN_LOG_WEIGHT
+from argand.phy.detection.soft_bits import MIN_LOG_WEIGHT
 
 WIDTH = VECTOR_BYTES // 4
 INT = ir.IntType(32)
@@ -69,9 +68,11 @@ class Lanes:
         return Lanes(self.builder, VECTOR([float(number)] * WIDTH))
 
     def at_least(self, bound: "Lanes | float") -> "Lanes":
+        """The greater of the two. NaN gives the bound."""
         return self._choose(">", bound)
 
     def at_most(self, bound: "Lanes | float") -> "Lanes":
+        """The lesser of the two. NaN gives the bound."""
         return self._choose("<", bound)
 
     def sqrt(self) -> "Lanes":
@@ -101,21 +102,14 @@ class Lanes:
         series = ratio * (2 + ratio * ratio * (2 / 3 + ratio * ratio * (2 / 5)))
         return series + Lanes(builder, builder.sitofp(whole, VECTOR)) * math.log(2)
 
-    def repeat(
-        self, count: int, step: Callable[[Any, list["Lanes"]], list["Lanes"]], state: list["Lanes"]
-    ) -> list["Lanes"]:
-        """A real loop, state = step(index, state), where unrolling would overflow the cache."""
-        builder = self.builder
-        cells = [cgutils.alloca_once(builder, VECTOR) for _ in state]
-
-        def write(values: list[Lanes]) -> None:
-            for cell, value in zip(cells, values, strict=True):
-                builder.store(value.value, cell)
-
-        write(state)
-        with cgutils.for_range(builder, cgutils.intp_t(count)) as loop:
-            write(step(loop.index, [Lanes(builder, builder.load(cell)) for cell in cells]))
-        return [Lanes(builder, builder.load(cell)) for cell in cells]
+    def permuted(self, order: Any) -> "Lanes":
+        """Lane n becomes lane order[n] % WIDTH, for integers that are known only at run time."""
+        builder, result = self.builder, VECTOR(None)
+        order = builder.and_(order, INTS([WIDTH - 1] * WIDTH))
+        for lane in map(INT, range(WIDTH)):  # LLVM makes this one instruction, where there is one
+            picked = builder.extract_element(self.value, builder.extract_element(order, lane))
+            result = builder.insert_element(result, picked, lane)
+        return Lanes(builder, result)
 
     # These take the lanes as complex numbers, with real and imaginary parts in turn.
 
@@ -156,13 +150,45 @@ class Lanes:
 
 @dataclass(frozen=True)
 class Complex:
+    """A complex number in each lane."""
+
     re: Lanes
     im: Lanes
+
+    @classmethod
+    def load(cls, builder: Any, address: Any) -> "Complex":
+        """From two vectors in memory that hold real and imaginary parts in turn."""
+        halves = [builder.load(builder.gep(address, [INT(half)]), align=4) for half in (0, 1)]
+        masks = (INTS([*range(part, 2 * WIDTH, 2)]) for part in (0, 1))
+        return cls(*(Lanes(builder, builder.shuffle_vector(*halves, mask)) for mask in masks))
+
+    def store(self, address: Any) -> None:
+        """The reverse of `load`."""
+        woven = [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)]
+        builder = self.re.builder
+        for half, order in enumerate((woven[:WIDTH], woven[WIDTH:])):
+            vector = self.re._shuffle(order, self.im).value
+            builder.store(vector, builder.gep(address, [INT(half)]), align=4)
+
+    def __add__(self, other: "Complex") -> "Complex":
+        return Complex(self.re + other.re, self.im + other.im)
+
+    def __neg__(self) -> "Complex":
+        return Complex(-self.re, -self.im)
+
+    def __mul__(self, other: "Complex") -> "Complex":
+        re = self.re * other.re - self.im * other.im
+        return Complex(re, self.re * other.im + self.im * other.re)
 
     def conj(self) -> "Complex":
         return Complex(self.re, -self.im)
 
+    def power(self, start: Lanes | float = 0) -> Lanes:
+        """start + |self|^2"""
+        return start + self.re * self.re + self.im * self.im
+
     def scaled(self, factor: Lanes | float) -> "Complex":
+        """Times a real number."""
         return Complex(self.re * factor, self.im * factor)
 
     def plus_product(self, a: "Complex", b: "Complex") -> "Complex":
@@ -177,8 +203,13 @@ def total(terms: Any, start: Lanes | float = 0) -> Lanes:
 
 def dot(left: list[Complex], right: list[Complex]) -> Complex:
     """The sum of products, with no conjugate."""
-    zero = left[0].re.like(0)
-    result = Complex(zero, zero)
-    for a, b in zip(left, right, strict=True):
+    result = left[0] * right[0]
+    for a, b in zip(left[1:], right[1:], strict=True):
         result = result.plus_product(a, b)
     return result
+
+
+def blend(values: list[Complex], weights: list[Lanes]) -> Complex:
+    """The sum of the values times real weights."""
+    terms = [value.scaled(weight) for value, weight in zip(values, weights, strict=True)]
+    return sum(terms[1:], terms[0])

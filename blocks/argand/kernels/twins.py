@@ -1,92 +1,60 @@
-"""Which stages have a twin."""
+"""Which PyTorch modules have a CPU twin that can stand in for them."""
 
-from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
+from argand.fec.ldpc_decoder import LdpcDecoder
 from argand.kernels.cpu import fft
-from argand.kernels.cpu.decoding.transport import CompiledCollector
-from argand.kernels.cpu.detectors import CompiledDecoder, CompiledDetector
+from argand.kernels.cpu.decoding.ldpc import CompiledLdpcDecoder
+from argand.kernels.cpu.detectors import CompiledDetector
 from argand.kernels.cpu.sync.bursts import CompiledSearch
 from argand.kernels.cpu.sync.demodulator import CompiledDemodulator
 from argand.kernels.cpu.sync.slots import CompiledEvidence, CompiledProfile
-from argand.kernels.cpu.workspace import CompiledFirstTry
-from argand.kernels.cuda.graphs import GraphedFirstTry
-from argand.kernels.traced.ep import pack_weights
-from argand.phy.decoding.ldpc import LdpcDecoder
-from argand.phy.decoding.transport import Collector
-from argand.phy.detection import LinearDetector
-from argand.phy.detection.ep import LearnedEpDetector
-from argand.phy.detection.tree_search import SearchDetector
+from argand.kernels.traced.detection import traced_twin
 from argand.phy.ofdm.demodulator import Demodulator
 from argand.phy.sync.bursts import FrameSearch
 from argand.phy.sync.slots import DelayProfile, PilotEvidence
-from argand.phy.turbo import FirstTry
 
 _Stage = TypeVar("_Stage", bound=nn.Module)
-_PLAIN: dict[type, Any] = {
-    Collector: CompiledCollector,
+_TWINS: dict[type, Any] = {
     DelayProfile: CompiledProfile,
     Demodulator: CompiledDemodulator,
     FrameSearch: CompiledSearch,
-    LdpcDecoder: CompiledDecoder,
+    LdpcDecoder: CompiledLdpcDecoder,
     PilotEvidence: CompiledEvidence,
 }
 
 
 def compiled(stage: _Stage) -> _Stage:
-    """Put CPU twins in place of the stage and of its parts, where they have one.
+    """The stage's CPU twin; or, if it has none, the stage with twins in place of its parts.
 
     Twins are for inference with the present weights. A kernel's first call compiles it, which
     takes seconds and is then kept on disk.
     """
-    return _replace(stage, _cpu_twin)
+    twin: Any = None
+    if detector := traced_twin(stage):
+        twin = CompiledDetector(detector)
+    elif type(stage) in _TWINS and fft.fits(getattr(stage, "fft_size", 64)):
+        twin = _TWINS[type(stage)](stage)
+    else:
+        for name, part in stage.named_children():
+            setattr(stage, name, compiled(part))
+    return twin or stage
 
 
 def placed(stage: _Stage, device: torch.device | str) -> _Stage:
-    """The stage on that device, with the twins that the device has."""
-    kind = torch.device(device).type
-    if kind == "cpu":
-        return compiled(stage)
-    if kind == "cuda":
-        if find_spec("numba_cuda"):
-            stage = _replace(stage, cuda_twin)
-        stage = _replace(stage, _graphed)
-    return stage.to(device)
+    """A synchroniser's stage on that device, compiled if that is the CPU."""
+    return compiled(stage) if torch.device(device).type == "cpu" else stage.to(device)
 
 
-def _replace(stage: nn.Module, twin: Callable[[Any], Any]) -> Any:
-    for name, part in stage.named_children():
-        setattr(stage, name, _replace(part, twin))
-    return twin(stage)
-
-
-def _detector(stage: Any, kind: Callable[[np.ndarray | None], nn.Module]) -> Any:
-    if type(stage) is LearnedEpDetector:
-        return kind(pack_weights(stage))
-    return kind(None) if type(stage) is LinearDetector and not stage.zero_forcing else stage
-
-
-def _cpu_twin(stage: Any) -> Any:
-    if twin := _PLAIN.get(type(stage)):
-        return twin(stage) if not hasattr(stage, "fft_size") or fft.fits(stage.fft_size) else stage
-    if type(stage) is FirstTry and isinstance(stage.detector, CompiledDetector):
-        return CompiledFirstTry(stage, stage.detector) if CompiledFirstTry.fits(stage) else stage
-    return _detector(stage, CompiledDetector)
-
-
-def _graphed(stage: Any) -> Any:
-    """The search detectors are references, which copy tables up as they go."""
-    fit = type(stage) is FirstTry and not isinstance(stage.detector, SearchDetector)
-    return GraphedFirstTry(stage) if fit else stage
-
-
-def cuda_twin(stage: Any) -> Any:
-    """It needs the `cuda` extra."""
-    from argand.kernels.cuda.twins import CudaDecoder, CudaDetector
-
-    return CudaDecoder(stage) if type(stage) is LdpcDecoder else _detector(stage, CudaDetector)
+def describe_synchroniser(fft_size: int, device: torch.device) -> str:
+    """How `placed` runs the search and the demodulation."""
+    if device.type != "cpu":
+        return f"PyTorch on {device}"
+    return (
+        "compiled"
+        if fft.fits(fft_size)
+        else f"PyTorch on cpu, as no kernel has an FFT of {fft_size}"
+    )

@@ -4,6 +4,8 @@ A vector is WIDTH floats from the last axis of a float32 array, which must be co
 Arithmetic mixes vectors and numbers. Nothing checks bounds.
 """
 
+import ctypes
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,26 +16,43 @@ from numba.core import cgutils, types
 from numba.core.types.containers import StarArgTuple, UniTuple
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Lanes
+from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Complex, Lanes
 from argand.kernels.target import VECTOR_BYTES
 
 
-def padded(count: int) -> int:
-    """Rounded up to whole vectors."""
+def padded(count: Any) -> Any:
+    """A count, or an array of them, rounded up to whole vectors."""
     return -(-count // WIDTH) * WIDTH
 
 
 def table(values: Any, pad: bool = False) -> np.ndarray:
     """A tensor or array as float32 for a kernel; with `pad`, its rows end on whole vectors."""
-    array = np.ascontiguousarray(values, np.float32)
-    margins = [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % WIDTH * pad)]
-    return aligned(np.pad(array, margins))
+    array = np.asarray(values)
+    length = array.shape[-1]
+    result = zeros(np.float32, *array.shape[:-1], padded(length) if pad else length)
+    result[..., :length] = array
+    return result
+
+
+def _on_whole_vectors(make: Callable[..., np.ndarray], dtype: type, shape: tuple) -> np.ndarray:
+    memory = make(math.prod(shape) * np.dtype(dtype).itemsize + 2 * VECTOR_BYTES, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than NumPy's way
+    return np.ndarray(shape, dtype, memory, -address % VECTOR_BYTES)
+
+
+def zeros(dtype: type, *shape: int) -> np.ndarray:
+    """A new array that starts on a whole vector, and has one to spare after its end."""
+    return _on_whole_vectors(np.zeros, dtype, shape)
+
+
+def uninitialised(dtype: type, *shape: int) -> np.ndarray:
+    """As `zeros`, but holding whatever the memory did."""
+    return _on_whole_vectors(np.empty, dtype, shape)
 
 
 def aligned(array: np.ndarray) -> np.ndarray:
     """A copy that starts on a whole vector. Loads that straddle cache lines take twice as long."""
-    room = np.empty(array.nbytes + VECTOR_BYTES, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % VECTOR_BYTES)
+    copy = zeros(array.dtype.type, *array.shape)
     copy[...] = array
     return copy
 
@@ -83,7 +102,7 @@ for _method in (at_least, at_most, exp, log, sqrt, times, times_j):
 def _address(context: Any, builder: Any, kind: Any, array: Any, kinds: Any, index: Any) -> Any:
     """Indices that are left off the end are zero."""
     given = zip(cgutils.unpack_tuple(builder, index), kinds, strict=True)
-    indices = [context.cast(builder, value, own, types.intp) for value, own in given]
+    indices = [context.cast(builder, value, index_kind, types.intp) for value, index_kind in given]
     indices += [cgutils.intp_t(0)] * (kind.ndim - len(indices))
     view = context.make_array(kind)(context, builder, array)
     pointer = cgutils.get_item_pointer(context, builder, kind, view, indices)
@@ -92,16 +111,43 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, kinds: Any, inde
 
 @intrinsic
 def splat(_: Any, number: Any) -> Any:
+    """A number in every lane."""
     return _vector(number), lambda c, b, _, values: _lanes(c, b, number, values[0]).value
 
 
 @intrinsic
 def weave(_: Any, first: Any, second: Any) -> Any:
+    """The complex numbers of both vectors in turn, as two vectors."""
+
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         halves = Lanes(builder, values[0]).weave(Lanes(builder, values[1]))
         return cgutils.pack_array(builder, [half.value for half in halves])
 
     return UniTuple(_vector, 2)(first, second), emit
+
+
+@intrinsic
+def load_parts(_: Any, array: Any, *index: Any) -> Any:
+    """The real and the imaginary parts of WIDTH numbers of a complex64 array."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        parts = Complex.load(
+            builder, _address(context, builder, array, values[0], index, values[1])
+        )
+        return cgutils.pack_array(builder, [parts.re.value, parts.im.value])
+
+    return UniTuple(_vector, 2)(array, StarArgTuple.from_types(index)), emit
+
+
+@intrinsic
+def store_parts(_: Any, re: Any, im: Any, array: Any, *index: Any) -> Any:
+    """The reverse of `load_parts`."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        address = _address(context, builder, array, values[2], index, values[3])
+        Complex(Lanes(builder, values[0]), Lanes(builder, values[1])).store(address)
+
+    return types.void(re, im, array, StarArgTuple.from_types(index)), emit
 
 
 @intrinsic
@@ -116,6 +162,8 @@ def load(_: Any, array: Any, *index: Any) -> Any:
 
 @intrinsic
 def store(_: Any, value: Any, array: Any, *index: Any) -> Any:
+    """The reverse of `load`."""
+
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         builder.store(
             values[0], _address(context, builder, array, values[1], index, values[2]), align=4

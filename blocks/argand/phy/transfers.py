@@ -15,8 +15,10 @@ def _copier(device: torch.device, direction: str) -> torch.cuda.Stream:
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting. Later work on the current stream waits for the copy."""
+    if values.device.type == device.type:
+        return values
     if device.type != "cuda":
-        return values if device.type == "cpu" else values.to(device)
+        return values.to(device)
     copier = _copier(device, "up")
     worker = torch.cuda.current_stream(device)
     with torch.cuda.stream(copier):

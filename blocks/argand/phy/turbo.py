@@ -1,27 +1,34 @@
-"""From synchronised grids to soft symbols, soft bits and decoded words."""
+"""The turbo loop: from synchronised grids to soft symbols, soft bits and checked payloads.
+
+    estimate -> detect -> decode -> feed back -> refit -> detect -> decode -> ...
+
+The first pass is iteration zero. In each later one, the decoder's extrinsic soft bits are priors
+for the detector, and with the detector's own they make pilots of the data. Effort follows need: a
+block that passes its CRC is done, and a frame gets the costly detector only if the cheap one
+stalls.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from argand.errors import ArgandError
 from argand.fec import Decoded
-from argand.nn import power
-from argand.phy.decoding.transport import Decoding, UserDecoder
+from argand.phy.backend import Backend, Effort, Workspace
 from argand.phy.detection import Detection
-from argand.phy.estimation.fitting import ChannelFitter, Fit, KnownChannel
-from argand.phy.estimation.noise import whitener
+from argand.phy.estimation.fitting import ChannelFitter, KnownChannel
 from argand.phy.transfers import download
-from argand.waveform import Waveform
+from argand.waveform import FrameFormat, Waveform
 
 Allow = Callable[[int], bool]
-"""Says whether there is time to take so many frames round again."""
-_Parts = TypeVar("_Parts", bound=tuple[Any, ...])
-_LARGEST_BATCH = 2**21  # values in the grids that a synchroniser gives at once
+"""Says whether there is time to take so many frames through another iteration."""
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
-_STUCK = 0.005  # a round that changes the decoder's doubt by less than this share is the last
+_STUCK = 0.005  # a full iteration that changes the decoder's doubt by less than this is the last
+_SLOW = 0.05  # a cheap one that lowers it by less is followed by full ones
+_UNINFORMED = 0.9  # with this share of doubt, priors leave the cheap detector nothing to cancel
 
 
 class Reception(NamedTuple):
@@ -31,9 +38,9 @@ class Reception(NamedTuple):
         symbols: [frame, element, stream] complex; soft and unbiased.
         error_var: [frame, element, stream].
         llr: [frame, element, stream, bit]; the detector's, before the decoder.
-        decoded: for each coded user, the transport blocks.
+        decoded: for each coded user, the payloads.
         snr_db: [frame]; per stream and antenna.
-        rounds: [frame]; how many further rounds each took.
+        rounds: [frame]; how many turbo iterations each took after the first pass.
     """
 
     symbols: Tensor
@@ -43,183 +50,149 @@ class Reception(NamedTuple):
     snr_db: Tensor
     rounds: Tensor
 
-
-class _State(NamedTuple):
-    fit: Fit
-    detection: Detection
-    decodings: tuple[Decoding, ...]
-
-
-class FirstTry(nn.Module):
-    """Grids -> a detection, and the SNR in dB. It keeps nothing, so that its twin need not."""
-
-    def __init__(self, fitter: ChannelFitter, detector: nn.Module) -> None:
-        super().__init__()
-        self.fitter, self.detector = fitter, detector
-
-    def forward(self, y: Tensor) -> tuple[Detection, Tensor]:
-        fit = self.fitter(y)
-        return self.detector(self.fitter.observe(fit)), fit.snr_db()
+    @classmethod
+    def of(
+        cls, detection: Detection, decoded: list[Decoded], snr_db: Tensor, rounds: Tensor
+    ) -> "Reception":
+        """From a detection in a detector's own axes, and on its device."""
+        *parts, snr_db = download([*detection, snr_db])
+        symbols, error_var, llr = (part.movedim(-1, 1) for part in parts)
+        return cls(symbols, error_var, llr, decoded, snr_db, rounds)
 
 
-class Receiver(nn.Module):
-    """Estimate, detect and decode; and go round again for frames that have a failed block.
-
-    In a further round the decoder's soft bits are priors for the detector and pilots for the
-    estimator. An uncoded frame has only the detector's own to offer.
+class Receiver:
+    """Runs the turbo loop on a backend. Threads may share one.
 
     Args:
-        estimator: see `argand.phy.estimation.fitting`.
-        detector: see `argand.phy.detection`.
-        rounds: the most further rounds for one frame.
-        first_detector: a cheaper one for the first try, whose failures `detector` takes over.
+        rounds: the most turbo iterations for one frame.
+        packets_only: nobody will look at the symbols, so a coded frame's first pass may be linear.
     """
 
     def __init__(
-        self,
-        waveform: Waveform,
-        estimator: nn.Module,
-        detector: nn.Module,
-        rounds: int = 0,
-        first_detector: nn.Module | None = None,
+        self, waveform: Waveform, backend: Backend, rounds: int = 0, packets_only: bool = False
     ) -> None:
-        super().__init__()
-        self.fitter, self.detector, self.rounds = (
-            ChannelFitter(waveform, estimator),
-            detector,
-            rounds,
-        )
-        self.first_try: nn.Module = FirstTry(self.fitter, first_detector or detector)
-        self.decoders: Any = nn.ModuleList(UserDecoder(user) for user in waveform.coded)
+        self.waveform = waveform
+        self.backend = backend
+        self.rounds = rounds
+        self.packets_only = packets_only
+
+    @property
+    def device(self) -> torch.device:
+        """Where it takes its grids."""
+        return self.backend.device
+
+    @property
+    def fitter(self) -> ChannelFitter:
+        """The PyTorch form of its channel estimation, for the waveform's usual format."""
+        return self.backend.fitter(self.waveform.format)
 
     @torch.no_grad()
-    def forward(
-        self, y: Tensor, allow: Allow = lambda frames: True, known: KnownChannel | None = None
+    def __call__(
+        self,
+        y: Tensor,
+        allow: Allow = lambda frames: True,
+        known: KnownChannel | None = None,
+        frame_format: FrameFormat | None = None,
     ) -> Reception:
-        """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
+        """Receive frames of one format, by default the waveform's usual one.
 
-        def fit(frames: Any) -> Fit:
-            if known is None:
-                return self.fitter(y[frames])
-            return self.fitter.given(y[frames], _take(known, frames))
+        Args:
+            y: [frame, rx, symbol, bin] complex over the waveform's band, at any scale.
+            known: the channel on those same bins, if it need not be estimated.
+        """
+        frame_format = frame_format or self.waveform.format
+        face = self.waveform.layout.symbols, len(self.waveform.layout.subcarriers)
+        if y.ndim != 4 or y.shape[2:] != face:
+            raise ArgandError(f"grids must be [frame, rx, {face[0]}, {face[1]}], got {[*y.shape]}")
+        if frame_format.layout is not self.waveform.layout:
+            window = self.window(frame_format)
+            y, known = y[window], known and known.within(window)
+        plan = self.backend.plan(frame_format, y.shape[1], known is not None)
+        outputs, rounds = plan.outputs(len(y)), np.zeros(len(y), np.int32)
+        snr_db, decoded = [], []
+        for first in range(0, len(y), plan.most_frames):
+            some = slice(first, first + plan.most_frames)
+            out = Detection(*(part[some] for part in outputs))
+            with plan.estimate(y[some], known and known.take(some), out) as work:
+                iterate = self._iterate_coded if work.decoders else self._iterate_uncoded
+                iterate(work, rounds[some], allow)
+                snr_db.append(work.snr_db())
+                decoded.append([decoder.decoded() for decoder in work.decoders])
+        elements = frame_format.layout.data_elements
+        return Reception.of(
+            Detection(*(part[..., :elements] for part in outputs)),
+            [Decoded.joined(parts) for parts in zip(*decoded, strict=True)],
+            torch.cat(snr_db),
+            torch.from_numpy(rounds),
+        )
 
-        rounds, every = torch.zeros(len(y), dtype=torch.int), slice(None)
-        if self.rounds and not self.decoders and known is None and allow(len(y)):
-            state = self._detect(fit(every), None, ())
-            taken = self._settle(state, allow)
-            *results, rounds = download([*state.detection, state.fit.snr_db(), taken])
-            return reception_of(results, [], rounds)
-
-        if known is None:
-            detection, snr_db = self.first_try(y)
-        else:
-            given = fit(every)
-            detection, snr_db = self.detector(self.fitter.observe(given)), given.snr_db()
-        results = download([*detection, snr_db, *(own(detection.llr) for own in self.decoders)])
-        decoded = self._check(results[4:])
-        failed = np.flatnonzero(sum(~own.crc_ok.all(1) for own in decoded))
-        if self.rounds and len(failed) and allow(len(failed)):
-            earlier = []
-            for words, (_, right) in zip(results[4:], decoded, strict=True):
-                parts = words, words, torch.from_numpy(right)
-                earlier.append(Decoding(*(own[failed].to(y.device) for own in parts)))
-            state = self._detect(fit(failed), None, tuple(earlier))
-            taken, better = self._mend(state, allow), [own.words for own in state.decodings]
-            mended = download([*state.detection, state.fit.snr_db(), *better, taken])
-            _put((*results, rounds), torch.from_numpy(failed), tuple(mended))
-            decoded = self._check(results[4:])
-        return reception_of(results, decoded, rounds)
+    def window(self, frame_format: FrameFormat) -> tuple[Any, slice, slice]:
+        """The index of a format's symbols and bins, in grids over the waveform's band."""
+        link, layout = self.waveform.layout, frame_format.layout
+        if layout.fft_size != link.fft_size or layout.symbols > link.symbols:
+            raise ArgandError("a frame's format must have the waveform's FFT, and no more symbols")
+        if layout.band.start < link.band.start or layout.band.stop > link.band.stop:
+            raise ArgandError("a frame's format must lie within the waveform's band")
+        first = layout.band.start - link.band.start
+        return ..., slice(layout.symbols), slice(first, first + len(layout.subcarriers))
 
     @torch.no_grad()
-    def warm_up(self, antennas: int) -> None:
-        """Run every stage, so that kernels compile now rather than while a live source waits."""
-        silence = self.fitter.known.new_zeros(1, antennas, *self.fitter.known.shape[1:])
-        self(silence)
-        frames = 1
-        while frames == 1 or (silence.is_cuda and frames * silence.numel() <= _LARGEST_BATCH):
-            self(
-                silence.repeat(frames, 1, 1, 1), lambda frames: False
-            )  # a GPU has a graph for each
-            frames *= 2
+    def warm_up(self, antennas: int, known: bool = False) -> None:
+        """Take every step once, so that kernels compile now rather than while a live source waits.
 
-    def _check(self, words: list[Tensor]) -> list[Decoded]:
-        return [own.coding.check(w.numpy()) for own, w in zip(self.decoders, words, strict=True)]
-
-    def _settle(self, state: _State, allow: Allow) -> Tensor:
-        """Update uncoded frames in place. Returns the rounds that each took.
-
-        One round is all that helps, unless it finds other noise on the data than the pilots had.
+        With `known`, that is for frames that bring their channel.
         """
-        rounds = torch.zeros(len(state.fit.y), dtype=torch.int, device=state.fit.y.device)
-        frames = torch.arange(len(rounds), device=rounds.device)
-        own = _take(state, frames)
+        layout = self.waveform.layout
+        shape = antennas, layout.streams, layout.symbols, len(layout.subcarriers)
+        h = torch.zeros(1, *shape, dtype=torch.cfloat, device=self.device)
+        plan, frames = self.backend.plan(self.waveform.format, antennas, known), np.arange(1)
+        coded = bool(self.waveform.format.coded_users)
+        with plan.estimate(h[:, :, 0], KnownChannel(h) if known else None, plan.outputs(1)) as work:
+            work.detect(frames, self._first_effort(coded))
+            work.decode(frames, np.ones(1, bool))
+            if self.rounds:
+                work.feed_back(frames)
+                work.refit(frames, interference=True)
+                for effort in (Effort.CANCELLING, Effort.FULL)[not coded :]:
+                    work.detect(frames, effort)
+            work.snr_db()
+        plan.prepare(h[:, :, 0])
+
+    def _first_effort(self, coded: bool) -> Effort:
+        return Effort.LINEAR if coded and self.packets_only and self.rounds else Effort.FULL
+
+    def _iterate_coded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
+        """Iterate until each frame decodes or is stuck, and count its `rounds`."""
+        frames = np.arange(len(rounds))
+        work.detect(frames, self._first_effort(coded=True))
+        frames = frames[~work.decode(frames, np.full(len(frames), not self.rounds))]
+        doubt = np.full(len(rounds), np.inf)
+        full = np.full(len(rounds), not self.backend.cancels)  # the last iteration spared nothing
+        for number in range(1, self.rounds + 1):
+            if not len(frames):
+                break
+            left = work.feed_back(frames)
+            progress, doubt[frames] = (doubt[frames] - left) / (left + 1e-9), left
+            # A rise is movement too: it follows when an iteration has cured false confidence.
+            hopeful = ~full[frames] | (abs(progress) > _STUCK)
+            last = number == self.rounds
+            full[frames] |= last | (progress < _SLOW) | (left > _UNINFORMED)
+            if not len(frames := frames[hopeful]) or not allow(len(frames)):
+                break
+            work.refit(frames, interference=number > 1 or last)
+            work.detect(frames[~full[frames]], Effort.CANCELLING)
+            work.detect(frames[full[frames]], Effort.FULL)
+            rounds[frames] += 1
+            frames = frames[~work.decode(frames, full[frames])]
+
+    def _iterate_uncoded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
+        """One iteration is all that helps, unless it finds other noise than the pilots had."""
+        frames = np.arange(len(rounds))
+        work.detect(frames, Effort.FULL)
         for number in range(self.rounds):
-            before, own = own.fit.estimate.noise_cov, self._round(own, None)
-            whiten = whitener(before)
-            change = whiten @ (own.fit.estimate.noise_cov - before) @ whiten.mH
-            going = power(change).sum((1, 2)).sqrt() > (_SETTLED if number else _SURPRISE)
-            _put(state, frames, own)
+            if not len(frames) or not allow(len(frames)):
+                break
+            change = work.refit(frames, interference=True)
+            work.detect(frames, Effort.FULL)
             rounds[frames] += 1
-            if number + 1 == self.rounds or not (count := int(going.sum())) or not allow(count):
-                break
-            frames, own = _take((frames, own), going)
-        return rounds
-
-    def _mend(self, state: _State, allow: Allow) -> Tensor:
-        """Update the failed frames in place, until they decode or are stuck. Returns the rounds."""
-        rounds = torch.zeros(len(state.fit.y), dtype=torch.int, device=state.fit.y.device)
-        frames, own = torch.arange(len(rounds), device=rounds.device), state
-        bits = sum(len(decoder.places) for decoder in self.decoders)
-        doubt = torch.full((len(rounds),), torch.inf, device=rounds.device)
-        for _ in range(self.rounds):
-            failed = ~torch.cat([decoding.crc_ok for decoding in own.decodings], 1).all(1)
-            if not failed.any():
-                break
-            frames, own, doubt = _take((frames, own, doubt), failed)
-            prior = torch.zeros(own.detection.llr.shape, device=rounds.device)
-            for decoder, decoding in zip(self.decoders, own.decodings, strict=True):
-                decoder.feed_back(decoding, prior)
-            left = bits - (prior / 2).tanh().square().sum((1, 2, 3))
-            # A rise is movement too: it follows when a round has cured false confidence.
-            hopeful = (left - doubt).abs() > _STUCK * left
-            if not (count := int(hopeful.sum())) or not allow(count):
-                break
-            frames, own, doubt, prior = _take((frames, own, left, prior), hopeful)
-            own = self._round(own, prior)
-            _put(state, frames, own)
-            rounds[frames] += 1
-        return rounds
-
-    def _round(self, state: _State, prior: Tensor | None) -> _State:
-        _, error_var, llr = state.detection
-        fit = self.fitter.refit(state.fit, llr if prior is None else llr + prior, error_var)
-        return self._detect(fit, prior, state.decodings)
-
-    def _detect(self, fit: Fit, prior: Tensor | None, earlier: tuple[Decoding, ...]) -> _State:
-        detection = self.detector(self.fitter.observe(fit, prior))
-        pairs = zip(self.decoders, earlier, strict=True)
-        return _State(fit, detection, tuple(own.retry(detection.llr, old) for own, old in pairs))
-
-
-def reception_of(results: list[Tensor], decoded: list[Decoded], rounds: Tensor) -> Reception:
-    """`results` start with a detection's parts and the SNR."""
-    symbols, error_var, llr = (part.movedim(-1, 1) for part in results[:3])
-    return Reception(symbols, error_var, llr, decoded, results[3], rounds)
-
-
-def _take(parts: _Parts, frames: Any) -> _Parts:
-    """Index the first axis of every tensor in nested tuples."""
-    taken = [
-        _take(p, frames) if isinstance(p, tuple) else p[frames] if isinstance(p, Tensor) else p
-        for p in parts
-    ]
-    make: Any = getattr(parts, "_make", tuple)
-    return make(taken)
-
-
-def _put(parts: _Parts, frames: Tensor, new: _Parts) -> None:
-    for part, own in zip(parts, new, strict=True):
-        if isinstance(part, tuple):
-            _put(part, frames, own)
-        elif isinstance(part, Tensor):
-            part[frames] = own
+            frames = frames[change > (_SETTLED if number else _SURPRISE)]

@@ -1,11 +1,12 @@
 """What flows between blocks. Items are shared between readers, so no block changes one."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from argand.fec import Decoded
+from argand.waveform import FrameFormat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,12 +37,43 @@ class Samples:
         return self.first_sample + len(self.values)
 
 
+class Cut(NamedTuple):
+    """Some frames that lie in one stretch of samples.
+
+    Attributes:
+        samples: [time, antenna], at the waveform's rate.
+        starts: [frame]; indices into them.
+        cfo: [frame], in subcarriers; that of the lock, or for bursts right to within half of one.
+        drift_ppm: of the clock, for frames whose pilots cannot tell.
+    """
+
+    samples: "Tensor"
+    starts: np.ndarray
+    cfo: np.ndarray
+    drift_ppm: float = 0.0
+
+
+@dataclass(frozen=True)
+class RawFrames:
+    """Frames that are found but not yet demodulated, which any thread or process can then do.
+
+    The fields after `cuts` are those of `Frames`.
+    """
+
+    cuts: list[Cut]
+    sample: list[int]
+    number: list[int | None]
+    format: FrameFormat
+    arrived_s: list[float] | None = None
+
+
 @dataclass(frozen=True)
 class Frames:
     """Synchronised frames: `grid` [frame, rx, symbol, bin], and facts about each.
 
     `number` is a frame's place in its schedule, or None for a waveform that has none.
-    `arrived_s` is that of each frame's last sample.
+    `arrived_s` is that of each frame's last sample. All have one `format`; None stands for the
+    waveform's usual one. Grids cover the waveform's band, whatever part of it the format uses.
 
     Frames whose `channel` is known or estimated are called estimates. It, `channel_var` and
     `noise_cov` are the h, error_var and noise_cov of a `ChannelEstimate`.
@@ -55,11 +87,12 @@ class Frames:
     channel: "Tensor | None" = None
     channel_var: "Tensor | None" = None
     noise_cov: "Tensor | None" = None
+    format: FrameFormat | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Symbols:
-    """Detected frames. `sample`, `cfo_hz`, `number` and `arrived_s` are as in `Frames`.
+    """Detected frames. `sample`, `cfo_hz`, `number`, `arrived_s` and `format` are as in `Frames`.
 
     Attributes:
         values: [frame, element, stream] complex; soft and unbiased symbols.
@@ -80,6 +113,7 @@ class Symbols:
     snr_db: list[float]
     rounds: list[int]
     arrived_s: list[float] | None = None
+    format: FrameFormat | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +14,15 @@ from argand.phy.estimation.fitting import KnownChannel
 from argand.phy.transfers import upload
 from argand.phy.turbo import Receiver, Reception
 from argand.runtime.block import Block
-from argand.runtime.items import Frames, Packet, Samples, Symbols
+from argand.runtime.items import Frames, Packet, RawFrames, Samples, Symbols
 from argand.runtime.load import LoadShedder
 from argand.stream.sync.bursts import BurstSynchroniser
+from argand.stream.sync.demodulation import FrameDemodulator
 from argand.stream.sync.slots import SlotSynchroniser
 from argand.stream.sync.synchroniser import Synchroniser
 from argand.waveform import Waveform
 
-_JOINED_VALUES = 2**17
+_JOINED_VALUES = 2**17  # in the grids of a batch that may still grow
 
 
 def synchroniser_for(
@@ -27,23 +30,30 @@ def synchroniser_for(
     device: torch.device | str = "cpu",
     load: LoadShedder | None = None,
     offset_hz: float | None = None,
+    raw: bool = False,
 ) -> Synchroniser:
-    """`offset_hz` is how far the signal lies above the source's centre; see `Resampler`."""
+    """The block that finds this waveform's frames.
+
+    Args:
+        offset_hz: how far the signal lies above the source's centre; see `Resampler`.
+        raw: leave demodulation to the `Equaliser`, whose threads share it.
+    """
     kind = SlotSynchroniser if waveform.schedule else BurstSynchroniser
-    return kind(waveform, device, load or LoadShedder(), offset_hz)
+    return kind(waveform, device, load or LoadShedder(), offset_hz, raw)
 
 
 def placed_frames(item: Frames, device: torch.device) -> tuple[Tensor, KnownChannel | None]:
     """Frames that came through a socket are still on the host."""
     grid, h, *rest = (
-        own if own is None or own.device.type == device.type else upload(own, device)
-        for own in (item.grid, item.channel, item.channel_var, item.noise_cov)
+        part if part is None else upload(part, device)
+        for part in (item.grid, item.channel, item.channel_var, item.noise_cov)
     )
     assert grid is not None
     return grid, None if h is None else KnownChannel(h, *rest)
 
 
 def symbols_of(item: Frames, result: Reception) -> Symbols:
+    """A receiver's results, with the facts of their frames."""
     return Symbols(
         values=result.symbols.numpy(),
         error_var=result.error_var.numpy(),
@@ -55,11 +65,12 @@ def symbols_of(item: Frames, result: Reception) -> Symbols:
         snr_db=result.snr_db.tolist(),
         rounds=result.rounds.tolist(),
         arrived_s=item.arrived_s,
+        format=item.format,
     )
 
 
 class Equaliser(Block):
-    """Runs a `Receiver`: channel estimation, detection and decoding. Threads may share one."""
+    """`Frames` or `RawFrames` -> `Symbols`, by a `Receiver`'s turbo loop. Threads may share one."""
 
     backlog = 2
 
@@ -67,30 +78,47 @@ class Equaliser(Block):
         self.receiver, self.load = receiver, load or LoadShedder()
         self.max_delay_s = self.load.max_delay_s
 
-    def join(self, first: Frames, second: Frames) -> Frames | None:
-        """A live stream's small batches grow when it falls behind, which is how it catches up."""
-        if not (first.arrived_s and second.arrived_s) or first.grid.numel() > _JOINED_VALUES:
-            return None
-        if (
-            first.grid.shape[1] != second.grid.shape[1]
-            or not first.channel is second.channel is None
-        ):
-            return None
-        return Frames(
-            torch.cat([first.grid, second.grid]),
-            first.sample + second.sample,
-            first.cfo_hz + second.cfo_hz,
-            first.number + second.number,
-            first.arrived_s + second.arrived_s,
-        )
+    @cached_property
+    def demodulator(self) -> FrameDemodulator:
+        """For `RawFrames`."""
+        return FrameDemodulator(self.receiver.waveform, self.receiver.device)
 
-    def process(self, item: Frames) -> Iterator[Symbols]:
-        arrived_s = item.arrived_s[-1] if item.arrived_s else None
-        if self.load.allows_frames(item.arrived_s):
-            grid, known = placed_frames(item, self.receiver.fitter.known.device)
-            with torch.inference_mode():
-                result = self.receiver(grid, partial(self.load.allows_round, arrived_s), known)
-            yield symbols_of(item, result)
+    def join(
+        self, first: Frames | RawFrames, second: Frames | RawFrames
+    ) -> Frames | RawFrames | None:
+        """A live stream's small batches grow when it falls behind, which is how it catches up."""
+        layout, antennas = self.receiver.waveform.layout, _antennas(first)
+        values = len(first.sample) * antennas * layout.symbols * len(layout.subcarriers)
+        if not (first.arrived_s and second.arrived_s) or values > _JOINED_VALUES:
+            return None
+        if _antennas(second) != antennas or first.format != second.format:
+            return None
+        facts: dict[str, Any] = {
+            name: getattr(first, name) + getattr(second, name)
+            for name in ("sample", "number", "arrived_s")
+        }
+        match first, second:
+            case RawFrames(), RawFrames():
+                return replace(first, cuts=first.cuts + second.cuts, **facts)
+            case Frames(channel=None), Frames(channel=None):
+                grid = torch.cat([first.grid, second.grid])
+                return replace(first, grid=grid, cfo_hz=first.cfo_hz + second.cfo_hz, **facts)
+        return None
+
+    def process(self, item: Frames | RawFrames) -> Iterator[Symbols]:
+        if not self.load.allows_frames(item.arrived_s):
+            return
+        allow = partial(self.load.allows_round, item.arrived_s[-1] if item.arrived_s else None)
+        with torch.inference_mode():
+            if isinstance(item, RawFrames):
+                (item,) = self.demodulator.process(item)
+            grid, known = placed_frames(item, self.receiver.device)
+            result = self.receiver(grid, allow, known, item.format)
+        yield symbols_of(item, result)
+
+
+def _antennas(item: Frames | RawFrames) -> int:
+    return (item.grid if isinstance(item, Frames) else item.cuts[0].samples).shape[1]
 
 
 class Deframer(Block):
@@ -124,9 +152,6 @@ def warm_up_synchroniser(waveform: Waveform, device: torch.device | str) -> None
     """Find a few frames, so that kernels compile now rather than while a live source waits."""
     frames = waveform.transmit([b""] * 4)
     sent = np.concatenate([*frames, np.zeros_like(frames[0])]).astype(np.complex64)
-    for values, offset_hz in (
-        (sent, None),
-        (sent + 1, 1e-3),
-    ):  # the second is resampled and cleaned
+    for values, offset_hz in ((sent, None), (sent + 1, 1e-3)):  # then resampled and cleaned
         for _ in synchroniser_for(waveform, device, offset_hz=offset_hz).run([Samples(values)]):
             pass

@@ -6,36 +6,49 @@ Nothing flows back between blocks, so these take one pass. `Equaliser` is all th
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import nn
 
-from argand.kernels import placed
-from argand.phy.decoding.transport import UserDecoder
-from argand.phy.transfers import download, upload
-from argand.phy.turbo import Receiver, reception_of
+from argand.fec import Decoded
+from argand.phy.backend import Backend, Effort
+from argand.phy.transfers import upload
+from argand.phy.turbo import Receiver, Reception
 from argand.runtime.block import Block
 from argand.runtime.items import Frames, Symbols
 from argand.runtime.load import LoadShedder
 from argand.stream.receiving import Deframer, placed_frames, symbols_of
-from argand.waveform import Waveform
+from argand.waveform import FrameFormat, Waveform
 
 
 class _Stage(Block):
     backlog = 2
 
     def __init__(self, receiver: Receiver, load: LoadShedder) -> None:
-        self.receiver, self.load, self.max_delay_s = receiver, load, load.max_delay_s
-        self.device = receiver.fitter.known.device
+        self.receiver, self.load = receiver, load
+        self.max_delay_s = load.max_delay_s
 
 
 class Estimator(_Stage):
-    """`Frames` -> the same, with the channel that the receiver's estimator finds."""
+    """`Frames` -> the same, with the channel that the receiver's estimator finds.
+
+    That is zero outside the frames' allocation.
+    """
 
     def process(self, item: Frames) -> Iterator[Frames]:
         if self.load.allows_frames(item.arrived_s):
+            receiver = self.receiver
+            frame_format = item.format or receiver.waveform.format
+            grid, _ = placed_frames(item, receiver.device)
+            window = receiver.window(frame_format)
             with torch.inference_mode():
-                h, var, noise = self.receiver.fitter.export(placed_frames(item, self.device)[0])
-            yield replace(item, channel=h, channel_var=var, noise_cov=noise)
+                found = receiver.backend.fitter(frame_format).export(grid[window])
+            assert found.error_var is not None
+            h, error_var = (
+                part.new_zeros(*part.shape[:-2], *grid.shape[2:])
+                for part in (found.h, found.error_var)
+            )
+            h[window], error_var[window] = found.h, found.error_var
+            yield replace(item, channel=h, channel_var=error_var, noise_cov=found.noise_cov)
 
 
 class Detector(_Stage):
@@ -43,33 +56,40 @@ class Detector(_Stage):
 
     def process(self, item: Frames) -> Iterator[Symbols]:
         if self.load.allows_frames(item.arrived_s):
-            fitter, (grid, known) = self.receiver.fitter, placed_frames(item, self.device)
+            receiver = self.receiver
+            frame_format = item.format or receiver.waveform.format
+            grid, known = placed_frames(item, receiver.device)
             assert known, "only estimates are wired to a detector"
-            with torch.inference_mode():
-                fit = fitter.given(grid, known)
-                results = download([*self.receiver.detector(fitter.observe(fit)), fit.snr_db()])
-            yield symbols_of(
-                item, reception_of(results, [], torch.zeros(len(grid), dtype=torch.int))
-            )
+            window = receiver.window(frame_format)
+            plan = receiver.backend.plan(frame_format, grid.shape[1], known=True)
+            out, rounds = plan.outputs(len(grid)), torch.zeros(len(grid), dtype=torch.int)
+            with torch.no_grad(), plan.estimate(grid[window], known.within(window), out) as work:
+                work.detect(np.arange(len(grid)), Effort.FULL)
+                result = Reception.of(out, [], work.snr_db(), rounds)
+            yield symbols_of(item, result)
 
 
 class Decoder(Deframer):
-    """`Symbols` -> packets. It runs the LDPC decoder first, unless an equaliser has."""
+    """`Symbols` -> packets. It runs the channel decoder first, unless an equaliser has."""
 
-    def __init__(self, waveform: Waveform, device: torch.device) -> None:
+    def __init__(self, waveform: Waveform, backend: Backend) -> None:
         super().__init__(waveform)
-        self._decoders = placed(nn.ModuleList(map(UserDecoder, waveform.coded)), device)
-        self._device = device
+        self._backend = backend
 
     def warm_up(self) -> None:
-        layout, bits = self.waveform.layout, max(own.bits for own in self.waveform.constellations)
-        for decoder in self._decoders:
-            decoder(torch.zeros(1, layout.streams, bits, layout.data_elements, device=self._device))
+        """Decode a silent frame, so that kernels compile now."""
+        self._decode(self.waveform.format, torch.zeros(1, *self.waveform.format.llr_shape))
 
     def process(self, item: Symbols) -> Iterator[list]:
-        if self.waveform.coded and not item.decoded:
-            llr = upload(torch.from_numpy(item.llr).movedim(1, -1), self._device)
-            words = download([decoder(llr) for decoder in self._decoders])
-            pairs = zip(self.waveform.coded, words, strict=True)
-            item = replace(item, decoded=[user.coding.check(own.numpy()) for user, own in pairs])
+        frame_format = item.format or self.waveform.format
+        if frame_format.coded_users and not item.decoded:
+            llr = torch.from_numpy(item.llr).movedim(1, -1).float().contiguous()
+            item = replace(item, decoded=self._decode(frame_format, llr))
         return super().process(item)
+
+    def _decode(self, frame_format: FrameFormat, llr: torch.Tensor) -> list[Decoded]:
+        llr = upload(llr, self._backend.device)
+        decoders = [self._backend.decoder(user, len(llr)) for user in frame_format.coded_users]
+        for decoder in decoders:
+            decoder.decode(np.arange(len(llr)), llr, np.ones(len(llr), bool))
+        return [decoder.decoded() for decoder in decoders]

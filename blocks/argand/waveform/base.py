@@ -1,16 +1,18 @@
 """What every waveform kind provides, and the transmitter that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from argand.errors import ArgandError, check_range
-from argand.fec import Decoded, TransportBlock
+from argand.fec import Decoded
 from argand.waveform.constellation import Constellation
+from argand.waveform.format import FrameFormat, UserFormat
 from argand.waveform.layout import MAX_ANTENNAS, FrameLayout, Schedule
 
 RMS_LEVEL = 0.2
@@ -28,26 +30,13 @@ class Payload:
     frame: int | None = None
 
 
-class CodedUser(NamedTuple):
-    """One transport block in each frame.
-
-    Attributes:
-        places: [coded bit]; where each goes among a frame's bits, flattened [stream, bit, element].
-        flips: [coded bit]; the scrambling.
-    """
-
-    coding: TransportBlock
-    places: np.ndarray
-    flips: np.ndarray
-
-
 class Waveform(ABC):
     """A frame layout at a sample rate, and a way to put bytes on its data elements.
 
     Attributes:
-        constellations: one for each stream.
+        format: that of every frame, unless `format_of` says otherwise. Its layout is what the
+            synchroniser looks for, and what it demodulates.
         payload_bytes: the most that one frame carries.
-        coded: what an LDPC decoder has to do for `decode`.
         user_streams: how many of the streams each transmitter sends.
         schedule: None if frames may start at any time.
         has_crc: and scrambles its data, so that its spectrum is smooth whatever is sent.
@@ -73,9 +62,8 @@ class Waveform(ABC):
         check_range("carrier_frequency_hz", carrier_frequency_hz or 0, 0, 1e12)
         self.carrier_frequency_hz = carrier_frequency_hz
         check_range("sample_rate_hz", sample_rate_hz, 1, 1e10)
-        self.layout = layout
-        self.constellations = tuple(constellations)
-        self.coded: list[CodedUser] = []
+        uncoded = (UserFormat(range(n, n + 1), each) for n, each in enumerate(constellations))
+        self.format = FrameFormat(layout, tuple(uncoded))
         self.user_streams = [layout.streams]
         self.sample_rate_hz = sample_rate_hz
         self.spacing_hz = sample_rate_hz / layout.fft_size
@@ -92,25 +80,42 @@ class Waveform(ABC):
 
     @abstractmethod
     def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
-        """Soft bits [frame, element, stream, bit], and each of `coded` decoded -> [frame][user]."""
+        """Soft bits [frame, element, stream, bit], and the coded users' blocks -> [frame][user]."""
 
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:
         """Grids [frame, port, symbol, bin] on the layout -> each frame's samples [time, port]."""
         return list(self.layout.modulate(grids))
 
-    def bit_places(self) -> np.ndarray:
-        """[element, stream, bit]: values for `CodedUser.places`."""
-        shape = (
-            self.layout.streams,
-            max(own.bits for own in self.constellations),
-            self.layout.data_elements,
-        )
-        return np.moveaxis(np.arange(np.prod(shape)).reshape(shape), -1, 0)
+    def format_of(self, number: int | None) -> FrameFormat:
+        """The format of the frame that has this place in the schedule; None if it has none.
+
+        Its layout must have the prefixes of `layout`, and lie within that one's band.
+        """
+        return self.format
+
+    def runs(self, numbers: Iterable[int | None]) -> Iterator[tuple[FrameFormat, slice]]:
+        """Cut a batch of frames wherever the format changes. Numbers may count past a cycle."""
+        cycle = len(self.schedule.starts) if self.schedule else None
+        places = (None if cycle is None or n is None else n % cycle for n in numbers)
+        end = 0
+        for frame_format, run in groupby(map(self.format_of, places)):
+            begin, end = end, end + len(list(run))
+            yield frame_format, slice(begin, end)
+
+    @property
+    def layout(self) -> FrameLayout:
+        """That of `format`."""
+        return self.format.layout
+
+    @property
+    def constellations(self) -> tuple[Constellation, ...]:
+        """Those of `format`, one for each stream."""
+        return self.format.constellations
 
     def nearest(self, symbols: np.ndarray) -> np.ndarray:
         """Hard decisions on symbols [..., stream]."""
         return np.stack(
-            [own.nearest(symbols[..., s]) for s, own in enumerate(self.constellations)], -1
+            [each.nearest(symbols[..., s]) for s, each in enumerate(self.constellations)], -1
         )
 
     @property
@@ -133,8 +138,11 @@ class Waveform(ABC):
 
     def transmit(self, payloads: Sequence[bytes], first_frame: int = 0) -> list[np.ndarray]:
         """One payload per frame -> each frame's samples [time, stream], never above PEAK_LEVEL."""
-        grids = self.layout.fill(self.encode(payloads, first_frame))
-        frames, gain = self.modulate(grids, first_frame), self.gain
+        frames: list[np.ndarray] = []
+        for frame_format, run in self.runs(range(first_frame, first_frame + len(payloads))):
+            symbols = self.encode(payloads[run], first_frame + run.start)
+            frames += self.modulate(frame_format.layout.fill(symbols), first_frame + run.start)
+        gain = self.gain
         # Turning a rare peaky frame down is invisible to the receiver; clipping it would not be.
         return [frame * min(gain, PEAK_LEVEL / float(abs(frame).max())) for frame in frames]
 
@@ -153,6 +161,6 @@ class Waveform(ABC):
                 f"{lowest_hz:.10g} to {highest_hz:.10g} Hz (its key is sample_rate_hz)"
             )
 
-    def _check_sizes(self, payloads: Sequence[bytes]) -> None:
+    def _check_sizes(self, payloads: Sequence[bytes], most_bytes: int) -> None:
         for payload in payloads:
-            check_range("a payload's length in bytes", len(payload), 0, self.payload_bytes)
+            check_range("a payload's length in bytes", len(payload), 0, most_bytes)

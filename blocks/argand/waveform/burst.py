@@ -8,8 +8,9 @@ import numpy as np
 
 from argand.errors import ArgandError, check_choice, check_range
 from argand.fec import Decoded, TransportBlock, transport_block_bits
-from argand.waveform.base import CodedUser, Payload, Waveform
+from argand.waveform.base import Payload, Waveform
 from argand.waveform.constellation import Constellation
+from argand.waveform.format import FrameFormat, UserFormat
 from argand.waveform.layout import MAX_STREAMS, FrameLayout
 from argand.waveform.sequences import gold_bits
 
@@ -24,7 +25,7 @@ _SCRAMBLER_SHIFTS = 256
 _CHIPS = 128
 _WALSH = 1.0 - 2 * (np.bitwise_count(np.arange(_CHIPS)[:, None] & np.arange(_CHIPS)) & 1)
 _WORDS = np.vstack([_WALSH, -_WALSH]).astype(np.float32)
-_HEADER_SYMBOLS = _HEADER_BYTES * _CHIPS // 2
+_HEADER_CHIPS = _HEADER_BYTES * _CHIPS
 
 
 def burst_layout(
@@ -95,45 +96,49 @@ class BurstWaveform(Waveform):
         super().__init__(
             layout, [self.constellation] * streams, sample_rate_hz, max_cfo_hz, carrier_frequency_hz
         )
-        places = self.bit_places().reshape(-1, self.constellation.bits)[_HEADER_SYMBOLS:]
-        if places.size * code_rate < 128 and code_rate > 0:
+        bits = self.constellation.bits
+        self._symbol_chips = min(2, bits)  # one on each axis that the constellation uses
+        header_symbols = _HEADER_CHIPS // self._symbol_chips
+        body_symbols = max(0, layout.data_elements * streams - header_symbols)
+        self._body_bits = body_symbols * bits
+        if self._body_bits * code_rate < 128 and code_rate > 0:
             raise ArgandError(f"data_symbols = {data_symbols} leaves no room after the header")
-        self._body_bits = places.size
+        code = None
         if code_rate != 1:
             check_range("code_rate, unless it is 1,", code_rate, 0.1, 0.92)
-            self._body_bits = transport_block_bits(places.size * code_rate - 24, code_rate)
-            coding = TransportBlock(
-                self._body_bits, code_rate, len(places), 1, self.constellation.bits
-            )
-            self.coded.append(CodedUser(coding, places.ravel(), np.zeros(places.size, np.uint8)))
+            self._body_bits = transport_block_bits(self._body_bits * code_rate - 24, code_rate)
+            code = TransportBlock(self._body_bits, code_rate, body_symbols, 1, bits)
+        self._user = UserFormat(range(streams), self.constellation, code, None, header_symbols)
+        self.format = FrameFormat(layout, (self._user,))
         self.payload_bytes = min(self._body_bits // 8 - _CRC_BYTES, 2**16 - 1)
         self._scrambler = gold_bits(_PAYLOAD_SEED, self._body_bits + _SCRAMBLER_SHIFTS)
-        self._chip_signs = 1 - 2 * gold_bits(_HEADER_SEED, 2 * _HEADER_SYMBOLS).astype(np.float32)
-        # The header uses the four points nearest to QPSK's, so detectors treat it as data.
+        self._chip_signs = 1 - 2 * gold_bits(_HEADER_SEED, _HEADER_CHIPS).astype(np.float32)
+        # The header uses the points nearest to QPSK's, so detectors treat it as data.
         self._chip_level = self.constellation.nearest(np.array((1 + 1j) / 2**0.5)).real
 
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
-        self._check_sizes(payloads)
+        self._check_sizes(payloads, self.payload_bytes)
         numbers = [(first_frame + n) % FRAME_NUMBERS for n in range(len(payloads))]
         headers, bits = map(np.stack, zip(*map(self._encode_frame, payloads, numbers), strict=True))
-        if self.coded:
-            bits = self.coded[0].coding.encode([body.tobytes() for body in np.packbits(bits, 1)])
-        bodies = self.constellation.map(bits.reshape(len(bits), -1, self.constellation.bits))
+        if self._user.code:
+            bodies = self._user.encode([body.tobytes() for body in np.packbits(bits, 1)])
+        else:
+            bodies = self.constellation.map(bits.reshape(len(bits), -1, self.constellation.bits))
         return np.hstack([headers, bodies]).reshape(len(bits), -1, self.layout.streams)
 
     def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
-        elements = -(-_HEADER_SYMBOLS // self.layout.streams)
-        chips = llr[:, :elements, :, :2].reshape(len(llr), -1)[:, : 2 * _HEADER_SYMBOLS]
+        elements = -(-self._user.header_symbols // self.layout.streams)
+        chips = llr[:, :elements, :, :2].reshape(len(llr), -1)[:, :_HEADER_CHIPS]
         # A product for each frame: one for all would wake BLAS's threads, which then spin.
         words = (chips * self._chip_signs).reshape(len(llr), _CHIPS, -1).mT @ _WORDS[:_CHIPS]
         headers = np.concatenate([words, -words], 2).argmax(2).astype(np.uint8)
-        if self.coded:
-            bodies = [np.frombuffer(own, np.uint8) for own in decoded[0].payloads]
+        if self._user.code:
+            bodies = [np.frombuffer(body, np.uint8) for body in decoded[0].payloads]
         else:
             bodies = list(np.packbits((llr < 0).reshape(len(llr), -1)[:, -self._body_bits :], 1))
         return [
-            [self._decode_frame(header.tobytes(), own)]
-            for header, own in zip(headers, bodies, strict=True)
+            [self._decode_frame(header.tobytes(), body)]
+            for header, body in zip(headers, bodies, strict=True)
         ]
 
     def _encode_frame(self, payload: bytes, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +149,8 @@ class BurstWaveform(Waveform):
         chips = _WORDS[list(header)].T.ravel() * self._chip_signs * self._chip_level
         body = payload + _PAYLOAD_CRC.calc(fields + payload).to_bytes(_CRC_BYTES)
         bits = np.unpackbits(np.frombuffer(body, np.uint8), count=self._body_bits)
-        return chips.view(np.complex64), bits ^ self._scrambling(number)
+        symbols = chips.view(np.complex64) if self._symbol_chips == 2 else chips
+        return symbols, bits ^ self._scrambling(number)
 
     def _decode_frame(self, header: bytes, scrambled: np.ndarray) -> Payload:
         fields, header_crc = header[: _FIELDS.size], int.from_bytes(header[_FIELDS.size :])

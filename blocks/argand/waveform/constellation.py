@@ -1,4 +1,4 @@
-"""Square Gray-coded QAM, labelled as in 3GPP TS 38.211 section 5.1."""
+"""BPSK, and square Gray-coded QAM labelled as in 3GPP TS 38.211 section 5.1."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,48 +7,56 @@ import numpy as np
 
 from argand.errors import check_choice
 
-MODULATIONS = {"qpsk": 2, "qam16": 4, "qam64": 6, "qam256": 8}
+MODULATIONS = {"bpsk": 1, "qpsk": 2, "qam16": 4, "qam64": 6, "qam256": 8}
+
+
+def gray_signs(bits: int) -> np.ndarray:
+    """[level, bit]: 1 - 2 * bit, for the amplitudes of one axis in rising order."""
+    levels = 1 << bits
+    folded = np.arange(1 - levels, levels, 2)
+    signs = np.empty((levels, bits), int)
+    for depth in range(bits):
+        signs[:, depth] = np.sign(folded)
+        folded = (levels >> depth + 1) - abs(folded)
+    return signs
 
 
 @dataclass(frozen=True)
 class Constellation:
-    """Unit-power QAM with `bits` per symbol. Even bits set I, odd bits Q; bits 0, 1 are signs."""
+    """Unit-power symbols of `bits` bits. Even bits set I, odd bits Q; bits 0 and 1 are the signs.
+
+    An axis of b bits has 2^b amplitudes, two units apart and centred on zero. BPSK's Q has no bit,
+    and so is always zero.
+    """
 
     bits: int
 
     @classmethod
     def named(cls, name: str) -> "Constellation":
+        """One of MODULATIONS."""
         check_choice("modulation", name, MODULATIONS)
         return cls(MODULATIONS[name])
 
     @property
-    def levels(self) -> int:
-        """Amplitudes per axis."""
-        return 1 << self.bits // 2
+    def axis_bits(self) -> tuple[int, int]:
+        """How many bits I and Q carry."""
+        return (self.bits + 1) // 2, self.bits // 2
 
     @property
     def unit(self) -> float:
-        """The amplitudes on each axis are the odd multiples of this."""
-        return float((1.5 / (self.levels**2 - 1)) ** 0.5)
+        """Half the distance between neighbouring amplitudes."""
+        return float((3 / sum(4**bits - 1 for bits in self.axis_bits)) ** 0.5)
 
     @cached_property
     def points(self) -> np.ndarray:
         """[2 ** bits] complex64, indexed by label with the first bit highest."""
         labels = np.arange(1 << self.bits)[:, None] >> np.arange(self.bits)[::-1] & 1
-        signs = (1 - 2 * labels).reshape(len(labels), -1, 2)
-        amplitude = signs[:, -1]
-        for depth in range(1, self.bits // 2):
-            amplitude = signs[:, -1 - depth] * (2**depth - amplitude)
-        return (self.unit * amplitude @ [1, 1j]).astype(np.complex64)
-
-    @cached_property
-    def axis_signs(self) -> np.ndarray:
-        """[level, bit of one axis]: 1 - 2 * bit, for the amplitudes in rising order."""
-        folded, signs = np.arange(1 - self.levels, self.levels, 2), []
-        for depth in range(1, self.bits // 2 + 1):
-            signs.append(np.sign(folded))
-            folded = (self.levels >> depth) - abs(folded)
-        return np.stack(signs, 1)
+        amplitudes = np.zeros((len(labels), 2))
+        for bit in reversed(range(self.bits)):
+            axis = bit % 2
+            depth = self.axis_bits[axis] - 1 - bit // 2
+            amplitudes[:, axis] = (1 - 2 * labels[:, bit]) * (2**depth - amplitudes[:, axis])
+        return (self.unit * amplitudes @ [1, 1j]).astype(np.complex64)
 
     def map(self, bits: np.ndarray) -> np.ndarray:
         """Bits [..., bit] -> symbols [...]."""
@@ -57,5 +65,6 @@ class Constellation:
     def nearest(self, symbols: np.ndarray) -> np.ndarray:
         """Hard decisions, equal to entries of `points`."""
         axes = np.stack([symbols.real, symbols.imag], -1) / self.unit
-        odd = np.clip(2 * np.floor(axes.astype(float) / 2) + 1, 1 - self.levels, self.levels - 1)
+        largest = 2 ** np.array(self.axis_bits) - 1
+        odd = np.clip(2 * np.floor(axes.astype(float) / 2) + 1, -largest, largest)
         return (self.unit * odd @ [1, 1j]).astype(np.complex64)

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from contextlib import suppress
 from copy import deepcopy
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from argand.waveform.layout import MAX_ELEMENTS, MAX_STREAMS, FrameLayout
 from argand.waveform.nr import NrWaveform
 
 FORMAT_VERSION = 1
-_KINDS: dict[str, type[Waveform]] = {
+_BUILT_IN: dict[str, type[Waveform]] = {
     "burst": BurstWaveform,
     "grid": GridWaveform,
     "nr-pusch": NrWaveform,
@@ -41,6 +42,7 @@ _MAX_LAYOUT_BYTES = 32 * MAX_STREAMS * MAX_ELEMENTS
 
 
 def preset_names() -> list[str]:
+    """The waveforms that ship with Argand."""
     return sorted(path.stem for path in _PRESETS.glob("*.toml"))
 
 
@@ -61,13 +63,26 @@ def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Wave
         return _build(table, path)
 
 
+def _find_kind(name: object) -> type[Waveform]:
+    """One of ours, or a class in the `argand.waveforms` entry point group of any package."""
+    if str(name) in _BUILT_IN:
+        return _BUILT_IN[str(name)]
+    kinds = entry_points(group="argand.waveforms")
+    names = [*_BUILT_IN, *sorted(kinds.names - _BUILT_IN.keys())]
+    if name is None:
+        raise ArgandError(f"the key kind is missing; a waveform's is one of {', '.join(names)}")
+    check_choice("kind", str(name), names)
+    try:
+        return kinds[str(name)].load()
+    except (ImportError, AttributeError) as error:
+        raise ArgandError(f"the kind {name} is installed but broken: {error}") from None
+
+
 def _build(table: dict[str, Any], path: Path) -> Waveform:
     check_version(table, FORMAT_VERSION)
-    if "kind" not in table:
-        raise ArgandError(f"the key kind is missing; a waveform's is one of {', '.join(_KINDS)}")
-    check_choice("kind", kind := str(table.pop("kind")), _KINDS)
-    parameters = dict(inspect.signature(_KINDS[kind]).parameters)
-    _drop_unsupported(table, _KINDS[kind].unsupported)
+    kind = _find_kind(table.pop("kind", None))
+    parameters = dict(inspect.signature(kind, eval_str=True).parameters)
+    _drop_unsupported(table, kind.unsupported)
     if "layout" in parameters:
         parameters["layout"] = parameters["layout"].replace(annotation=str)
     table = convert_settings(table, parameters)
@@ -75,7 +90,7 @@ def _build(table: dict[str, Any], path: Path) -> Waveform:
     if "layout" in table:
         files.append(path.parent / table["layout"])
         table["layout"] = _load_layout(files[1])
-    waveform = _KINDS[kind](**table)
+    waveform = kind(**table)
     waveform.files = tuple(files)
     return waveform
 

@@ -36,7 +36,7 @@ class GridWaveform(Waveform):
         self.payload_bytes = int(np.prod(self._shape)) // 8
 
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
-        self._check_sizes(payloads)
+        self._check_sizes(payloads, self.payload_bytes)
         padded = [list(payload.ljust(self.payload_bytes + 1, b"\0")) for payload in payloads]
         bits = np.unpackbits(np.array(padded, np.uint8), 1, count=int(np.prod(self._shape)))
         return self.constellation.map(bits.reshape(-1, *self._shape))

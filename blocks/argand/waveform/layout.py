@@ -15,7 +15,7 @@ MAX_ELEMENTS = 2**18  # symbols times FFT size
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FrameLayout:
-    """What is where in a frame. Bins rise from -fft_size / 2.
+    """What is where in a frame. Bins rise from -fft_size / 2. Layouts compare by value.
 
     Attributes:
         known: [stream, symbol, bin] complex; values the receiver knows, on the scale of
@@ -51,6 +51,22 @@ class FrameLayout:
         if (silent := np.flatnonzero(~known.any((1, 2)))).size:
             raise ArgandError(f"stream {silent[0]} has no known values to learn its channel from")
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, FrameLayout)
+            and self.paired_pilots == other.paired_pilots
+            and np.array_equal(self.prefix_samples, other.prefix_samples)
+            and np.array_equal(self.data, other.data)
+            and np.array_equal(self.known, other.known)
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((np.packbits(self.data).tobytes(), np.packbits(self.pilots).tobytes()))
+
     @property
     def streams(self) -> int:
         return self.known.shape[0]
@@ -67,7 +83,7 @@ class FrameLayout:
     def frame_samples(self) -> int:
         return int(self.body_starts[-1]) + self.fft_size
 
-    @property
+    @cached_property
     def data_elements(self) -> int:
         return int(self.data.sum())
 
@@ -126,6 +142,16 @@ class FrameLayout:
         same = (self.known[:, 1:] == self.known[:, :-1]).all((0, 2))
         fixed = np.asarray(self.pilots.any(1) & ~self.data.any(1))
         return np.r_[False, same & fixed[1:] & fixed[:-1] & (self.prefix_samples[1:] == 0)]
+
+    @cached_property
+    def window_leads(self) -> np.ndarray:
+        """[symbol]: how many samples before its body a receiver opens each FFT window."""
+        return np.where(self.repeats | (self.prefix_samples > 0), self.guard_samples // 2, 0)
+
+    @cached_property
+    def span_samples(self) -> int:
+        """How much of a frame those windows read, from its start."""
+        return int((self.body_starts - self.window_leads).max()) + self.fft_size
 
     def fill(self, symbols: np.ndarray) -> np.ndarray:
         """Data [frame, element, stream] -> grids [frame, stream, symbol, bin]."""

@@ -10,8 +10,9 @@ import numpy as np
 
 from argand.errors import ArgandError, check_choice, check_range
 from argand.fec import Decoded, TransportBlock, transport_block_bits
-from argand.waveform.base import CodedUser, Payload, Waveform
+from argand.waveform.base import Payload, Waveform
 from argand.waveform.constellation import Constellation
+from argand.waveform.format import FrameFormat, UserFormat
 from argand.waveform.layout import MAX_FFT_SIZE, MAX_STREAMS, FrameLayout, Schedule
 from argand.waveform.sequences import gold_bits
 
@@ -44,6 +45,7 @@ class NrUser(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     data_scrambling_id: int | None = None
 
     def modulation_and_rate(self) -> tuple[int, float]:
+        """The bits per symbol and the code rate that `mcs` stands for."""
         check_choice("mcs_table", self.mcs_table, _MCS_RATES)
         table = [
             (bits, rate / 1024)
@@ -52,6 +54,30 @@ class NrUser(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
         ]
         check_range(f"mcs in table {self.mcs_table}", self.mcs, 0, len(table) - 1)
         return table[self.mcs]
+
+
+def nr_format(layout: FrameLayout, users: Sequence[NrUser], cell_id: int) -> FrameFormat:
+    """The format in which these users share an allocation, each with one transport block."""
+    formats, first_stream = [], 0
+    resource_blocks = len(layout.subcarriers) // 12
+    counted = min(156 * resource_blocks, layout.data_elements)  # TS 38.214 section 5.1.3.2
+    for user in users:
+        bits, rate = user.modulation_and_rate()
+        data_id = cell_id if user.data_scrambling_id is None else user.data_scrambling_id
+        layers = len(user.dmrs_ports)
+        check_range("a user's number of dmrs_ports", layers, 1, 4)
+        check_range("rnti", user.rnti, 0, 65535)
+        check_range("data_scrambling_id", data_id, 0, 1023)
+        payload_bits = transport_block_bits(counted * rate * bits * layers, rate)
+        code = TransportBlock(payload_bits, rate, layout.data_elements, layers, bits)
+        streams = range(first_stream, first_stream + layers)
+        formats.append(UserFormat(streams, Constellation(bits), code, user.rnti << 15 | data_id))
+        first_stream += layers
+    return FrameFormat(layout, tuple(formats))
+
+
+def _payload_sizes(slot: FrameFormat) -> list[int]:
+    return [user.code.payload_bytes for user in slot.users if user.code]
 
 
 def _fft_size(subcarriers: int, spacing_hz: float, sample_rate_hz: float | None) -> int:
@@ -120,7 +146,7 @@ class NrWaveform(Waveform):
         )
         check_range("dmrs_additional_position", dmrs_additional_position, 0, most_added)
         check_range("cdm_groups_without_data", cdm_groups_without_data, 1, 1 + dmrs_type)
-        ports = [port for own in user for port in own.dmrs_ports]
+        ports = [port for each in user for port in each.dmrs_ports]
         check_range("the number of layers of all users", len(ports), 1, MAX_STREAMS)
         if len(set(ports)) < len(ports):
             raise ArgandError(f"dmrs_ports must differ between layers and users, got {ports}")
@@ -134,56 +160,32 @@ class NrWaveform(Waveform):
         known, data, place = _pilot_pattern(
             subcarriers, dmrs_type, pilot_symbols, ports, cdm_groups_without_data
         )
+        # Section 5.3.1: the first prefix of each half millisecond is longer.
+        per_ms = round(subcarrier_spacing_hz / 15e3)
+        numbers = np.arange(10 * per_ms * _SYMBOLS).reshape(-1, _SYMBOLS)
+        guard_samples = 9 * size // 128
+        self._prefixes = guard_samples + (numbers % (7 * per_ms) == 0) * (size * per_ms // 128)
         margin = (size - subcarriers) // 2
         layout = FrameLayout(
             known=np.pad(known, [(0, 0), (0, 0), (margin, margin)]),
             data=np.pad(data, [(0, 0), (margin, margin)]),
-            prefix_samples=np.full(_SYMBOLS, 9 * size // 128),
+            # At 15 kHz the longer prefix falls inside the slot too, and belongs in the layout.
+            prefix_samples=np.r_[guard_samples, self._prefixes[0, 1:]],
             paired_pilots=True,
         )
-        settings = [own.modulation_and_rate() for own in user]
-        constellations = [
-            Constellation(bits)
-            for own, (bits, _) in zip(user, settings, strict=True)
-            for _ in own.dmrs_ports
-        ]
-        super().__init__(
-            layout, constellations, size * subcarrier_spacing_hz, max_cfo_hz, carrier_frequency_hz
-        )
+        slot = nr_format(layout, user, cell_id)
+        rate_hz = size * subcarrier_spacing_hz
+        super().__init__(layout, slot.constellations, rate_hz, max_cfo_hz, carrier_frequency_hz)
+        self.format = slot
+        self.user_streams = [len(each.streams) for each in slot.users]
+        self.payload_bytes = sum(_payload_sizes(slot))
 
-        self.user_streams, first_stream = [len(own.dmrs_ports) for own in user], 0
-        for own, (bits, rate) in zip(user, settings, strict=True):
-            data_id = cell_id if own.data_scrambling_id is None else own.data_scrambling_id
-            layers = len(own.dmrs_ports)
-            check_range("a user's number of dmrs_ports", layers, 1, 4)
-            check_range("rnti", own.rnti, 0, 65535)
-            check_range("data_scrambling_id", data_id, 0, 1023)
-            counted = min(156 * resource_blocks, layout.data_elements)
-            payload_bits = transport_block_bits(counted * rate * bits * layers, rate)
-            coding = TransportBlock(payload_bits, rate, layout.data_elements, layers, bits)
-            places = self.bit_places()[:, first_stream : first_stream + layers, :bits].ravel()
-            self.coded.append(
-                CodedUser(coding, places, gold_bits(own.rnti << 15 | data_id, places.size))
-            )
-            first_stream += layers
-        self.payload_bytes = sum(own.coding.payload_bytes for own in self.coded)
-
-        # Section 5.3.1: the first prefix of each half millisecond is longer.
-        per_ms = round(subcarrier_spacing_hz / 15e3)
-        numbers = np.arange(10 * per_ms * _SYMBOLS).reshape(-1, _SYMBOLS)
-        self._prefixes = layout.prefix_samples + (numbers % (7 * per_ms) == 0) * (
-            size * per_ms // 128
-        )
         bodies = np.cumsum(self._prefixes + size).reshape(numbers.shape) - size
-        # At 15 kHz the longer prefix falls inside the slot too, and belongs in the layout.
-        self.layout = layout = replace(
-            layout, prefix_samples=np.r_[layout.guard_samples, self._prefixes[0, 1:]]
-        )
         # Section 5.4: each symbol's carrier starts afresh after its prefix.
         cycles = (
             carrier_frequency_hz * (bodies % round(self.sample_rate_hz / 1e3)) / self.sample_rate_hz
         )
-        turns = np.repeat(
+        rotations = np.repeat(
             np.exp(-2j * np.pi * cycles)[..., None].astype(np.complex64), subcarriers, -1
         )
         # Section 6.4.1.1.1: the pilots' sequence.
@@ -192,29 +194,26 @@ class NrWaveform(Waveform):
         for number in numbers[:, pilot_symbols].ravel().tolist():
             seed = (2**17 * (number + 1) * (2 * dmrs_id + 1) + 2 * dmrs_id + dmrs_nscid) % 2**31
             pairs = gold_bits(seed, 2 * place.max() + 2).reshape(-1, 2)[place]
-            turns[number // _SYMBOLS, number % _SYMBOLS, carrying] *= Constellation(2).map(pairs)
+            rotations[number // _SYMBOLS, number % _SYMBOLS, carrying] *= Constellation(2).map(
+                pairs
+            )
         self.schedule = Schedule(
-            bodies[:, 0] - layout.guard_samples, int(bodies[-1, -1]) + size, turns
+            bodies[:, 0] - layout.guard_samples, int(bodies[-1, -1]) + size, rotations
         )
 
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
-        self._check_sizes(payloads)
-        symbols: list[np.ndarray] = []
-        start = 0
-        padded = [payload.ljust(self.payload_bytes, b"\0") for payload in payloads]
-        for coding, _, flips in self.coded:
-            constellation = self.constellations[sum(own.shape[-1] for own in symbols)]
-            bits = coding.encode([p[start : start + coding.payload_bytes] for p in padded]) ^ flips
-            symbols.append(
-                constellation.map(
-                    bits.reshape(len(bits), self.layout.data_elements, -1, constellation.bits)
-                )
-            )
-            start += coding.payload_bytes
+        ((slot, _),) = self.runs([first_frame])
+        sizes = _payload_sizes(slot)
+        self._check_sizes(payloads, sum(sizes))
+        padded = [payload.ljust(sum(sizes), b"\0") for payload in payloads]
+        symbols = []
+        for user, size, end in zip(slot.users, sizes, np.cumsum(sizes), strict=True):
+            sent = user.encode([payload[end - size : end] for payload in padded])
+            symbols.append(sent.reshape(len(sent), -1, len(user.streams)))
         return np.concatenate(symbols, -1)
 
     def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
-        users = [map(Payload, own.payloads, np.all(own.crc_ok, 1).tolist()) for own in decoded]
+        users = [map(Payload, user.payloads, np.all(user.crc_ok, 1).tolist()) for user in decoded]
         return [list(slot) for slot in zip(*users, strict=True)]
 
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:
@@ -242,13 +241,13 @@ def _pilot_pattern(
     known = np.zeros((len(ports), _SYMBOLS, subcarriers), np.complex64)
     for grid, port in zip(known, ports, strict=True):
         check_range("each of dmrs_ports", port, 0, 2 * groups * length - 1)
-        time_code, own_group = divmod(port // 2, groups)
-        if own_group >= reserved_groups:
+        time_code, port_group = divmod(port // 2, groups)
+        if port_group >= reserved_groups:
             raise ArgandError(
-                f"DMRS port {port} needs cdm_groups_without_data of at least {own_group + 1}"
+                f"DMRS port {port} needs cdm_groups_without_data of at least {port_group + 1}"
             )
         cover = (-1) ** (time_code * np.arange(length)[:, None] + port * place)
-        grid[symbols] = reserved_groups**0.5 * cover * (group == own_group)
+        grid[symbols] = reserved_groups**0.5 * cover * (group == port_group)
     data = np.ones((_SYMBOLS, subcarriers), bool)
     data[symbols] = group >= reserved_groups
     return known, data, place

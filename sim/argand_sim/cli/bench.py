@@ -45,7 +45,9 @@ def bench(
     cores = default_threads(live=True)
     place = choose_device(device)
     user_classes = load_classes(code)
-    model = load_receiver(receiver, link, place, rounds=rounds, own=user_classes, packets_only=True)
+    model = load_receiver(
+        receiver, link, place, rounds=rounds, user_classes=user_classes, packets_only=True
+    )
     print(f"{waveform} on {antennas} antennas at {snr_db:g} dB, {receiver}, {place}", flush=True)
     rig = Bench(link, model, antennas, snr_db, threads or cores, latency_ms / 1e3)
     gc.freeze()  # as in receive

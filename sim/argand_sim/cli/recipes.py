@@ -158,7 +158,10 @@ def _receivers(
 
     place = choose_device(device)
     user_classes = load_classes(code)
-    return [load_receiver(name, waveform, place, rounds=rounds, own=user_classes) for name in names]
+    return [
+        load_receiver(name, waveform, place, rounds=rounds, user_classes=user_classes)
+        for name in names
+    ]
 
 
 def _points(text: str) -> list[float]:

@@ -7,7 +7,7 @@ from torch import Generator, Tensor, nn
 
 from argand.nn import bit_cross_entropy, gaussian_nll, power
 from argand.phy.detection import Detection, Observation
-from argand.phy.estimation.fitting import Fit
+from argand.phy.estimation.fitting import ChannelFit
 from argand.phy.estimation.kernel_estimator import ChannelEstimate
 from argand.phy.estimation.noise import mix_antennas, whitener
 from argand.waveform import Constellation
@@ -32,7 +32,7 @@ def channel_loss(estimate: ChannelEstimate, h: Tensor, noise_power: Tensor) -> T
     return _robust_nll(error + _NEGLIGIBLE, variance + _NEGLIGIBLE)
 
 
-def prediction_loss(fit: Fit, x: Tensor, data_index: Tensor) -> Tensor:
+def prediction_loss(fit: ChannelFit, x: Tensor, data_index: Tensor) -> Tensor:
     """A robust negative log-likelihood of y - H x on the data elements, after whitening.
 
     It serves where the true channel is unknown, but the sent x [frame, stream, symbol, bin] is

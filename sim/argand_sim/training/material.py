@@ -55,7 +55,9 @@ class FrameMaterial(Material):
         self.device = device
         self.draw = draw
         self.about = about
-        self.fitter = ChannelFitter(waveform, networks.estimator_for(waveform.layout)).to(device)
+        self.fitter = ChannelFitter(waveform.format, networks.estimator_for(waveform.layout)).to(
+            device
+        )
         self.frames = min(16, max(2, _BATCH_ELEMENTS // waveform.layout.data_elements))
 
     def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor:

@@ -9,11 +9,10 @@ from torch import Generator
 
 from argand.errors import ArgandError
 from argand.io.sigmf.source import SigmfSource
-from argand.kernels import compiled
 from argand.models.networks import Networks
 from argand.nn import bit_cross_entropy
 from argand.phy.turbo import Receiver
-from argand.receivers import ROUNDS
+from argand.receivers import ROUNDS, make_backend
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import load_waveform
 from argand_sim.examples import Examples
@@ -113,11 +112,4 @@ class LabelledRecordings:
 
     def _receiver(self, networks: Networks, rounds: int) -> Receiver:
         snapshot = copy.deepcopy(networks).cpu().eval()
-        return compiled(
-            Receiver(
-                self.waveform,
-                snapshot.estimator_for(self.waveform.layout),
-                snapshot.detector,
-                rounds,
-            )
-        )
+        return Receiver(self.waveform, make_backend(snapshot), rounds)

@@ -1,7 +1,8 @@
 """Frames out to several receiver processes, and their packets back in order.
 
 A worker's DEALER sockets talk to one ROUTER. It says that it is alive four times a second. While it
-holds fewer than two jobs it gets another, a key and a frame message, answered by key and packets.
+holds fewer than two jobs it gets another, a key and either raw frames or a frame message. It
+answers with the key and the packets.
 """
 
 import logging
@@ -19,7 +20,9 @@ import msgspec
 import zmq
 
 from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
+from argand.io.zeromq.raw_frames import is_raw, pack_raw, unpack_raw
 from argand.io.zeromq.sockets import attach
+from argand.runtime.items import RawFrames
 from argand.runtime.load import LoadShedder
 from argand.stream import Block, Frames, Packet, Source
 from argand.waveform import Waveform
@@ -43,7 +46,7 @@ class _Job:
 
 
 class FanOut(Block):
-    """Sends `Frames` to worker processes, and gives out their packets in the stream's order.
+    """Sends frames, raw or not, to worker processes, and gives out their packets in order.
 
     Frames held by a worker that dies are lost if the source is live, and else sent once more.
     """
@@ -51,8 +54,9 @@ class FanOut(Block):
     backlog = 2
     wake_s = _BEAT_S
 
-    def __init__(self, url: str, load: LoadShedder) -> None:
+    def __init__(self, url: str, load: LoadShedder, waveform: Waveform) -> None:
         self._load = load
+        self._waveform = waveform
         self.max_delay_s = load.max_delay_s
         self._context = zmq.Context()
         self._interrupted = threading.Event()
@@ -63,12 +67,14 @@ class FanOut(Block):
         self._held: dict[bytes, list[bytes]] = {}  # each worker's jobs
         self._heard_s: dict[bytes, float] = {}
 
-    def process(self, item: Frames) -> Iterator[list[Packet]]:
+    def process(self, item: Frames | RawFrames) -> Iterator[list[Packet]]:
         times = zip(item.sample, item.arrived_s or [], strict=False)
-        for parts in pack_frames(replace(item, arrived_s=None)):  # lateness is judged here alone
-            _header, grid, *_ = parts
-            arrived_s = dict(islice(times, len(grid)))
-            self._jobs[key := uuid.uuid4().bytes] = _Job(parts, len(grid), arrived_s)
+        if isinstance(item, RawFrames):
+            jobs = [(pack_raw(item, self._waveform), len(item.sample))]
+        else:  # lateness is judged here alone
+            jobs = [(parts, len(parts[1])) for parts in pack_frames(replace(item, arrived_s=None))]
+        for parts, frames in jobs:
+            self._jobs[key := uuid.uuid4().bytes] = _Job(parts, frames, dict(islice(times, frames)))
             self._unsent.append(key)
         yield from self.flush()
         while (self._unsent or len(self._jobs) > _MOST_UNDELIVERED) and self._wait():
@@ -158,14 +164,16 @@ def _timed(packet: Packet, arrived_s: float | None) -> Packet:
 
 
 class WorkSource(Source):
-    """The `Frames` that a `FanOut` sends to this worker.
+    """The frames, raw or not, that a `FanOut` sends to this worker.
 
-    With `ends` it stops when that stream ends. Otherwise it waits for another.
+    With `ends` it stops when that stream ends. Otherwise it waits for another. A `demodulator`
+    turns raw frames into `Frames`, for readers that need them so.
     """
 
     live = True
 
-    def __init__(self, url: str, waveform: Waveform, ends: bool) -> None:
+    def __init__(self, url: str, waveform: Waveform, ends: bool, demodulator: Block | None) -> None:
+        self._demodulator = demodulator
         self.url = url
         self._waveform = waveform
         self._ends = ends
@@ -188,9 +196,15 @@ class WorkSource(Source):
                 key, *parts = (part.buffer for part in socket.recv_multipart(copy=False))
                 if key:
                     self.keys.put(bytes(key))
-                    yield unpack_frames(parts, self._waveform)
+                    yield from self._unpack(parts)
                 elif self._ends:
                     return
+
+    def _unpack(self, parts: list[memoryview]) -> Iterable[Any]:
+        if not is_raw(parts):
+            return [unpack_frames(parts, self._waveform)]
+        item = unpack_raw(parts, self._waveform)
+        return self._demodulator.process(item) if self._demodulator else [item]
 
 
 class WorkSink(Block):

@@ -103,6 +103,9 @@ def unpack_frames(
         "number": header.number or [None] * frames,
         "arrived_s": [time.monotonic()] * frames if header.live else None,
     }
+    (facts["format"], run), *_ = waveform.runs(facts["number"])
+    if run.stop < frames:
+        raise ArgandError("the frames of one message must have one format")
     return (_symbols if "llr" in arrays else _frames)(header, arrays, waveform, facts)
 
 
@@ -159,6 +162,7 @@ def _frames(
     import torch
 
     layout = waveform.layout
+    streams = facts["format"].layout.streams
     schedule = waveform.schedule
     frames = len(facts["sample"])
     if "grid" not in arrays or arrays["grid"].ndim != 4:
@@ -179,8 +183,8 @@ def _frames(
         arrays,
         {
             "grid": (frames, rx, *face),
-            "channel": (frames, rx, layout.streams, *face),
-            "channel_var": (frames, layout.streams, *face),
+            "channel": (frames, rx, streams, *face),
+            "channel_var": (frames, streams, *face),
             "noise_cov": (frames, rx, rx),
         },
     )
@@ -199,16 +203,16 @@ def _symbols(
     header: _Header, arrays: dict[str, np.ndarray], waveform: Waveform, facts: dict[str, Any]
 ) -> Symbols:
     frames = len(facts["sample"])
-    bits = max(constellation.bits for constellation in waveform.constellations)
-    shape = (frames, waveform.layout.data_elements, waveform.layout.streams)
+    streams, bits, elements = facts["format"].llr_shape
+    shape = (frames, elements, streams)
     fitted = _fitted(arrays, {"llr": (*shape, bits), "symbols": shape, "error_var": shape})
     if len(fitted) < 3:
         raise ArgandError("a frame message with llr needs symbols and error_var too")
     if header.decoded and [
         ([*map(len, user.payloads)], [*map(len, user.right)]) for user in header.decoded
     ] != [
-        ([user.coding.payload_bytes] * frames, [user.coding.blocks] * frames)
-        for user in waveform.coded
+        ([user.code.payload_bytes] * frames, [user.code.blocks] * frames)
+        for user in facts["format"].coded_users
     ]:
         raise ArgandError("a frame message's decoded blocks do not fit this waveform")
     return Symbols(

@@ -8,16 +8,20 @@ from numba import float32, intp
 from argand.kernels.lanes import WIDTH
 from argand.kernels.target import nonallocating
 from argand.kernels.vectors import across, load, splat, store, times, times_j
-from argand.phy.estimation.noise import NOISE_FLOOR
 
 PAIRS = WIDTH // 2  # complex numbers in a vector
 
 
-def as_real(matrix: np.ndarray, width: int) -> np.ndarray:
-    """[..., k, n] complex -> [..., part, k, part, width], so that [re, im] @ it is [re, im]."""
-    matrix = np.pad(matrix, [(0, 0)] * (matrix.ndim - 1) + [(0, width - matrix.shape[-1])])
-    rows = [np.stack([own.real, own.imag], -2) for own in (matrix, 1j * matrix)]
-    return np.stack(rows, -4).astype(np.float32)
+def as_real(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """[..., k, n] complex -> [..., part, rows, part, columns], so that [re, im] @ it is [re, im].
+
+    It is padded with zeros.
+    """
+    *outer, k, n = matrix.shape
+    result = np.zeros((*outer, 2, rows, 2, columns), np.float32)
+    result[..., 0, :k, 0, :n] = result[..., 1, :k, 1, :n] = matrix.real
+    result[..., 0, :k, 1, :n], result[..., 1, :k, 0, :n] = matrix.imag, -matrix.imag
+    return result
 
 
 @partial(nonallocating, signature=(float32[:, :], float32[:, :, :], float32[:, :], intp))
@@ -59,58 +63,6 @@ def convolve(out: np.ndarray, a: np.ndarray, b: np.ndarray, step: int) -> None:
 
 
 @nonallocating
-def mix_antennas(lower: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
-    """out = lower @ values, for complex [rx, at least PAIRS]. `out` may have longer rows."""
-    count = values.shape[1]
-    for start in range(0, count, PAIRS):
-        at = min(start, count - PAIRS)  # the last vector overlaps
-        for r in range(len(lower)):
-            plain = turned = splat(0)
-            for q in range(r + 1):
-                value = load(values, q, at)
-                plain, turned = plain + lower[r, q].real * value, turned + lower[r, q].imag * value
-            store(plain + times_j(turned), out, r, at)
-
-
-@nonallocating
-def whitener(matrix: np.ndarray, root: np.ndarray, inverse: np.ndarray) -> None:
-    """The Cholesky factor of a Hermitian matrix, and that factor's inverse. Both start as zeros."""
-    size = len(matrix)
-    for i in range(size):
-        for j in range(i + 1):
-            value = matrix[i, j]
-            for k in range(j):
-                value -= root[i, k] * root[j, k].conjugate()
-            if j < i:
-                root[i, j] = value * inverse[j, j].real
-            else:
-                root[i, i] = np.sqrt(max(value.real, 1e-7 * matrix[i, i].real))
-        inverse[i, i] = 1 / root[i, i].real
-        for j in range(i):
-            value = 0j
-            for k in range(j, i):
-                value -= root[i, k] * inverse[k, j]
-            inverse[i, j] = value * inverse[i, i].real
-
-
-@nonallocating
-def noise_covariance(scatter: np.ndarray, count: float, level: np.ndarray, out: np.ndarray) -> None:
-    """The twin of `argand.phy.estimation.noise.noise_covariance`, on lower triangles."""
-    size, mean_level, measured = len(level), 0.0, 0.0
-    for r in range(size):
-        mean_level += level[r] / size
-    for r in range(size):
-        floor = NOISE_FLOOR * (level[r] + 1e-4 * mean_level) + 1e-30
-        out[r, r] = max(scatter[r, r].real, 0) / count + floor
-        for q in range(r):
-            measured += 2 * abs(scatter[r, q] / count) ** 2 / (out[r, r].real * out[q, q].real)
-    shrink = min(max(size * (size - 1) / count / (measured + 1e-9), 1e-4), 1)
-    for r in range(size):
-        for q in range(r):
-            out[r, q] = scatter[r, q] * ((1 - shrink) / count)
-
-
-@nonallocating
 def ranked(values: np.ndarray, rank: int) -> float:
     """The rank-th smallest of a few values. Numba takes seconds to compile a sort."""
     best = np.inf
@@ -135,6 +87,7 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 @nonallocating
 def energy(row: np.ndarray) -> float:
+    """The sum of |row|^2."""
     whole, squares = len(row) // PAIRS * PAIRS, splat(0)
     for n in range(0, whole, PAIRS):
         squares += load(row, n) * load(row, n)

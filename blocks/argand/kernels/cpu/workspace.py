@@ -1,176 +1,200 @@
-"""The twin of `FirstTry` with the neural estimator: a frame's grid to its soft bits, in cache."""
+"""The steps of the turbo loop as kernels, over `Arrays` that are used again for each batch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from argand.kernels.cpu.algebra import mix_antennas, whitener
-from argand.kernels.cpu.detectors import CompiledDetector
-from argand.kernels.cpu.estimation.phase import TrackingTables, follow_pilots, tracking_tables
-from argand.kernels.cpu.estimation.pilots import (
-    PilotTables,
-    broad_taps,
-    mix_planes,
-    pilot_tables,
-    whiten_pilots,
-)
-from argand.kernels.cpu.estimation.posterior import (
-    KNOTS,
-    PosteriorTables,
-    fit_echoes,
-    posterior_tables,
-)
-from argand.kernels.cpu.estimation.response import (
-    ResponseTables,
-    respond,
-    response_tables,
-    spread_out,
-)
-from argand.kernels.cpu.estimation.spectrum import SpectrumTables, predict_spectra, spectrum_tables
-from argand.kernels.lanes import WIDTH
-from argand.kernels.target import kernel
-from argand.kernels.vectors import aligned, padded
+from argand.kernels.cpu import arrays
+from argand.kernels.cpu.estimation.first_fit import finish_fit, fit_pilots
+from argand.kernels.cpu.estimation.impulses import ImpulseTables, cancel_impulses, impulse_tables
+from argand.kernels.cpu.estimation.narrowband import null_interferer
+from argand.kernels.cpu.estimation.noise import mean_snr, measure_noise, whiten_grid
+from argand.kernels.cpu.estimation.phase import follow_decisions, phase_tables
+from argand.kernels.cpu.estimation.pilots import pilot_tables
+from argand.kernels.cpu.estimation.posterior import posterior_tables
+from argand.kernels.cpu.estimation.response import response_tables
+from argand.kernels.cpu.estimation.smoothing import smooth_channel, smoothing_tables
+from argand.kernels.cpu.estimation.spectrum import SpectrumWeights
+from argand.kernels.traced import fitting
+from argand.kernels.traced.detection import TracedDetector, constellation_tables, detect_stored
+from argand.kernels.traced.equations import DetectorArrays
+from argand.kernels.tracing import ONE_ROW, compile_step
+from argand.kernels.vectors import uninitialised, zeros
+from argand.phy.backend import Effort, Plan, Workspace
+from argand.phy.decoding import UserDecoder
 from argand.phy.detection import Detection
-from argand.phy.estimation.basis import TIME_ORDERS
-from argand.phy.estimation.kernel_estimator import KernelEstimator, SpectrumNetwork
-from argand.phy.turbo import FirstTry
+from argand.phy.estimation.design import pilot_design
+from argand.phy.estimation.fitting import KnownChannel
+from argand.phy.estimation.narrowband import quiet_bins
+from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
-_MAX_MODES = 128  # larger systems would not fit the cache, and suit PyTorch's solver better
-
-
-@kernel
-def _estimate(y: np.ndarray, tables: tuple) -> tuple:
-    """All frames together, so that their problems fill the solver's lanes."""
-    pilots, network = PilotTables(*tables[0]), SpectrumTables(*tables[1])
-    fit = PosteriorTables(*tables[2])
-    (frames, antennas, _, _), (tiles, groups, modes) = y.shape, pilots.gain.shape
-    members, streams, delays = fit.grouped.shape[1], len(network.place), len(network.mask)
-    z = np.empty((frames, tiles * groups, antennas, 2, modes), np.float32)
-    spectra = np.empty((frames, tiles, streams, TIME_ORDERS, delays), np.float32)
-    taps = np.empty((groups, antennas, members * 2 * delays), np.float32)
-    roots = np.zeros((frames, antennas, antennas), np.complex128)
-    scales, levels = np.empty(frames), np.empty((frames, antennas))
-    for f in range(frames):
-        scales[f] = whiten_pilots(y[f], pilots, z[f], roots[f], levels[f])
-        for tile in range(tiles):
-            snr = broad_taps(z[f, tile * groups : (tile + 1) * groups], pilots, tile, taps)
-            predict_spectra(taps, snr, network, tile, spectra[f, tile])
-    echoes = np.zeros((frames * tiles * groups, members, antennas, 2, delays), np.float32)
-    variance = np.empty((len(echoes), members * len(KNOTS)), np.float32)
-    fit_echoes(
-        z.reshape(-1, antennas, 2, modes),
-        spectra.reshape(-1, streams, TIME_ORDERS, delays),
-        fit,
-        echoes,
-        variance,
-    )
-    by_frame = echoes.reshape(frames, -1, antennas, 2, delays)
-    return by_frame, variance.reshape(frames, tiles, -1, len(KNOTS)), spectra, roots, scales, levels
+_WORKSPACE_VALUES = 2**18  # more frames share Python's cost, and fewer stay in the cache
+_MOST_FRAMES = 64
 
 
-@kernel
-def _observe(y: np.ndarray, f: int, estimates: tuple, tables: tuple, room: tuple) -> float:
-    """Fill the detector's inputs in `room` for frame f, and return its SNR."""
-    response, tracking, count = ResponseTables(*tables[0]), TrackingTables(*tables[1]), tables[2]
-    echoes, variance, spectra, roots, scales, levels = estimates
-    parts, white, errors, grid, out_y, out_h, noise_var = room
-    (_, antennas, symbols, bins), root = y.shape, roots[f]
-    mix_planes(root, echoes[f], echoes[f])
-    rows = echoes[f].reshape(variance.shape[1], -1, 2 * echoes.shape[4])
-    signal = respond(rows, variance[f], spectra[f], response, parts, errors)
+class LayoutPlan:
+    """The tables and memory for one layout and number of antennas, whatever its users send."""
 
-    covariance, whiten = np.zeros((2, antennas, antennas), np.complex128)
-    for r in range(antennas):
-        for q in range(r + 1):
-            for k in range(q + 1):
-                covariance[r, q] += root[r, k] * root[q, k].conjugate()
-    phase = np.ones((len(errors), symbols), np.complex128)
-    if len(tracking.bins):
-        follow_pilots(y[f], scales[f], parts, errors, count, levels[f], tracking, covariance, phase)
-    whitener(covariance, root, whiten)
-    lower, noise = np.zeros((2, antennas, antennas), np.complex64), 0.0
-    for r in range(antennas):
-        noise += covariance[r, r].real / antennas
-        for q in range(r + 1):
-            lower[0, r, q], lower[1, r, q] = (
-                whiten[r, q],
-                whiten[r, q] * scales[f] * (levels[f, q] > 0),
-            )
-    mix_antennas(lower[0], parts.reshape(antennas, -1), white.reshape(antennas, -1))
-    mix_antennas(lower[1], y[f].reshape(antennas, -1), grid)
-    spread_out(grid, bins, white, errors, phase, response, out_y, out_h, noise_var)
-    return signal / noise
+    def __init__(self, layout: FrameLayout, antennas: int) -> None:
+        self.layout, self.antennas = layout, antennas
+        self.design = design = pilot_design(layout)
+        self.bins = len(layout.subcarriers)
+        self.pilots = pilot_tables(design)
+        self.posterior = posterior_tables(design)
+        self.response = response_tables(design.tiling)
+        self.phase = phase_tables(layout, design)
+        self.smoothing = smoothing_tables(design)
+        self.tables = arrays.layout_tables(layout, design)
+        self.data_rows = np.flatnonzero(layout.data.any(1))
+        self.all_rows = np.arange(layout.symbols)
+        values = layout.symbols * self.bins * (antennas + 2 * layout.streams)
+        self.most_frames = min(max(1, _WORKSPACE_VALUES // values), _MOST_FRAMES)
+        self._spare: list[arrays.Arrays] = []
 
+    @cached_property
+    def impulses(self) -> ImpulseTables:
+        """Made when first wanted, as most frames never are searched for any."""
+        return impulse_tables(self.layout.fft_size, self.bins, self.antennas)
 
-def _zeros(dtype: type, *shape: int) -> np.ndarray:
-    """With a vector to spare at the end."""
-    return aligned(np.zeros(np.prod(shape) + WIDTH, dtype))[:-WIDTH].reshape(shape)
-
-
-class CompiledFirstTry(nn.Module):
-    def __init__(self, stage: FirstTry, detector: CompiledDetector) -> None:
-        super().__init__()
-        fitter, estimator = stage.fitter, stage.fitter.estimator
-        assert isinstance(estimator, KernelEstimator) and isinstance(
-            estimator.network, SpectrumNetwork
-        )
-        regression, self.detector = estimator.regression, detector
-        self._fitting = (
-            tuple(pilot_tables(regression)),
-            tuple(spectrum_tables(estimator.network, regression)),
-            tuple(posterior_tables(regression)),
-        )
-        self._observing = (
-            tuple(response_tables(fitter, regression)),
-            tuple(tracking_tables(fitter, regression)),
-            float(regression.noise_samples),
-        )
-        self._constellations, self._orders = tuple(fitter.constellations), regression.orders
-        self._grid, self._elements = tuple(fitter.known.shape[1:]), len(fitter.data_index)
-        self._rooms: dict[int, list[tuple[np.ndarray, ...]]] = {}
-
-    @staticmethod
-    def fits(stage: FirstTry) -> bool:
-        estimator = stage.fitter.estimator
-        return (
-            type(estimator) is KernelEstimator
-            and type(estimator.network) is SpectrumNetwork
-            and estimator.regression.gram.shape[-1] <= _MAX_MODES
-            and len(stage.fitter.data_index) >= WIDTH
-        )
-
-    def forward(self, y: Tensor) -> tuple[Detection, Tensor]:
-        if y.ndim != 4 or y.shape[2:] != self._grid:
-            raise ValueError(f"grids must be [frame, rx, *{self._grid}], got {tuple(y.shape)}")
-        grids, (frames, antennas) = (
-            np.ascontiguousarray(y.numpy(force=True), np.complex64),
-            y.shape[:2],
-        )
-        outputs = self.detector.outputs(frames, self._constellations, self._elements)
-        estimates, snr = _estimate(grids, self._fitting), np.empty(frames, np.float32)
-        # Buffers are used again, and each thread that is in here has its own.
-        spare = self._rooms.setdefault(antennas, [])
+    @contextmanager
+    def memory(self) -> Iterator[arrays.Arrays]:
+        """Each thread that is in here has its own."""
         try:
-            room = spare.pop()
+            work = self._spare.pop()
         except IndexError:
-            room = self._room(antennas)
-        for f in range(frames):
-            snr[f] = _observe(grids, f, estimates, self._observing, room)
-            self.detector.run(self._constellations, room[-3:], [own[f : f + 1] for own in outputs])
-        spare.append(room)
-        return Detection(*map(torch.from_numpy, outputs)), torch.from_numpy(
-            10 * np.log10(snr + 1e-10)
+            work = arrays.allocate(self.tables, self.design, self.most_frames, self.antennas)
+        yield work
+        self._spare.append(work)
+
+
+class CompiledPlan(Plan):
+    """A format's constellations and codes, on a `LayoutPlan`."""
+
+    def __init__(
+        self,
+        frame_format: FrameFormat,
+        shared: LayoutPlan,
+        network: SpectrumWeights,
+        detectors: Mapping[Effort, TracedDetector],
+        make_decoder: Callable[[UserFormat, int], UserDecoder],
+        stages: dict[str, str],
+    ) -> None:
+        self.format, self.shared, self.network = frame_format, shared, network
+        self.detectors, self.make_decoder, self._stages = detectors, make_decoder, stages
+        self.most_frames = shared.most_frames
+        self.bits, self.unit = constellation_tables(frame_format.constellations)
+
+    def outputs(self, frames: int) -> Detection:
+        streams, bits, _ = self.format.llr_shape
+        length = arrays.element_row(self.format.layout)
+        make_llr = zeros if self.bits.min() < bits else uninitialised
+        return Detection(
+            torch.from_numpy(uninitialised(np.complex64, frames, streams, length)),
+            torch.from_numpy(uninitialised(np.float32, frames, streams, length)),
+            torch.from_numpy(make_llr(np.float32, frames, streams, bits, length)),
         )
 
-    def _room(self, antennas: int) -> tuple[np.ndarray, ...]:
-        streams, (symbols, bins) = len(self._constellations), self._grid
-        row = padded(bins + WIDTH)
-        return (
-            _zeros(np.complex64, antennas, streams, self._orders, row),
-            _zeros(np.complex64, antennas, streams, self._orders, row),
-            _zeros(np.float32, streams, TIME_ORDERS, row),
-            _zeros(np.complex64, antennas, padded(symbols * bins + WIDTH)),
-            _zeros(np.complex64, 1, antennas, self._elements),
-            _zeros(np.complex64, 1, antennas, streams, self._elements),
-            _zeros(np.float32, 1, self._elements),
+    @contextmanager
+    def estimate(
+        self, y: Tensor, known: KnownChannel | None, out: Detection
+    ) -> Iterator[Workspace]:
+        with self.shared.memory() as work:
+            grids = np.ascontiguousarray(y.numpy(force=True), np.complex64)
+            yield CompiledWorkspace(self, work, grids, out)
+
+    def describe(self) -> dict[str, str]:
+        return self._stages
+
+
+class CompiledWorkspace(Workspace):
+    """Making one fits the pilots of its grids."""
+
+    def __init__(
+        self, plan: CompiledPlan, work: arrays.Arrays, grids: np.ndarray, out: Detection
+    ) -> None:
+        self._plan, self._shared, self._grids = plan, plan.shared, grids
+        self._streams = plan.format.layout.streams
+        self._zeroed = np.zeros(len(grids), bool)  # the frames whose prior has been cleared
+        self._altered: dict[int, np.ndarray | None] = {}  # those cleaned, and any channel as it was
+        symbols, error_var, llr = (part.numpy() for part in out)
+        prior = uninitialised(np.float32, *llr.shape)
+        weights = plan.detectors[Effort.FULL].weights
+        detector = DetectorArrays(
+            work.detector.equations, prior, plan.bits, plan.unit, weights, symbols, error_var, llr
         )
+        self.arrays = work = work._replace(detector=detector)
+        self.llr, self.prior = out.llr, torch.from_numpy(prior)
+        self.decoders = [plan.make_decoder(user, len(grids)) for user in plan.format.coded_users]
+        self.coded_bits = plan.format.coded_bits
+        shared = plan.shared
+        fit_pilots(grids, work, shared.pilots, plan.network, shared.posterior, shared.response)
+        finish_fit(grids, work, shared.phase, shared.design.noise_samples)
+
+    def detect(self, frames: np.ndarray, effort: Effort) -> None:
+        if not len(frames):
+            return
+        if effort is not Effort.LINEAR:
+            self._clear_prior(frames)
+        self._run(fitting.observe, frames, self._shared.data_rows)
+        step = compile_step(detect_stored, self._streams, self._plan.detectors[effort].detect)
+        step(frames, ONE_ROW, self.llr.shape[-1], self.arrays.detector)
+
+    def feed_back(self, frames: np.ndarray) -> np.ndarray:
+        self._clear_prior(frames)
+        return super().feed_back(frames)
+
+    def refit(self, frames: np.ndarray, interference: bool) -> np.ndarray:
+        shared, work = self._shared, self.arrays
+        self._clear_prior(frames)
+        self._restore(frames.tolist())
+        self._run(fitting.decide, frames, shared.all_rows)
+        follow_decisions(frames, work, shared.phase)
+        self._run(fitting.step_channel, frames, ONE_ROW)
+        smooth_channel(frames, work, shared.smoothing, shared.response)
+        self._run(fitting.subtract_signal, frames, ONE_ROW)
+
+        weight = np.ones((len(frames), work.trust.shape[1]), np.float32)
+        quiet = None
+        if interference:
+            bin_power = np.empty_like(weight)
+            cancel_impulses(frames, work, shared.impulses, bin_power)
+            self._altered |= dict.fromkeys(frames.tolist())
+            quiet = quiet_bins(torch.from_numpy(bin_power[:, : shared.bins]))
+        if quiet is not None:
+            weight[:, : shared.bins] = (quiet / quiet.mean(1, keepdim=True)).numpy()
+        old_root, old_whiten = work.root[frames], work.whiten[frames]
+        measure_noise(frames, work, weight, shared.layout.data_elements)
+        work.trust[frames, : shared.bins] = 1
+        for place, bins in enumerate([] if quiet is None else quiet):
+            if (bins < 1).any():
+                frame = int(frames[place])
+                self._altered[frame] = work.parts[frame].copy()
+                null_interferer(frame, work, work.whiten[frame] @ old_root[place], bins)
+        change = old_whiten @ work.root[frames]
+        return np.linalg.norm(change @ change.conj().mT - np.eye(shared.antennas), axis=(1, 2))
+
+    def snr_db(self) -> Tensor:
+        self._restore([frame for frame, parts in self._altered.items() if parts is not None])
+        snr = np.empty(len(self._grids), np.float32)
+        mean_snr(self.arrays, self._shared.bins, snr)
+        return torch.from_numpy(10 * np.log10(snr + 1e-10))
+
+    def _run(self, step: Callable[..., None], frames: np.ndarray, rows: np.ndarray) -> None:
+        compile_step(step, self._streams)(frames, rows, self.arrays.trust.shape[1], self.arrays)
+
+    def _clear_prior(self, frames: np.ndarray) -> None:
+        """Only once it is needed: a frame that passes at once never touches that memory."""
+        if len(fresh := frames[~self._zeroed[frames]]):
+            self.arrays.detector.prior[fresh] = 0
+            self._zeroed[fresh] = True
+
+    def _restore(self, frames: list[int]) -> None:
+        """Undo what was done about interference, which each refit measures afresh."""
+        for frame in self._altered.keys() & frames:
+            whiten_grid(self._grids[frame], frame, self.arrays)
+            if (parts := self._altered.pop(frame)) is not None:
+                self.arrays.parts[frame] = parts

@@ -1,1 +1,1 @@
-"""Twins for NVIDIA GPUs. `graphs` needs only PyTorch; the rest need the `cuda` extra."""
+"""The backend for NVIDIA GPUs. `stages` and `ldpc` need the `cuda` extra."""

@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from argand.phy.decoding.ldpc import KNEES, LIMIT, MESSAGE_LIMIT
+from argand.fec.ldpc_decoder import KNEES, LIMIT, MESSAGE_LIMIT, STALLED_256THS
 
 _LONGEST_WORD = 68 * 384
 
 
-def decode(llr: Any, edges: Any, row_ends: Any, iterations: int, messages: Any, out: Any) -> None:
-    """As `argand.kernels.cpu.decoding.ldpc.decode`. `messages` is room for [word, edge, z] int8."""
-    word, check, (_, columns, z) = cuda.blockIdx.x, cuda.threadIdx.x, llr.shape
+def decode(
+    words: Any, messages: Any, patient: Any, edges: Any, row_ends: Any, iterations: int
+) -> None:
+    """As `LdpcDecoder.resume`, but in place."""
+    word, check = cuda.blockIdx.x, cuda.threadIdx.x
+    _, columns, z = words.shape
+    counts = cuda.shared.array(2, np.int32)  # of unsatisfied checks, in this iteration and the last
     posterior = cuda.shared.array(_LONGEST_WORD, np.int8)
 
     def place(e: int) -> int:
@@ -29,12 +33,12 @@ def decode(llr: Any, edges: Any, row_ends: Any, iterations: int, messages: Any, 
         return max(min(a, b) - (gap >> 2), 0)
 
     for column in range(columns):
-        posterior[column * z + check] = llr[word, column, check]
-    for e in range(messages.shape[1]):
-        messages[word, e, check] = 0
+        posterior[column * z + check] = words[word, column, check]
+    if check == 0:
+        counts[0], counts[1] = 0, 2 * z * len(row_ends)
     cuda.syncthreads()
     for _ in range(iterations):
-        first = 0
+        first = unsatisfied = 0
         for end in row_ends:
             weakest = rest = parity = 0
             for e in range(first, end):
@@ -45,6 +49,7 @@ def decode(llr: Any, edges: Any, row_ends: Any, iterations: int, messages: Any, 
                         box_plus(rest, max(weakest, size)) if e > first + 1 else max(weakest, size)
                     )
                 weakest = min(weakest, size) if e > first else size
+            unsatisfied += int(parity < 0)
             together = box_plus(weakest, rest)
             for e in range(first, end):
                 before, old = int(posterior[place(e)]), int(messages[word, e, check])
@@ -54,6 +59,7 @@ def decode(llr: Any, edges: Any, row_ends: Any, iterations: int, messages: Any, 
                 posterior[place(e)], messages[word, e, check] = after, old + after - before
             first = end
             cuda.syncthreads()
+        cuda.atomic.add(counts, 0, unsatisfied)
         first = failed = 0
         for end in row_ends:
             parity = 0
@@ -62,5 +68,11 @@ def decode(llr: Any, edges: Any, row_ends: Any, iterations: int, messages: Any, 
             first, failed = end, failed | parity
         if not cuda.syncthreads_or(int(failed < 0)):
             break
+        moving = 256 * int(counts[0]) < STALLED_256THS * int(counts[1])
+        cuda.syncthreads()
+        if not (moving or patient[word]):
+            break
+        if check == 0:
+            counts[0], counts[1] = 0, counts[0]
     for column in range(columns):
-        out[word, column, check] = posterior[column * z + check]
+        words[word, column, check] = posterior[column * z + check]

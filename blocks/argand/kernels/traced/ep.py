@@ -1,7 +1,6 @@
 """The twin of `LearnedEpDetector`, with its names. Stream s has amplitudes 2s and 2s + 1."""
 
 from collections.abc import Iterator
-from functools import reduce
 from itertools import count
 from typing import Any
 
@@ -9,11 +8,14 @@ import numpy as np
 import torch
 
 from argand.kernels.lanes import Complex, Lanes, dot, total
-from argand.kernels.traced.lmmse import Constellations, normal_equations, pad_llrs
-from argand.kernels.tracing import Array
-from argand.phy.detection.base import MIN_INFORMATION
-from argand.phy.detection.ep import MIN_SHARPNESS, MIN_SITE, LearnedEpDetector, SiteNetwork
+from argand.kernels.traced.equations import Equations
+from argand.kernels.traced.site import Site
+from argand.kernels.traced.soft_bits import Levels, amplitude_moments, constellations
+from argand.phy.detection.base import MIN_INFORMATION, MIN_SHARPNESS
+from argand.phy.detection.ep import MIN_SITE, LearnedEpDetector, SiteNetwork
 from argand.waveform import Constellation
+
+_AXES = (0, 1)
 
 
 def pack_weights(detector: LearnedEpDetector) -> np.ndarray:
@@ -28,7 +30,7 @@ def pack_weights(detector: LearnedEpDetector) -> np.ndarray:
             torch.cat([network.controls.bias[:, None], network.controls.weight], 1),
         ]
         rows.append(torch.cat([layer.detach().flatten() for layer in layers]))
-    return torch.stack(rows).numpy()
+    return torch.stack(rows).numpy(force=True)
 
 
 def _network(
@@ -41,7 +43,7 @@ def _network(
         return total((value * next(weights) for value in inputs), next(weights))
 
     hidden = [complex_unit(offsets) for _ in range(SiteNetwork.HIDDEN)]
-    closeness = [1 / (1 + z.re * z.re + z.im * z.im) for z in hidden]
+    closeness = [1 / z.power(1) for z in hidden]
     gate = [real_unit(closeness + facts).at_least(0) for _ in hidden]
     shift = complex_unit([z.scaled(c * g) for z, c, g in zip(hidden, closeness, gate, strict=True)])
     return shift, [1 / (1 + (-real_unit(gate)).exp()) for _ in range(SiteNetwork.CONTROLS)]
@@ -71,135 +73,151 @@ def _solve(
     return solution, diagonal
 
 
-class _Levels:
-    """One amplitude's odd integers, with the prior LLRs of its bits."""
-
-    def __init__(self, constellation: Constellation, prior: list[Lanes]) -> None:
-        self.values, self.prior = range(1 - constellation.levels, constellation.levels, 2), prior
-        self.signs = constellation.axis_signs.tolist()
-        self.log_prior = [
-            sum(llr * (sign / 2) for llr, sign in zip(prior, signs, strict=False))
-            for signs in self.signs
-        ]
-
-    def weigh(self, centre: Lanes, precision: Lanes) -> list[Lanes]:
-        curve, distances = precision * -0.5, [centre - value for value in self.values]
-        logs = [curve * d * d + own for d, own in zip(distances, self.log_prior, strict=True)]
-        best = reduce(Lanes.at_least, logs)
-        return [(own - best).exp() for own in logs]
-
-    def moments(self, centre: Lanes, precision: Lanes) -> tuple[Lanes, Lanes]:
-        pairs = list(zip(self.weigh(centre, precision), self.values, strict=True))
-        scale = 1 / total(weight for weight, _ in pairs)
-        mean = total(weight * value for weight, value in pairs) * scale
-        return mean, total(w * ((mean - value) * (mean - value)) for w, value in pairs) * scale
-
-    def llr(self, centre: Lanes, precision: Lanes) -> Iterator[Lanes]:
-        pairs = list(zip(self.weigh(centre, precision), self.signs, strict=True))
-        for bit in range(len(self.signs[0])):
-            zero, one = (total(w for w, signs in pairs if signs[bit] == side) for side in (1, -1))
-            yield (zero / one).log() - (self.prior[bit] if self.prior else 0)
-
-
-def learned_ep(
-    antennas: int,
-    constellations: Constellations,
-    passes: int,
-    y: Array,
-    h: Array,
-    noise_var: Array,
-    symbols: Array,
-    error_var: Array,
-    llr: Array,
-    weights: Array,
-    prior: Array | None = None,
-) -> None:
-    unit = [own.unit for own in constellations]
-    gain = 2 / noise_var.real()
-    complex_gram, complex_matched = normal_equations(y, h, antennas, len(unit))
+def _real_equations(
+    equations: Equations, units: list[Lanes]
+) -> tuple[list[list[Lanes]], list[Lanes]]:
+    """The twin of `real_normal_equations`; the Gram matrix is a lower triangle."""
     gram: list[list[Lanes]] = []
     matched: list[Lanes] = []
-    levels: list[_Levels] = []
-    for s, (row, own) in enumerate(zip(complex_gram, constellations, strict=True)):
-        row = [value.scaled(gain * (unit[s] * unit[j])) for j, value in enumerate(row)]
+    for s, row in enumerate(equations.gram):
+        row = [value.scaled(2 * units[s] * units[j]) for j, value in enumerate(row)]
         gram.append([part for z in row for part in (z.re, -z.im)])
         gram.append([part for z in row for part in (z.im, z.re)])
-        both = complex_matched[s].scaled(gain * unit[s])
+        both = equations.matched[s].scaled(2 * units[s])
         matched += [both.re, both.im]
-        for axis in (0, 1):
-            bits = range(axis, own.bits, 2)
-            levels.append(_Levels(own, [prior.real(s, bit) for bit in bits] if prior else []))
-
-    flat = [2 * own**2 for own in unit for _ in "IQ"]
-    if len(unit) == 1:
-        precision = trusted = [gram[0][0].at_least(MIN_INFORMATION * flat[0])] * 2
-        cavity = [value / precision[0] for value in matched]
-    else:
-        cavity, precision, trusted = _propagate(gram, matched, levels, flat, weights, passes)
-    for s in range(len(unit)):
-        symbols.store(Complex(*cavity[2 * s :][:2]).scaled(unit[s]), s)
-        error_var.store(total(unit[s] ** 2 / value for value in precision[2 * s :][:2]), s)
-        for axis, i in enumerate((2 * s, 2 * s + 1)):
-            for depth, value in enumerate(levels[i].llr(cavity[i], trusted[i])):
-                llr.store(value, s, 2 * depth + axis)
-    pad_llrs(llr, constellations, gain.like(0))
+    return gram, matched
 
 
-def _propagate(
-    gram: list[list[Lanes]],
-    matched: list[Lanes],
-    levels: list[_Levels],
-    flat: list[float],
-    weights: Array,
-    passes: int,
-) -> list[list[Lanes]]:
-    size, zero = len(matched), matched[0].like(0)
-    axes = [(i, i + 1) for i in range(0, size, 2)]
+class _Beliefs:
+    """EP's state. Each attribute is [stream, axis], so that one piece of code serves all streams.
 
-    def one_pass(index: Any, state: list[Lanes]) -> list[Lanes]:
-        site, site_pull, last_mean, last_cavity = (state[n * size :][:size] for n in range(4))
-        right = [a + b for a, b in zip(matched, site_pull, strict=True)]
-        linear, posterior = _solve(gram, site, right)
-        precision, cavity, mean, sharpness = [], [], [], []
-        for i in range(size):
-            information = 1 / posterior[i]
-            precision.append((information - site[i]).at_least(MIN_INFORMATION * flat[i]))
-            cavity.append((linear[i] * information - site_pull[i]) / precision[i])
-            own_mean, variance = levels[i].moments(cavity[i], precision[i])
-            mean.append(own_mean)
-            sharpness.append(variance * precision[i])
+    Attributes:
+        cavity, precision: what y and the other amplitudes' sites say of each amplitude.
+        trusted: the precision that its soft bits get.
+    """
 
+    def __init__(self, site: Site, work: Any, streams: int) -> None:
+        self._site, self._work, self._streams = site, work, streams
+        self.cavity, self.precision, self.trusted = (site.local(streams, 2) for _ in range(3))
+        self._site_precision, self._site_pull = (site.local(streams, 2) for _ in range(2))
+        self._mean, self._variance = (site.local(streams, 2) for _ in range(2))
+        self._last_mean, self._last_cavity = (site.local(streams, 2) for _ in range(2))
+        self._has_bits = site.local(streams, 2)
+
+    def priors(self, constellation: Constellation, s: Any, axis: int) -> list[Lanes]:
+        """The LLRs of one amplitude's bits."""
+        bits = range(axis, constellation.bits, 2)
+        return [self._work.prior[self._site.frame, s, bit, :] for bit in bits]
+
+    def flat(self, s: Any) -> Lanes:
+        """The precision of a constellation's amplitudes."""
+        return 2 * self._work.unit[s] * self._work.unit[s]
+
+    def propagate(self, gram: list[list[Lanes]], matched: list[Lanes]) -> None:
+        """Take one pass for each row of weights."""
+        site, places = self._site, list(np.ndindex(self._streams, 2))
+        for s in site.range(self._streams):
+            for constellation in constellations(site, self._work, s):
+                for axis in _AXES:
+                    priors = self.priors(constellation, s, axis)
+                    moments = amplitude_moments(site, priors)
+                    self._last_mean[s, axis, :], self._variance[s, axis, :] = moments
+                    self._has_bits[s, axis, :] = site.constant(bool(priors))
+        for i, (s, axis) in enumerate(places):
+            least = MIN_SHARPNESS / (gram[i][i] + self.flat(s))
+            self._site_precision[s, axis, :] = precision = 1 / (self._variance[s, axis, :] + least)
+            self._site_pull[s, axis, :] = precision * self._last_mean[s, axis, :]
+
+        for number in site.range(self._work.weights.size(0)):
+            precisions = [self._site_precision[*place, :] for place in places]
+            pulls = [self._site_pull[*place, :] for place in places]
+            right = [value + pull for value, pull in zip(matched, pulls, strict=True)]
+            linear, posterior = _solve(gram, precisions, right)
+            for i, (s, axis) in enumerate(places):
+                information = 1 / posterior[i]
+                precision = (information - precisions[i]).at_least(MIN_INFORMATION * self.flat(s))
+                self.precision[s, axis, :] = precision
+                self.cavity[s, axis, :] = (linear[i] * information - pulls[i]) / precision
+            doubts, shared = self._weigh()
+            for s in site.range(self._streams):
+                self._update(s, number, doubts[s, :], shared)
+
+    def _weigh(self) -> tuple[Any, list[Lanes]]:
+        """Find the posteriors. Returns each stream's doubt, and the facts that they share."""
+        site = self._site
+        doubts, sums = site.local(self._streams), site.local(2)
+        for s in site.range(self._streams):
+            for constellation in constellations(site, self._work, s):
+                for axis in _AXES:
+                    seen = self.cavity[s, axis, :], self.precision[s, axis, :]
+                    levels = Levels(self.priors(constellation, s, axis), *seen)
+                    self._mean[s, axis, :], self._variance[s, axis, :] = levels.moments()
+            misfit = site.constant(2)
+            for axis in _AXES:
+                precision = self.precision[s, axis, :]
+                offset = self.cavity[s, axis, :] - self._mean[s, axis, :]
+                misfit += precision * offset * offset
+                doubts[s, :] += 0.5 / (1 + self._variance[s, axis, :] * precision)
+            sums[0, :] += doubts[s, :]
+            sums[1, :] += 2 / misfit
+        return doubts, [sums[n, :] / self._streams for n in range(2)]
+
+    def _update(self, s: Any, number: Any, doubt: Lanes, shared: list[Lanes]) -> None:
+        """Move one stream's sites, as this pass's network says."""
+        flat = self.flat(s)
+        cavity, precision, mean, last_mean, last_cavity = (
+            [array[s, axis, :] for axis in _AXES]
+            for array in (
+                self.cavity,
+                self.precision,
+                self._mean,
+                self._last_mean,
+                self._last_cavity,
+            )
+        )
         scale = [value.sqrt() for value in precision]
         offsets = [
-            [
-                Complex(*((other[i] - mean[i]) * scale[i] for i in pair))
-                for other in (cavity, last_mean, last_cavity)
-            ]
-            for pair in axes
+            Complex(*((other[axis] - mean[axis]) * scale[axis] for axis in _AXES))
+            for other in (cavity, last_mean, last_cavity)
         ]
-        doubt = [total(0.5 / (1 + sharpness[i]) for i in pair) for pair in axes]
-        misfit = [2 / (2 + z.re * z.re + z.im * z.im) for z, *_ in offsets]
-        shared = [total(doubt) / len(axes), total(misfit) / len(axes)]
+        blur = total(0.5 / (1 + value) for value in precision)
+        weights = (self._work.weights[number, n] for n in count())
+        shift, (trust, floor, damping) = _network(weights, offsets, [doubt, blur, *shared])
+        for axis, axis_shift in enumerate((shift.re, shift.im)):
+            here, seen = (s, axis, slice(None)), precision[axis]
+            spread = 2 * trust * self._variance[here] * seen + floor + MIN_SHARPNESS
+            new_precision = (seen / spread - seen).at_least(MIN_SITE * flat)
+            target = mean[axis] + axis_shift / (seen + flat).sqrt()
+            new_pull = target * (new_precision + seen) - cavity[axis] * seen
+            step = damping * self._has_bits[here]
+            self._site_precision[here] += (new_precision - self._site_precision[here]) * step
+            self._site_pull[here] += (new_pull - self._site_pull[here]) * step
+            self.trusted[here] = seen * (2 * trust + MIN_SHARPNESS)
+            self._last_mean[here], self._last_cavity[here] = mean[axis], cavity[axis]
 
-        trusted = []
-        for s, pair in enumerate(axes):
-            blur = total(0.5 / (1 + precision[i]) for i in pair)
-            row = (weights.shared(index, n) for n in count())
-            shift, (trust, floor, damping) = _network(row, offsets[s], [doubt[s], blur, *shared])
-            for i, own_shift in zip(pair, (shift.re, shift.im), strict=True):
-                spread = 2 * trust * sharpness[i] + floor + MIN_SHARPNESS
-                new_site = (precision[i] / spread - precision[i]).at_least(MIN_SITE * flat[i])
-                target = mean[i] + own_shift / (precision[i] + flat[i]).sqrt()
-                new_pull = target * (new_site + precision[i]) - cavity[i] * precision[i]
-                site[i] += (new_site - site[i]) * damping
-                site_pull[i] += (new_pull - site_pull[i]) * damping
-                trusted.append(precision[i] * (2 * trust + MIN_SHARPNESS))
-        return [*site, *site_pull, *mean, *cavity, *precision, *trusted]
 
-    means, variances = zip(*(own.moments(zero, zero) for own in levels), strict=True)
-    site = [1 / (variances[i] + MIN_SHARPNESS / (gram[i][i] + flat[i])) for i in range(size)]
-    pull = [a * b for a, b in zip(site, means, strict=True)]
-    state = zero.repeat(passes - 1, one_pass, [*site, *pull, *means, *[zero] * 3 * size])
-    # The last pass stands apart, so that the compiler drops its unused update.
-    state = one_pass(passes - 1, state)
-    return [state[n * size :][:size] for n in (3, 4, 5)]
+def learned_ep(site: Site, work: Any, equations: Equations) -> None:
+    """A detector, as `argand.kernels.traced.detection` calls it."""
+    streams = len(equations.matched)
+    units = [work.unit[s] for s in range(streams)]
+    gram, matched = _real_equations(equations, units)
+    beliefs = _Beliefs(site, work, streams)
+    if streams == 1:
+        precision = gram[0][0].at_least(MIN_INFORMATION * beliefs.flat(0))
+        for axis in _AXES:
+            beliefs.precision[0, axis, :] = beliefs.trusted[0, axis, :] = precision
+            beliefs.cavity[0, axis, :] = matched[axis] / precision
+    else:
+        beliefs.propagate(gram, matched)
+
+    for s in site.range(streams):
+        unit = work.unit[s]
+        work.symbols[site.frame, s, :] = beliefs.cavity.planar[s, :].scaled(unit)
+        errors = (unit * unit / beliefs.precision[s, axis, :] for axis in _AXES)
+        work.error_var[site.frame, s, :] = total(errors)
+        for constellation in constellations(site, work, s):
+            for axis in _AXES:
+                seen = beliefs.cavity[s, axis, :], beliefs.trusted[s, axis, :]
+                levels = Levels(beliefs.priors(constellation, s, axis), *seen)
+                for depth, llr in enumerate(levels.llrs()):
+                    work.llr[site.frame, s, 2 * depth + axis, :] = llr

@@ -1,73 +1,30 @@
-"""What the detector kernels share, and the twin of `LinearDetector`."""
+"""The twins of `LinearDetector` and `CancellingDetector`; see `argand.kernels.traced.detection`."""
+
+from typing import Any
 
 from argand.kernels.lanes import Complex, Lanes
-from argand.kernels.tracing import Array
-from argand.phy.detection.base import MIN_INFORMATION
-from argand.waveform import Constellation
-
-Constellations = tuple[Constellation, ...]
-
-
-def normal_equations(
-    y: Array, h: Array, antennas: int, streams: int
-) -> tuple[list[list[Complex]], list[Complex]]:
-    """The lower triangle of H^H H, and H^H y."""
-    zero = y.complex(0).re.like(0)
-    gram = [[Complex(zero, zero)] * (i + 1) for i in range(streams)]
-    matched = [Complex(zero, zero)] * streams
-    for antenna in range(antennas):  # outermost, so that few values are alive at once
-        received, row = y.complex(antenna), [h.complex(antenna, s) for s in range(streams)]
-        for i, own in enumerate(row):
-            matched[i] = matched[i].plus_product(own.conj(), received)
-            gram[i][i] = Complex(gram[i][i].re + own.re * own.re + own.im * own.im, zero)
-            for j in range(i):
-                gram[i][j] = gram[i][j].plus_product(own.conj(), row[j])
-    return gram, matched
+from argand.kernels.traced.equations import Equations
+from argand.kernels.traced.site import Site
+from argand.kernels.traced.soft_bits import Levels, constellations, max_log_llrs, soft_symbol
+from argand.phy.detection.base import MIN_INFORMATION, MIN_SHARPNESS
 
 
-def pad_llrs(llr: Array, constellations: Constellations, zero: Lanes) -> None:
-    for stream, own in enumerate(constellations):
-        for bit in range(own.bits, max(other.bits for other in constellations)):
-            llr.store(zero, stream, bit)
-
-
-def _store_max_log(llr: Array, stream: int, own: Constellation, x: Complex, sinr: Lanes) -> None:
-    slope = sinr * (4 * own.unit)
-    for axis, folded in enumerate((x.re, x.im)):
-        half = own.levels // 2
-        for bit in range(axis, own.bits, 2):
-            distance = folded
-            for edge in (2 * n * own.unit for n in range(1, half)):
-                distance += folded - folded.at_least(-edge).at_most(edge)
-            llr.store(slope * distance, stream, bit)
-            folded, half = half * own.unit - abs(folded), half // 2
-
-
-def lmmse(
-    antennas: int,
-    constellations: Constellations,
-    y: Array,
-    h: Array,
-    noise_var: Array,
-    symbols: Array,
-    error_var: Array,
-    llr: Array,
-) -> None:
-    streams, noise = len(constellations), noise_var.real()
-    lower, right = normal_equations(y, h, antennas, streams)
-
-    # Eliminate below each pivot of H^H H + noise, noting the steps: they make up L^-1 of L D L^H.
+def _solve(equations: Equations, ridge: list[Lanes]) -> tuple[list[Complex], list[Lanes]]:
+    """A^-1 matched and the diagonal of A^-1, for A = gram + diag(ridge)."""
+    lower, right = [list(row) for row in equations.gram], list(equations.matched)
+    streams = len(right)
+    for k, row in enumerate(lower):
+        row[k] = Complex(row[k].re + ridge[k], row[k].im)
+    # Eliminate below each pivot, noting the steps: they make up the L^-1 of L D L^H.
     steps: list[list[Complex]] = [[] for _ in range(streams)]
     pivots: list[Lanes] = []
-    for k, row in enumerate(lower):
-        row[k] = Complex(row[k].re + noise, row[k].im)
     for k in range(streams):
         if k % 2 == 0:
-            pivots.append(1 / (top := lower[k][k].re.at_least(noise)))
+            pivots.append(1 / (top := lower[k][k].re.at_least(ridge[k])))
         if k % 2 == 0 and k + 1 < streams:  # the next pivot too, so that the divisions overlap
             side, bottom = lower[k + 1][k], lower[k + 1][k + 1].re
             area = top * bottom - side.re * side.re - side.im * side.im
-            pivots.append(top / area.at_least(top * noise))
+            pivots.append(top / area.at_least(top * ridge[k + 1]))
         for i in range(k + 1, streams):
             factor = lower[i][k].scaled(-pivots[k])
             for j in range(k + 1, i + 1):
@@ -76,19 +33,60 @@ def lmmse(
             steps[i] = [a.plus_product(factor, b) for a, b in zip(steps[i], steps[k], strict=True)]
             steps[i].append(factor)
 
-    # From here on, each step is taken for all streams before the next, so that they overlap.
     right = [value.scaled(pivot) for value, pivot in zip(right, pivots, strict=True)]
-    estimates, posteriors = list(right), list(pivots)
+    solution, diagonal = list(right), list(pivots)
     for i, row in enumerate(steps):
         for s, step in enumerate(row):
-            estimates[s] = estimates[s].plus_product(step.conj(), right[i])
-            posteriors[s] += (step.re * step.re + step.im * step.im) * pivots[i]
-    errors = [value * noise for value in posteriors]
+            solution[s] = solution[s].plus_product(step.conj(), right[i])
+            diagonal[s] += step.power() * pivots[i]
+    return solution, diagonal
+
+
+def lmmse(site: Site, work: Any, equations: Equations) -> None:
+    """Unbiased LMMSE, with max-log soft bits."""
+    frame, streams = site.frame, len(equations.matched)
+    estimates, errors = _solve(equations, [site.constant(1)] * streams)
+    # Each step is taken for all streams before the next, so that their divisions overlap.
     gains = [(1 - error).at_least(MIN_INFORMATION * error) for error in errors]
     inverses = [(1 / gain, gain / error) for gain, error in zip(gains, errors, strict=True)]
-    for s, (own, (unbias, sinr)) in enumerate(zip(constellations, inverses, strict=True)):
-        estimate = estimates[s].scaled(unbias)
-        symbols.store(estimate, s)
-        error_var.store(errors[s] * unbias, s)
-        _store_max_log(llr, s, own, estimate, sinr)
-    pad_llrs(llr, constellations, noise.like(0))
+    for s, (unbias, sinr) in enumerate(inverses):
+        work.symbols[frame, s, :] = symbol = estimates[s].scaled(unbias)
+        work.error_var[frame, s, :] = errors[s] * unbias
+        for constellation in constellations(site, work, s):
+            for bit, llr in enumerate(max_log_llrs(constellation, symbol, sinr)):
+                work.llr[frame, s, bit, :] = llr
+
+
+def cancel_interference(site: Site, work: Any, equations: Equations) -> None:
+    """MMSE-PIC, with max-log soft bits."""
+    frame, streams = site.frame, len(equations.matched)
+    means, variances = site.local(streams, 2), site.local(streams)
+    for s in site.range(streams):
+        for constellation in constellations(site, work, s):
+            priors = [work.prior[frame, s, bit, :] for bit in range(constellation.bits)]
+            means.planar[s, :], variances[s, :] = soft_symbol(site, constellation, priors)
+
+    gram, matched = equations
+    precisions, pulls = [], []
+    for s in range(streams):
+        precisions.append(1 / (variances[s, :] + MIN_SHARPNESS / (gram[s][s].re + 1)))
+        pulls.append(means.planar[s, :].scaled(precisions[s]))
+    right = [value + pull for value, pull in zip(matched, pulls, strict=True)]
+    estimates, errors = _solve(Equations(gram, right), precisions)
+    symbols, sinrs = site.local(streams, 2), site.local(streams)
+    for s in range(streams):
+        information = 1 / errors[s]
+        sinrs[s, :] = sinr = (information - precisions[s]).at_least(MIN_INFORMATION)
+        work.error_var[frame, s, :] = error_var = 1 / sinr
+        symbol = (estimates[s].scaled(information) + -pulls[s]).scaled(error_var)
+        work.symbols[frame, s, :] = symbols.planar[s, :] = symbol
+
+    for s in site.range(streams):
+        for constellation in constellations(site, work, s):
+            precision = sinrs[s, :] * (2 * constellation.unit**2)
+            for axis in (0, 1):
+                bits = range(axis, constellation.bits, 2)
+                priors = [work.prior[frame, s, bit, :] for bit in bits]
+                levels = Levels(priors, symbols[s, axis, :] / constellation.unit, precision)
+                for bit, llr in zip(bits, levels.max_log_llrs(), strict=True):
+                    work.llr[frame, s, bit, :] = llr

@@ -15,6 +15,8 @@ from argand.waveform import Constellation
 
 MIN_INFORMATION = 1e-4
 """The least SINR that a stream is given, so that a dead one has finite outputs."""
+MIN_SHARPNESS = 1e-2
+"""A prior is never narrower than this share of what y leaves open: float32 would cancel."""
 
 
 class Observation(NamedTuple):
@@ -26,7 +28,7 @@ class Observation(NamedTuple):
         noise_var: [frame, element], positive; E|n|^2 on one antenna.
         constellations: one for each stream.
         prior: LLRs from the decoder, shaped as the detector's own, which must not repeat them.
-            None in the first round. A detector is free to ignore it.
+            None in the first pass. A detector is free to ignore it.
     """
 
     y: Tensor
@@ -37,7 +39,8 @@ class Observation(NamedTuple):
 
 
 class Detection(NamedTuple):
-    """
+    """What y says of each symbol and each bit.
+
     Attributes:
         symbols: [frame, stream, element] complex, unbiased; 0 for a stream whose channel is zero.
         error_var: [frame, stream, element]; E|symbols - x|^2, at most 1 / MIN_INFORMATION.
@@ -61,10 +64,10 @@ class Detection(NamedTuple):
 
 def units(constellations: Sequence[Constellation], like: Tensor) -> Tensor:
     """[stream, 1]: the amplitude of which each stream's I and Q are odd multiples."""
-    return constant(tuple((own.unit,) for own in constellations), like.real.dtype, like.device)
+    return constant(tuple((each.unit,) for each in constellations), like.real.dtype, like.device)
 
 
-def _normal_equations(seen: Observation) -> tuple[Tensor, Tensor]:
+def normal_equations(seen: Observation) -> tuple[Tensor, Tensor]:
     """H^H H [frame, element, stream, stream] and H^H y [frame, element, stream], over the noise."""
     h = seen.h.movedim(-1, 1)
     adjoint = h.mH / seen.noise_var[..., None, None]
@@ -77,16 +80,19 @@ def real_normal_equations(seen: Observation) -> tuple[Tensor, Tensor]:
     Stream s has amplitudes 2s and 2s + 1. The shapes are [frame, element, amplitude, amplitude]
     and [frame, element, amplitude].
     """
-    gram, matched = _normal_equations(seen)
+    gram, matched = normal_equations(seen)
     unit = units(seen.constellations, gram)
     gram = (2 * unit * unit.T * gram).conj().resolve_conj()
-    rows = [torch.view_as_real(gram * turn).flatten(-2) for turn in (1, 1j)]
+    rows = [torch.view_as_real(gram * axis).flatten(-2) for axis in (1, 1j)]
     matched = 2 * unit * torch.view_as_real(matched)
     return torch.stack(rows, -2).flatten(-3, -2), matched.flatten(-2)
 
 
 class LinearDetector(nn.Module):
-    """Unbiased LMMSE, or zero forcing."""
+    """Unbiased LMMSE, or zero forcing, with max-log soft bits.
+
+    x = (H^H H / noise + ridge)^-1 H^H y / noise, and then each stream is divided by its gain
+    """
 
     def __init__(self, zero_forcing: bool = False) -> None:
         super().__init__()
@@ -94,7 +100,7 @@ class LinearDetector(nn.Module):
         self.ridge = 1e-6 if zero_forcing else 1.0  # a trace keeps a dead channel finite
 
     def forward(self, seen: Observation) -> Detection:
-        gram, matched = _normal_equations(seen)
+        gram, matched = normal_equations(seen)
         eye = torch.eye(gram.shape[-1], device=gram.device)
         covariance = torch.linalg.inv_ex(gram + self.ridge * eye).inverse
         information = 1 / covariance.diagonal(dim1=-2, dim2=-1).real

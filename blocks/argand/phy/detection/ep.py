@@ -1,28 +1,25 @@
-"""The learned detector: expectation propagation (EP), unrolled and corrected by a network."""
+"""The learned detector: expectation propagation (EP), unrolled and corrected by a network.
 
-from collections.abc import Sequence
+EP for MIMO is that of Cespedes, Olmos, Sanchez-Fernandez and Perez-Cruz, "Expectation propagation
+detection for high-order high-dimensional MIMO systems", IEEE Trans. Commun., 2014.
+"""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from argand.nn import ComplexLinear, power
 from argand.phy.detection.base import (
     MIN_INFORMATION,
+    MIN_SHARPNESS,
     Detection,
     Observation,
     real_normal_equations,
     units,
 )
-from argand.phy.transfers import constant
-from argand.waveform import Constellation
+from argand.phy.detection.soft_bits import Levels
 
 MIN_SITE = 0.05
 """A site is never less precise than this share of the constellation's own precision."""
-MIN_SHARPNESS = 1e-2
-"""Nor may it make a belief narrower than this share of the cavity: float32 would cancel."""
-MIN_LOG_WEIGHT = -40.0
-"""Of a level against the likeliest. It bounds the LLRs, and keeps clear of slow denormals."""
 
 
 class SiteNetwork(nn.Module):
@@ -54,48 +51,6 @@ class SiteNetwork(nn.Module):
         return self.shift(hidden * (closeness * gate))[..., 0], self.controls(gate).sigmoid()
 
 
-class _Levels:
-    """The odd integers that I and Q take, with their priors. Values are [..., stream, axis]."""
-
-    def __init__(
-        self, constellations: Sequence[Constellation], prior: Tensor | None, like: Tensor
-    ) -> None:
-        most = max(constellations, key=lambda own: own.bits)
-        signs = np.zeros((len(constellations), *most.axis_signs.shape))
-        for table, own in zip(signs, constellations, strict=True):
-            table[(most.levels - own.levels) // 2 :][: own.levels, : own.bits // 2] = own.axis_signs
-        # [stream, level, bit of one axis]
-        self.signs = constant(tuple(signs.flat), like.dtype, like.device).view(signs.shape)
-        self.values = torch.arange(1 - most.levels, most.levels, 2, device=like.device).to(like)
-        self.used = self.signs[:, None, :, 0].abs()
-        self.prior, self.log_prior = prior, 1e30 * (self.used - 1)
-        if prior is not None:
-            halves = prior.unflatten(2, (-1, 2)) / 2
-            self.log_prior = self.log_prior + torch.einsum("fsbae,slb->fesal", halves, self.signs)
-
-    def weigh(self, centre: Tensor, precision: Tensor) -> Tensor:
-        """Each level's weight [..., level], after a Gaussian observation."""
-        distance = centre[..., None] - self.values
-        log_weights = self.log_prior - 0.5 * precision[..., None] * distance**2
-        log_weights = log_weights - log_weights.detach().amax(-1, keepdim=True)
-        return log_weights.clamp(min=MIN_LOG_WEIGHT).exp() * self.used
-
-    def moments(self, centre: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
-        weights = self.weigh(centre, precision)
-        weights = weights / weights.sum(-1, keepdim=True)
-        mean = (weights * self.values).sum(-1)
-        return mean, (weights * (self.values - mean[..., None]) ** 2).sum(-1)
-
-    def llr(self, centre: Tensor, precision: Tensor) -> Tensor:
-        """[frame, stream, bit, element]; exact, and without each bit's own prior."""
-        weights = self.weigh(centre, precision)
-        zero, one = (
-            (torch.einsum("fesal,slb->fsbae", weights, side.relu()) + 1e-30).log().flatten(2, 3)
-            for side in (self.signs, -self.signs)
-        )
-        return zero - one if self.prior is None else zero - one - self.prior
-
-
 class LearnedEpDetector(nn.Module):
     """Expectation propagation over the I and Q amplitudes of all streams.
 
@@ -114,7 +69,7 @@ class LearnedEpDetector(nn.Module):
     def forward(self, seen: Observation) -> Detection:
         gram, matched = real_normal_equations(seen)
         matched, unit = matched.unflatten(-1, (-1, 2)), units(seen.constellations, gram)
-        levels = _Levels(seen.constellations, seen.prior, gram)
+        levels = Levels(seen.constellations, seen.prior, gram)
         flat = 2 * unit**2  # the precision of a constellation's amplitudes
         if len(unit) == 1:  # with nothing to cancel, the matched filter says it all
             precision = gram[..., :1, :1].clamp(min=MIN_INFORMATION * flat).expand_as(matched)
@@ -125,7 +80,7 @@ class LearnedEpDetector(nn.Module):
         return Detection(symbols, (unit**2 / precision).sum(-1).mT, levels.llr(cavity, trusted))
 
     def _propagate(
-        self, gram: Tensor, matched: Tensor, levels: _Levels, flat: Tensor
+        self, gram: Tensor, matched: Tensor, levels: Levels, flat: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Mean and precision [frame, element, stream, axis] of what y says about each amplitude.
 
@@ -159,6 +114,7 @@ class LearnedEpDetector(nn.Module):
             new_site = (1 / target_variance - precision).clamp(min=MIN_SITE * flat)
             target = mean + torch.view_as_real(shift) / (precision + flat).sqrt()
             new_pull = target * (new_site + precision) - cavity * precision
+            damping = damping * levels.has_bits  # an amplitude that is always zero stays known
             site, site_pull = site.lerp(new_site, damping), site_pull.lerp(new_pull, damping)
             last_mean, last_cavity = mean, cavity
         return cavity, precision, precision * (2 * trust + MIN_SHARPNESS)

@@ -13,11 +13,13 @@ Spectra are [frame, tile, stream, order, delay], in units of the noise, and coef
 the SNR times the number of elements.
 """
 
+from dataclasses import dataclass
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from argand.field import waves
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
@@ -33,12 +35,12 @@ def delay_reach_samples(layout: FrameLayout) -> float:
     A little over half a prefix, unless the pilots are too far apart to tell such delays apart.
     """
     reach = 0.6 * layout.guard_samples + 1
-    for own in layout.training != 0:
-        bins = np.flatnonzero(own.any(0))
+    for sends in layout.training != 0:
+        bins = np.flatnonzero(sends.any(0))
         spacing = np.ptp(bins) / (bins.size - 1) if bins.size > 1 else layout.fft_size
         # Streams that only a cover code across frequency separates share the delay axis.
         sample = bins[bins.size // 2]
-        sharing = layout.training[:, own[:, sample], sample]
+        sharing = layout.training[:, sends[:, sample], sample]
         cover = sharing.any(1).sum() / np.linalg.matrix_rank(sharing)
         reach = min(reach, 0.48 * layout.fft_size / (spacing * cover))
     return float(reach)
@@ -53,65 +55,101 @@ def polynomials(layout: FrameLayout, weight: np.ndarray) -> np.ndarray:
     return np.pad(basis, [(0, 0), (0, TIME_ORDERS - basis.shape[1])])
 
 
-class DelayBasis(Tables):
-    """The frequency side of the basis.
+@dataclass(frozen=True, eq=False)
+class TileShapes:
+    """The functions of frequency that span every modelled channel over one tile.
 
     Attributes:
-        shapes: [bin of a tile, shape], real and of unit power.
-        echoes: [shape, delay]; pure delays on those shapes.
-        frequencies: [delay, 1]; the same, as an `argand.field.SpectralKernel` over bins has them.
+        shapes: [bin of a tile, shape]; real, orthogonal and of unit power. The first `even` are
+            symmetric about the tile's centre, and the rest antisymmetric.
+        strength: [shape]; each one's variance under `broad`, under which they are independent.
+        delays: [delay]; in samples, symmetric about zero.
+        echoes: [shape, delay]; pure delays on those shapes. Real on the even, imaginary on the odd.
         broad: [delay]; a spectrum that admits every modelled delay, and adds up to one.
-        tile_bins: [tile, bin of a tile]; indices into the band.
     """
+
+    shapes: np.ndarray
+    even: int
+    strength: np.ndarray
+    delays: np.ndarray
+    echoes: np.ndarray
+    broad: np.ndarray
+
+
+@lru_cache(256)
+def tile_shapes(width: int, fft_size: int, reach_samples: float) -> TileShapes:
+    """The leading eigenvectors of the broad spectrum's kernel over `width` bins."""
+    step = fft_size / (2 * width)  # twice a tile's resolution
+    count = max(2, round(reach_samples / step))
+    delays = step * np.arange(-count, count + 1)
+    broad = np.exp(-3 * (delays / delays[-1]) ** 4)
+    broad /= broad.sum()
+    angles = -2 * np.pi / fft_size * np.outer(np.arange(width) - (width - 1) / 2, delays)
+    cosines, sines = np.cos(angles), np.sin(angles)
+    # The kernel is C C^T + S S^T, so the small matrices C^T C and S^T S give its eigenvectors.
+    roots = [
+        part[:, count:] * np.sqrt(broad * (1 + (delays > 0)))[count:] for part in (cosines, sines)
+    ]
+    spectra = [np.linalg.eigh(root.T @ root) for root in roots]
+    cutoff = _SHAPE_CUTOFF * spectra[0].eigenvalues[-1]
+    strengths = [values[values > cutoff] / width for values, _ in spectra]
+    even, odd = (
+        root @ vectors[:, values > cutoff] / np.sqrt(strength)
+        for root, (values, vectors), strength in zip(roots, spectra, strengths, strict=True)
+    )
+    echoes = np.vstack([even.T @ cosines, 1j * (odd.T @ sines)]) / width
+    return TileShapes(
+        np.hstack([even, odd]), even.shape[1], np.concatenate(strengths), delays, echoes, broad
+    )
+
+
+class Tiling:
+    """How a layout's band is cut into tiles.
+
+    Attributes:
+        starts: [tile]; each one's first bin in the band.
+        bins: [tile, bin of a tile]; indices into the band.
+        owner: [bin]; the tile whose centre is nearest, and which gives the channel there.
+    """
+
+    def __init__(self, layout: FrameLayout) -> None:
+        bins, reach = layout.subcarriers.size, delay_reach_samples(layout)
+        widest = int(_TILE_TAPS * layout.fft_size / (2 * reach))
+        tiles = max(1, int(np.ceil((bins / widest - _TILE_OVERLAP) / (1 - _TILE_OVERLAP))))
+        self.width = int(np.ceil(bins / (tiles - (tiles - 1) * _TILE_OVERLAP)))
+        self.starts = np.linspace(0, bins - self.width, tiles).round().astype(int)
+        self.bins = self.starts[:, None] + np.arange(self.width)
+        borders = (self.starts[1:] + self.starts[:-1] + self.width - 1) / 2
+        self.owner = np.searchsorted(borders, np.arange(bins))
+        self.tile = tile_shapes(self.width, layout.fft_size, reach)
+
+
+class DelayBasis(Tables):
+    """The frequency side of the basis: a `Tiling` as tensors, and the maps that use it."""
 
     shapes: Tensor
     echoes: Tensor
-    frequencies: Tensor
-    broad: Tensor
     tile_bins: Tensor
     stitch: Tensor
     shape_pairs: Tensor
     echo_pairs: Tensor
 
-    def __init__(self, layout: FrameLayout) -> None:
+    def __init__(self, tiling: Tiling) -> None:
         super().__init__()
-        bins, reach = layout.subcarriers.size, delay_reach_samples(layout)
-        widest = int(_TILE_TAPS * layout.fft_size / (2 * reach))
-        tiles = max(1, int(np.ceil((bins / widest - _TILE_OVERLAP) / (1 - _TILE_OVERLAP))))
-        width = int(np.ceil(bins / (tiles - (tiles - 1) * _TILE_OVERLAP)))
-        starts = np.linspace(0, bins - width, tiles).round().astype(int)
-        owner = abs(np.arange(bins)[:, None] - starts - (width - 1) / 2).argmin(1)
-
-        step = layout.fft_size / (2 * width)  # twice a tile's resolution
-        count = max(2, round(reach / step))
-        delays = step * np.arange(-count, count + 1)
-        offsets = np.arange(width) - (width - 1) / 2
-        frequencies = -2 * np.pi / layout.fft_size * delays[:, None]
-        responses = waves(torch.from_numpy(offsets[:, None]), torch.from_numpy(frequencies)).numpy()
-        broad = np.exp(-3 * (delays / delays[-1]) ** 4)
-        strength, shapes = np.linalg.eigh(((responses * broad) @ responses.conj().T).real)
-        shapes = shapes[:, strength > _SHAPE_CUTOFF * strength[-1]] * width**0.5
-        echoes = shapes.T @ responses / width
+        shapes, echoes, owner = tiling.tile.shapes, tiling.tile.echoes, tiling.owner
         self.keep(
             shapes=shapes,
             echoes=echoes,
-            frequencies=frequencies,
-            broad=broad / broad.sum(),
-            tile_bins=starts[:, None] + np.arange(width),
-            stitch=owner * width + np.arange(bins) - starts[owner],
-            shape_pairs=np.einsum("bk,bl->bkl", shapes, shapes).reshape(width, -1),
-            echo_pairs=np.einsum("kd,ld->dkl", echoes, echoes.conj()).reshape(len(delays), -1),
+            tile_bins=tiling.bins,
+            stitch=owner * tiling.width + np.arange(len(owner)) - tiling.starts[owner],
+            shape_pairs=np.einsum("bk,bl->bkl", shapes, shapes).reshape(tiling.width, -1),
+            echo_pairs=np.einsum("kd,ld->dkl", echoes, echoes.conj()).reshape(echoes.shape[1], -1),
         )
 
     def prior(self, spectra: Tensor) -> Tensor:
         """[..., delay] -> the covariance of the coefficients [..., shape, shape]."""
         parts = spectra.double() @ torch.view_as_real(self.echo_pairs).flatten(1)
         return torch.view_as_complex(parts.unflatten(-1, (len(self.echoes), -1, 2)))
-
-    def gram(self, energy: Tensor) -> Tensor:
-        """|x|^2 on each bin [..., bin] -> the Gram matrices [..., tile, shape, shape]."""
-        pairs = energy[..., self.tile_bins].double() @ self.shape_pairs
-        return pairs.unflatten(-1, (len(self.echoes), -1))
 
     def analyse(self, values: Tensor) -> Tensor:
         """Correlate [frame, rx, stream, order, bin] with each shape; arranged as coefficients."""

@@ -1,8 +1,9 @@
 """Fitting y = H x + n to a frame: first on its pilots, and then on soft decisions too."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from argand.nn import power
@@ -14,7 +15,7 @@ from argand.phy.estimation.narrowband import Narrowband, measure_narrowband, qui
 from argand.phy.estimation.noise import mix_antennas, noise_covariance, scatter_matrix, whitener
 from argand.phy.estimation.phase import PhaseTracker
 from argand.phy.tables import Tables
-from argand.waveform import Waveform
+from argand.waveform import FrameFormat
 
 _EXACT = 1e9  # degrees of freedom
 
@@ -26,13 +27,25 @@ class KnownChannel(NamedTuple):
     error_var: Tensor | None = None
     noise_cov: Tensor | None = None
 
+    def take(self, frames: slice) -> "KnownChannel":
+        """That of some frames."""
+        return KnownChannel(
+            self.h[frames], *(part if part is None else part[frames] for part in self[1:])
+        )
 
-class Fit(NamedTuple):
-    """
+    def within(self, window: Any) -> "KnownChannel":
+        """That on some symbols and bins, which `window` indexes."""
+        error_var = None if self.error_var is None else self.error_var[window]
+        return KnownChannel(self.h[window], error_var, self.noise_cov)
+
+
+class ChannelFit(NamedTuple):
+    """All that is known of a batch but its data: y = sum of h phase x, plus impulses and noise.
+
     Attributes:
         y: [frame, rx, symbol, bin], scaled to unit power.
         level: [frame, rx]; each antenna's power in y.
-        phase: [frame, stream, symbol, 1]; the turn that the estimate's h still needs.
+        phase: [frame, stream, symbol, 1]; the rotation that the estimate's h still needs.
         clean: y less its impulses.
         estimated: the channel is not given, so decisions may improve it.
         narrowband: an interferer that is not part of the estimate's noise.
@@ -47,6 +60,7 @@ class Fit(NamedTuple):
     narrowband: Narrowband | None = None
 
     def snr_db(self) -> Tensor:
+        """[frame]: per stream and antenna."""
         noise = self.estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
         return 10 * (power(self.estimate.h).mean((1, 2, 3, 4)) / noise + 1e-10).log10()
 
@@ -64,10 +78,12 @@ class ChannelFitter(Tables):
     tracking_bins: Tensor
     tracking_rows: Tensor
 
-    def __init__(self, waveform: Waveform, estimator: nn.Module) -> None:
+    def __init__(self, frame_format: FrameFormat, estimator: nn.Module) -> None:
         super().__init__()
-        layout, self.constellations = waveform.layout, waveform.constellations
-        self.estimator, self.fft_size = estimator, layout.fft_size
+        layout = frame_format.layout
+        self.constellations = frame_format.constellations
+        self.estimator = estimator
+        self.fft_size = layout.fft_size
         self.tracker = PhaseTracker(layout.symbols)
         tracking = layout.tracking[:, layout.band]
         self.keep(
@@ -77,7 +93,7 @@ class ChannelFitter(Tables):
             tracking_rows=np.flatnonzero(tracking.any(1)),
         )
 
-    def forward(self, y: Tensor) -> Fit:
+    def forward(self, y: Tensor) -> ChannelFit:
         """y: [frame, rx, symbol, bin] complex over the layout's band, at any scale."""
         level = power(y).mean((2, 3))
         scale = level.mean(1, keepdim=True) + 1e-30
@@ -85,16 +101,16 @@ class ChannelFitter(Tables):
         estimate: ChannelEstimate = self.estimator(y)
         bins, rows = self.tracking_bins, self.tracking_rows
         if not len(bins):
-            return Fit(y, level, estimate, y.new_ones(len(y), *self.known.shape[:2], 1), y)
+            return ChannelFit(y, level, estimate, y.new_ones(len(y), *self.known.shape[:2], 1), y)
         # Track the phase on the pilots among the data, whose misfit also joins the noise.
         signal = estimate.h[..., bins] * self.known[..., bins]
         phase, residual = self._track(y[..., bins], signal, estimate.noise_cov)
         residual = (residual * _noise_var(estimate)[:, None][..., bins].rsqrt())[:, :, rows]
         scatter = estimate.noise_cov * estimate.noise_samples + scatter_matrix(residual)
         noise_cov = noise_covariance(scatter, estimate.noise_samples + len(rows) * len(bins), level)
-        return Fit(y, level, estimate._replace(noise_cov=noise_cov), phase, y)
+        return ChannelFit(y, level, estimate._replace(noise_cov=noise_cov), phase, y)
 
-    def given(self, y: Tensor, known: KnownChannel) -> Fit:
+    def given(self, y: Tensor, known: KnownChannel) -> ChannelFit:
         """Take the channel as it is. Noise that is not given is what it leaves on the pilots."""
         level = power(y).mean((2, 3))
         scale = level.mean(1, keepdim=True) + 1e-30
@@ -109,7 +125,7 @@ class ChannelFitter(Tables):
         error_var = 0 * h[:, 0].real if known.error_var is None else known.error_var
         estimate = ChannelEstimate(h, error_var, noise_cov, int(pilots.sum()))
         phase = y.new_ones(len(y), *self.known.shape[:2], 1)
-        return Fit(y, level, estimate, phase, y, estimated=False)
+        return ChannelFit(y, level, estimate, phase, y, estimated=False)
 
     def export(self, y: Tensor) -> KnownChannel:
         """The channel that `forward` finds, on the scale of y."""
@@ -117,11 +133,14 @@ class ChannelFitter(Tables):
         h = fit.estimate.h * (fit.phase * scale.sqrt()[..., None])[:, None]
         return KnownChannel(h, fit.estimate.error_var, fit.estimate.noise_cov * scale)
 
-    def refit(self, fit: Fit, llr: Tensor, error_var: Tensor) -> Fit:
-        """Fit again, given all that is known of the bits and the detector's error variance.
+    def refit(
+        self, fit: ChannelFit, llr: Tensor, error_var: Tensor, interference: bool = True
+    ) -> ChannelFit:
+        """ChannelFit again, given all that is known of the bits and the detector's error variance.
 
         Pilots can be much cleaner than data, as when an amplifier compresses, so the noise is now
-        measured on the data alone.
+        measured on the data alone. With `interference`, impulses and a narrowband interferer are
+        looked for too.
         """
         y, level, estimate, phase, *_ = fit
         mean, variance = soft_symbols(llr, self.constellations)
@@ -133,39 +152,39 @@ class ChannelFitter(Tables):
         known = self.known.expand(len(y), -1, -1, -1)
         x, x_var = self._fill(known, mean) * phase, self._fill(0 * known.real, variance)
         trust = fit.narrowband.trust() if fit.narrowband else y.real.new_ones(1, 1, 1, 1)
-        turn, residual = self._track(
+        rotation, residual = self._track(
             y * trust, estimate.h * (x * trust)[:, None], estimate.noise_cov
         )
-        x, phase = x * turn, phase * turn
+        x, phase = x * rotation, phase * rotation
         if (refine := getattr(self.estimator, "refine", None)) and fit.estimated:
             estimate = refine(estimate, residual, x * trust, x_var * trust**2)
         residual = y - (estimate.h * x[:, None]).sum(2)
-        white = mix_antennas(whiten, residual)
-        impulses = find_impulses(residual * trust, white * trust, self.fft_size)
+        impulses, quiet = torch.zeros_like(y), None
+        if interference:
+            white = mix_antennas(whiten, residual)
+            impulses = find_impulses(residual * trust, white * trust, self.fft_size)
+            quiet = quiet_bins(power(white).mean((1, 2)))
+        residual = residual - impulses
         # A doubtful decision has absorbed noise, which its variance puts back.
-        residual, absorbed = residual - impulses, estimate.h * x_var.sqrt()[:, None]
+        absorbed = estimate.h.mean(3) * x_var.sum(2).sqrt()[:, None]
+        weight = torch.ones_like(y[:, 0, 0].real) if quiet is None else quiet
+        root = (weight / weight.mean(1, keepdim=True)).sqrt()[:, None, None]
+        scatter = scatter_matrix(self.data(residual * root)) + scatter_matrix(absorbed * root)
+        noise_cov = noise_covariance(scatter, len(self.data_index), level)
         narrowband = None
-        if (quiet := quiet_bins(white)) is None:
-            scatter = scatter_matrix(self.data(residual)) + scatter_matrix(absorbed)
-            noise_cov = noise_covariance(scatter, len(self.data_index), level)
-        else:
-            weight = quiet.sqrt()[:, None, None]
-            scatter = scatter_matrix(self.data(residual * weight))
-            scatter = scatter + scatter_matrix(absorbed * weight[:, None])
-            scatter = scatter / quiet.mean(1)[:, None, None]
-            noise_cov = noise_covariance(scatter, len(self.data_index), level)
+        if quiet is not None:
             narrowband = measure_narrowband(mix_antennas(whitener(noise_cov), residual), quiet)
         estimate = estimate._replace(noise_cov=noise_cov)
-        return Fit(y, level, estimate, phase, y - impulses, fit.estimated, narrowband)
+        return ChannelFit(y, level, estimate, phase, y - impulses, fit.estimated, narrowband)
 
-    def observe(self, fit: Fit, prior: Tensor | None = None) -> Observation:
+    def observe(self, fit: ChannelFit, prior: Tensor | None = None) -> Observation:
         """The data elements, whitened for a detector."""
         whiten = whitener(fit.estimate.noise_cov)
         y, h = (
-            self.data(fit.narrowband.whiten(mix_antennas(whiten, own)))
+            self.data(fit.narrowband.whiten(mix_antennas(whiten, grid)))
             if fit.narrowband
-            else mix_antennas(whiten, self.data(own))
-            for own in (fit.clean, fit.estimate.h * fit.phase[:, None])
+            else mix_antennas(whiten, self.data(grid))
+            for grid in (fit.clean, fit.estimate.h * fit.phase[:, None])
         )
         return Observation(y, h, self.data(_noise_var(fit.estimate)), self.constellations, prior)
 
@@ -177,7 +196,7 @@ class ChannelFitter(Tables):
         return grid.flatten(2).index_copy(2, self.data_index, data).view_as(grid)
 
     def _track(self, y: Tensor, signal: Tensor, noise_cov: Tensor) -> tuple[Tensor, Tensor]:
-        """The turn [frame, stream, symbol, 1] that each h x needs, and what then remains of y."""
+        """The rotation [frame, stream, symbol, 1] that each h x needs, and the residual then."""
         whiten = whitener(noise_cov)
         white = (mix_antennas(whiten, part) for part in (y - signal.sum(2), signal))
         phase = self.tracker(*white)[..., None]

@@ -13,6 +13,11 @@ from argand.nn import power
 _FALSE_ALARM = 1e-4  # per sample of Gaussian noise
 
 
+def impulse_threshold(antennas: int) -> float:
+    """The energy of a sample, summed over antennas, that is no chance; over the usual energy."""
+    return float(special.gammainccinv(antennas, _FALSE_ALARM)) / antennas
+
+
 def find_impulses(residual: Tensor, white: Tensor, fft_size: int) -> Tensor:
     """The part of `residual` [frame, rx, symbol, bin] that is impulses; `white` is it whitened."""
     antennas = residual.shape[1]
@@ -21,7 +26,7 @@ def find_impulses(residual: Tensor, white: Tensor, fft_size: int) -> Tensor:
     typical = energy.mean((2, 3), keepdim=True).clamp(
         min=antennas * residual.shape[-1] / fft_size**2
     )
-    threshold = typical * (float(special.gammainccinv(antennas, _FALSE_ALARM)) / antennas)
+    threshold = typical * impulse_threshold(antennas)
     share = (1 - (threshold / energy.clamp(min=1e-30)) ** 2).relu()
 
     def in_band(samples: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from argand.field import posterior
 from argand.nn import ComplexConv1d, ModReLU, power
-from argand.phy.estimation.basis import TIME_ORDERS, polynomials
+from argand.phy.estimation.basis import TIME_ORDERS
+from argand.phy.estimation.design import pilot_design
 from argand.phy.estimation.noise import whitener
 from argand.phy.estimation.regression import PilotRegression
 from argand.phy.tables import Tables
@@ -85,11 +86,14 @@ class SpectrumNetwork(nn.Module):
         context = self.context(torch.cat(facts, 1))[..., None]
         hidden = nn.functional.silu(self.local(level) + context[:, TIME_ORDERS:])
         hidden = hidden + nn.functional.silu(self.wide(hidden))
-        own = level[:, : filtered.shape[1]]
+        stream_level = level[:, : filtered.shape[1]]
         # Start from the measured level, falling with the order, and learn the rest.
-        start = own.mean(1, keepdim=True) - torch.arange(TIME_ORDERS, device=taps.device)[:, None]
+        start = (
+            stream_level.mean(1, keepdim=True)
+            - torch.arange(TIME_ORDERS, device=taps.device)[:, None]
+        )
         log_power = 4 * (
-            start + self.spectra(torch.cat([hidden, own], 1)) + context[:, :TIME_ORDERS]
+            start + self.spectra(torch.cat([hidden, stream_level], 1)) + context[:, :TIME_ORDERS]
         )
         spectra = log_power.clamp(-16, 22).exp().view(frames, tiles, streams, TIME_ORDERS, delays)
         return spectra / order_energy[..., :1, None]
@@ -107,15 +111,18 @@ class KernelEstimator(Tables):
 
     in_time: Tensor
     order_mix: Tensor
+    frame_energy: Tensor
 
     def __init__(self, layout: FrameLayout, network: nn.Module | None, iterations: int = 4) -> None:
         super().__init__()
         self.regression, self.network = PilotRegression(layout), network
         self.iterations = iterations
-        # Decisions cover the frame evenly, so `refine` has polynomials of its own.
-        in_time = polynomials(layout, np.ones(layout.symbols))
-        overlap = in_time.T @ self.regression.in_time.numpy() / layout.symbols
-        self.keep(in_time=in_time.astype(np.float32), order_mix=overlap**2)
+        design = pilot_design(layout)
+        self.keep(
+            in_time=design.even_in_time.astype(np.float32),
+            order_mix=design.to_even**2,
+            frame_energy=design.frame_energy.astype(np.float32)[:, None],
+        )
 
     def forward(self, y: Tensor) -> ChannelEstimate:
         regression = self.regression
@@ -142,29 +149,33 @@ class KernelEstimator(Tables):
     ) -> ChannelEstimate:
         """Fit again with soft decisions as pilots: one step of expectation maximisation.
 
-        Random data hardly couples streams or orders, so each is fitted with the rest subtracted.
+        Random data hardly couples streams or time orders, and lights all bins about equally. So
+        each function of frequency takes a gradient step on each bin, scaled by the energy e that
+        was sent there, and is then smoothed as if that step had errors of variance 1 / e:
+
+            target = h + sum over symbols of polynomial (residual conj(x) - h x_var) / e
 
         Args:
             residual: [frame, rx, symbol, bin]; y less the estimate's h times x.
             x, x_var: [frame, stream, symbol, bin]; mean and variance of all that was sent.
         """
         assert estimate.spectra is not None
-        basis, to_orders, symbols = (
-            self.regression.basis,
-            self.in_time.T.to(torch.cfloat),
-            len(self.in_time),
-        )
-        old = to_orders @ estimate.h / symbols
+        basis = self.regression.basis
+        to_orders = self.in_time.T.to(torch.cfloat)
+        old = to_orders @ estimate.h / len(self.in_time)
         # The noise may have been measured again since the spectra were scaled to it.
         white = _mix(whitener(estimate.noise_cov), old[:, :, :, 0].movedim(1, -1))
         snr = power(white).mean(-1)[..., basis.tile_bins].mean(-1).mT
         spectra = self.order_mix @ estimate.spectra.double()
         spectra = spectra * (snr / spectra[..., 0, :].sum(-1))[..., None, None]
 
-        energy = (power(x) + x_var).sum(2)
+        energy = (power(x) + x_var).sum(2).maximum(self.frame_energy)
         step = residual[:, :, None] * x.conj()[:, None] - estimate.h * x_var[:, None]
-        right = basis.analyse(to_orders @ step + old * energy[:, None, :, None])
-        gram = basis.gram(energy).transpose(1, 2)[:, :, :, None].to(torch.cdouble)
+        target = old + to_orders @ step / energy[:, None, :, None]
+        width, shapes = basis.shapes.shape
+        weight = self.frame_energy[..., None, None].to(torch.cdouble)
+        gram = weight * width * torch.eye(shapes, device=weight.device)
+        right = weight * basis.analyse(target)
         coefficients, covariance = posterior(basis.prior(spectra), gram, right)
         h = basis.response(coefficients, self.in_time)
         return estimate._replace(h=h, error_var=self.in_time.square() @ basis.variance(covariance))

@@ -41,15 +41,15 @@ class Narrowband(NamedTuple):
         return (flat - self.direction[..., None, None] * along).view_as(values)
 
 
-def quiet_bins(white: Tensor) -> Tensor | None:
+def quiet_bins(residual_power: Tensor) -> Tensor | None:
     """Weights [frame, bin] that leave out an interferer's. A CPU gives None if all are one.
 
-    `white` [frame, rx, symbol, bin] is the residual, whitened as well as is known.
+    `residual_power` [frame, bin] is that of the residual, whitened as well as is known.
     """
-    level = _smooth(power(white).mean((1, 2)))
+    level = _smooth(residual_power)
     level = level / (level.median(1, keepdim=True).values + 1e-30)
     found = level.amax(1, keepdim=True) > _STANDS_OUT
-    if white.is_cpu and not found.any():  # a GPU would have to be waited for
+    if level.is_cpu and not found.any():  # a GPU would have to be waited for
         return None
     return torch.where(found, level.clamp(min=1) ** -2, 1)
 

@@ -7,29 +7,39 @@ much as the measurements themselves call for: with steady oscillators it stays a
 measurements' noise stays out of the channel.
 """
 
-import math
+from functools import cache
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from argand.nn import power
+from argand.phy.tables import Tables
 
 
-class PhaseTracker(nn.Module):
+@cache
+def random_walks(symbols: int) -> tuple[np.ndarray, np.ndarray]:
+    """An orthonormal cosine basis [symbol, order], and the spectra [step size, order] of walks.
+
+    That basis all but diagonalises a random walk, whose spectrum falls as 1 / f^2.
+    """
+    order = np.arange(symbols)
+    cosines = np.cos(np.pi / symbols * (order[:, None] + 0.5) * order)
+    step_variances = np.r_[0, np.logspace(-7, 0, 15)]
+    walks = step_variances[:, None] * (symbols / np.pi) ** 2 / (order**2 + 1)
+    return (cosines / np.linalg.norm(cosines, axis=0)).astype(np.float32), walks.astype(np.float32)
+
+
+class PhaseTracker(Tables):
+    """Regresses each symbol's residual on the streams' signals, and smooths over the symbols."""
+
     cosines: Tensor
     walks: Tensor
 
     def __init__(self, symbols: int) -> None:
         super().__init__()
-        # The cosine basis all but diagonalises a random walk, whose spectrum falls as 1 / f^2.
-        order = torch.arange(symbols)
-        cosines = torch.cos(math.pi / symbols * (order[:, None] + 0.5) * order)
-        steps = torch.cat([torch.zeros(1), torch.logspace(-7, 0, 15)])
-        walks = steps[:, None] * (symbols / math.pi) ** 2 / (order**2 + 1)
-        self.register_buffer(
-            "cosines", (cosines / cosines.norm(dim=0)).to(torch.cfloat), persistent=False
-        )
-        self.register_buffer("walks", walks, persistent=False)
+        cosines, walks = random_walks(symbols)
+        self.keep(cosines=cosines.astype(np.complex64), walks=walks)
 
     def forward(self, residual: Tensor, signal: Tensor) -> Tensor:
         """
@@ -44,13 +54,13 @@ class PhaseTracker(nn.Module):
         matched = rows.conj() @ residual.transpose(1, 2).flatten(2)[..., None]
         eye = torch.eye(gram.shape[-1], device=gram.device)
         inverse = torch.linalg.inv_ex(gram + 0.5 * eye).inverse
-        own = (inverse @ matched)[..., 0].mT
-        own_var = inverse.diagonal(dim1=-2, dim2=-1).real.median(1).values
+        separate = (inverse @ matched)[..., 0].mT
+        separate_var = inverse.diagonal(dim1=-2, dim2=-1).real.median(1).values
         # Streams from one radio move together, and that shared part is measured far better.
         information = gram.sum((-2, -1)).real + 0.5
         shared = (matched.sum((-2, -1)) / information)[:, None]
         shared = self._smooth(shared, 1 / information.median(1, keepdim=True).values)
-        return (1 + shared + self._smooth(own - shared, own_var)).sgn()
+        return (1 + shared + self._smooth(separate - shared, separate_var)).sgn()
 
     def _smooth(self, measured: Tensor, error_var: Tensor) -> Tensor:
         """Wiener-filter [..., symbol] as the random walk that explains it best."""

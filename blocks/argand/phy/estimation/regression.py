@@ -1,48 +1,34 @@
 """Kernel regression of the channel on the pilots: y = sum over streams of h x, plus noise.
 
-The unknowns are one function of frequency for each stream and order. Those that the pilots couple,
-such as streams under one cover code, form a group and are fitted jointly. Polynomials that are
-orthogonal on a stream's pilots keep its orders apart whenever its pilot symbols use the same bins.
+For one group of unknowns in one tile, the whitened pilots are y = X c + n. The spectra s give c the
+prior covariance P = E diag(s) E^H, where E holds pure echoes. Then
+
+    covariance = (P X^H X + I)^-1 P        mean = covariance X^H y
+
+as in Rasmussen and Williams, "Gaussian processes for machine learning", section 2.1.
+`argand.phy.estimation.design` says what groups and modes are.
 """
 
 import numpy as np
 import torch
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
 from argand.field import posterior
 from argand.nn import power
-from argand.phy.estimation.basis import TIME_ORDERS, DelayBasis, polynomials
+from argand.phy.estimation.basis import TIME_ORDERS, DelayBasis
+from argand.phy.estimation.design import BROAD_ORDERS, pilot_design
 from argand.phy.estimation.noise import noise_covariance, scatter_matrix
 from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
-_BROAD_ORDERS = np.array([1, 0.1, 0.01, 0.001])  # power of each, under the broad kernel
-_SEEN = 0.02  # an order with less of its power on the pilots than this is not fitted
-# The fit that measures the noise assumes the first of these SNRs that leaves it a residual. Lower
-# ones would take too much signal for noise, which does more harm than seeing none.
-_NOMINAL_SNRS, _NOISE_SAMPLES = (1e4, 3e3, 1e3, 300, 100, 30, 10, 1e4), 0.5
-
-
-def _groups(coupling: np.ndarray) -> np.ndarray:
-    """[group, member], from which unknowns touch which. Unequal groups merge into one."""
-    count, labels = connected_components(coupling)
-    equal = np.ptp(np.bincount(labels)) == 0
-    return np.argsort(labels, kind="stable").reshape(count if equal else 1, -1)
-
 
 class PilotRegression(Tables):
-    """Everything about the fit that the layout fixes.
+    """A `PilotDesign` as tensors, and the fits that use it.
 
-    `matched` is always the result of `match`, or that with its antennas mixed.
+    `matched` is always X^H y, as `match` gives it, or that with its antennas mixed.
 
     Attributes:
-        in_time: [stream, symbol, order]; the polynomials.
-        orders: how many of them the pilots show.
-        order_energy: [tile, stream, order]; the pilot energy that bears on each.
         broad: [order, delay]; spectra that admit everything that is modelled.
-        explained: [tile, group, mode]; the share of each mode that `noise` takes for signal.
-        noise_samples: the degrees of freedom that `noise` has.
     """
 
     in_time: Tensor
@@ -60,51 +46,26 @@ class PilotRegression(Tables):
 
     def __init__(self, layout: FrameLayout) -> None:
         super().__init__()
-        self.basis = basis = DelayBasis(layout)
-        training = layout.training[..., layout.band].astype(complex)
-        tile_bins, shapes = basis.tile_bins.numpy(), basis.shapes.numpy()
-        in_time = np.stack([polynomials(layout, (abs(own) ** 2).sum(1)) for own in training])
-        order_energy = np.einsum("sntb,snv->tsv", abs(training[..., tile_bins]) ** 2, in_time**2)
-        share = order_energy.sum(0) / order_energy.sum(0)[:, :1]
-        self.orders = int((share.min(0) > _SEEN).cumprod().sum())
-
-        rows = np.flatnonzero(training.any((0, 2)))
-        design = training[:, None, rows] * in_time[:, rows, : self.orders].swapaxes(1, 2)[..., None]
-        unknowns = design.reshape(-1, *design.shape[2:])
-        by_bin = np.einsum("inb,jnb->ijb", unknowns.conj(), unknowns, optimize=True)
-        size = np.sqrt(np.einsum("iib->ib", by_bin).real.max(1))
-        groups = _groups(abs(by_bin).max(2) > 1e-5 * np.outer(size, size))
-        within = by_bin[groups[:, :, None], groups[:, None]][..., tile_bins]
-        gram = np.einsum("gijtb,bk,bl->tgikjl", within, shapes, shapes, optimize=True)
-        gram = gram.reshape(*gram.shape[:2], -1, gram.shape[2] * gram.shape[3])
-
-        # Under the broad kernel, a fit at any SNR only scales the modes of this decomposition.
-        strength, axes = np.linalg.eigh(basis.prior(basis.broad).numpy())
-        scales = np.sqrt(_BROAD_ORDERS[groups % self.orders])
-        root = np.stack([np.kron(np.diag(own), axes * strength.clip(0) ** 0.5) for own in scales])
-        gain, modes = np.linalg.eigh(root.conj().swapaxes(1, 2) @ gram @ root)
-        uses = training[:, rows].any(0) * np.bincount(tile_bins.ravel())  # tiles overlap
-        self._elements = int(uses.sum())
-        # Where a free fit would explain every pilot, its least likely shapes must count as noise.
-        gain = gain.clip(0)
-        for snr in _NOMINAL_SNRS:
-            explained = 1 - (1 + snr * gain) ** -2.0
-            self.noise_samples = max(0.1, float(self._elements - explained.sum()))
-            if self.noise_samples >= _NOISE_SAMPLES:
-                break
+        design = pilot_design(layout)
+        self.basis = DelayBasis(design.tiling)
+        self.orders = design.orders
+        self.noise_samples = design.noise_samples
+        self._elements = int(design.uses.sum())
+        gram = np.array([[each.gram for each in row] for row in design.patterns], complex)
+        modes = np.array([[each.modes for each in row] for row in design.patterns], complex)
         self.keep(
-            in_time=in_time,
-            order_energy=order_energy + 1e-6,
-            broad=np.outer(_BROAD_ORDERS, basis.broad.numpy()),
-            rows=rows,
-            despread=design.conj(),
-            root_uses=np.sqrt(uses),
-            gram=gram,
-            modes=root @ modes,
-            mode_gain=gain,
-            explained=explained,
-            grouped=groups,
-            ungrouped=np.argsort(groups.ravel()),
+            in_time=design.in_time,
+            order_energy=design.order_energy,
+            broad=np.outer(BROAD_ORDERS, design.tiling.tile.broad),
+            rows=design.rows,
+            despread=design.regressors.conj(),
+            root_uses=np.sqrt(design.uses),
+            gram=gram * design.pilot_scale[:, None, None],
+            modes=modes * np.sqrt(design.prior_scale)[:, None, None],
+            mode_gain=design.gain,
+            explained=design.explained,
+            grouped=design.groups,
+            ungrouped=np.argsort(design.groups.ravel()),
         )
 
     def match(self, y: Tensor) -> Tensor:
@@ -147,7 +108,7 @@ class PilotRegression(Tables):
     def fit(self, matched: Tensor, spectra: Tensor) -> tuple[Tensor, Tensor]:
         """From whitened pilots: coefficients, and error variance [frame, stream, symbol, bin]."""
         mean, covariance = self._posterior(matched, spectra)
-        covariance = self._own_blocks(covariance)
+        covariance = self._diagonal_blocks(covariance)
         fitted = self.basis.variance(covariance)
         # What the pilots do not show is all error.
         unseen = spectra[..., self.orders :, :].sum(-1).mean(1).float()
@@ -162,7 +123,7 @@ class PilotRegression(Tables):
         mean, covariance = self._posterior(matched, spectra)
         left = self._ungroup(self._group(matched) - self.gram @ mean)
         found = power(left.mT @ self.basis.echoes.conj()).mean(-2)
-        precision = self._own_blocks(self.gram - self.gram @ covariance @ self.gram)
+        precision = self._diagonal_blocks(self.gram - self.gram @ covariance @ self.gram)
         expected = (precision.flatten(-2) @ self.basis.echo_pairs.mH).real.clamp(min=1e-30)
         # Few antennas make a noisy ratio, so it is pooled with the other streams' and damped.
         ratio = found / expected
@@ -175,13 +136,15 @@ class PilotRegression(Tables):
         )
 
     def _posterior(self, matched: Tensor, spectra: Tensor) -> tuple[Tensor, Tensor]:
-        own = torch.eye(self.grouped.shape[1], device=matched.device)[:, None, :, None]
+        block_diagonal = torch.eye(self.grouped.shape[1], device=matched.device)[:, None, :, None]
         priors = self.basis.prior(spectra[..., : self.orders, :]).flatten(2, 3)[:, :, self.grouped]
         return posterior(
-            (priors[..., None, :] * own).flatten(3, 4).flatten(4), self.gram, self._group(matched)
+            (priors[..., None, :] * block_diagonal).flatten(3, 4).flatten(4),
+            self.gram,
+            self._group(matched),
         )
 
-    def _own_blocks(self, matrices: Tensor) -> Tensor:
+    def _diagonal_blocks(self, matrices: Tensor) -> Tensor:
         """Each group's matrix -> its diagonal blocks [frame, tile, stream, order, shape, shape]."""
         members = self.grouped.shape[1]
         by_member = matrices.unflatten(4, (members, -1)).unflatten(3, (members, -1))

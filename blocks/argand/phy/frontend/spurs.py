@@ -79,7 +79,7 @@ class Spectrum:
             return None
         return self._line(found[self._power[:, found].sum(0).argmax()])
 
-    def wanderer(self, used_bins: int) -> NarrowbandInterferer | None:
+    def interferer(self, used_bins: int) -> NarrowbandInterferer | None:
         """The clearest modulated narrowband interferer, if there is one.
 
         That is a hump of about five subcarriers, well above both its sides and the band, which no

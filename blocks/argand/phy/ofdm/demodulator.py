@@ -1,6 +1,7 @@
 """From the samples of found frames to grids, with carrier offset and drift taken out."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +40,7 @@ def fft_windows(layout: FrameLayout) -> tuple[np.ndarray, np.ndarray]:
     Windows open half a prefix early, so that echoes either side of the frame's timing fit.
     """
     size = layout.fft_size
-    lead = np.where(layout.repeats | (layout.prefix_samples > 0), layout.guard_samples // 2, 0)
+    lead = layout.window_leads
     ramp = np.exp(2j * np.pi * lead[:, None] * (np.arange(size) - size // 2) / size)
     return (layout.body_starts - lead)[:, None] + np.arange(size), ramp.astype(np.complex64)
 
@@ -62,6 +63,13 @@ def best_lag(profile: Tensor, floor: Tensor, spill: Tensor) -> Tensor:
     return ((profile - floor[..., None]).relu() @ spill).argmin(-1)
 
 
+class Rotations(NamedTuple):
+    """Each frame's grid is multiplied by the row of `table` [number, symbol, bin] that it names."""
+
+    table: Tensor
+    numbers: Tensor
+
+
 class Demodulator(Tables):
     """Refines each frame's carrier offset on its prefixes and pilots, and takes its FFTs.
 
@@ -81,7 +89,7 @@ class Demodulator(Tables):
         super().__init__()
         self.fft_size = layout.fft_size
         windows, ramp = fft_windows(layout)
-        self.span_samples = int(windows.max()) + 1
+        self.span_samples = layout.span_samples
         repeated = np.concatenate([np.arange(*run) for run in repeated_runs(layout)])
         repeated = repeated[repeated + self.fft_size < self.span_samples]
         self.offsets = PilotOffsets(layout, len(repeated))
@@ -94,13 +102,10 @@ class Demodulator(Tables):
             ramp=ramp[:, layout.band],
         )
 
-    def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns grids [frame, rx, symbol, bin] and their carrier offsets.
-
-        `rough_cfo` must be right to within half a subcarrier.
-        """
+    def refined_cfo(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> Tensor:
+        """The prefixes' offsets, given `rough_cfo` that is right to within half a subcarrier."""
         fraction = self.prefix_correlation(samples, starts).angle().double() / (2 * math.pi)
-        return self.transform(samples, starts, fraction + (rough_cfo - fraction).round())
+        return fraction + (rough_cfo - fraction).round()
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
         """The complex correlation coefficient [frame] of the prefixes with their copies.
@@ -112,39 +117,64 @@ class Demodulator(Tables):
         energy = (power(first) + power(again)).sum(1)
         return 2 * torch.linalg.vecdot(first, again) / (energy + 1e-37)
 
-    def transform(
+    def spectra(
         self,
         samples: Tensor,
         starts: Tensor,
         cfo: Tensor,
-        rotations: Tensor | None = None,
-        numbers: Tensor | None = None,
+        rotations: Rotations | None,
+        symbols: Tensor,
+    ) -> Tensor:
+        """The FFTs of some `symbols`, with only `cfo` taken out: [frame, rx, symbol, bin]."""
+        return self._spectra(samples, starts, cfo, rotations, symbols, slope=False)
+
+    def forward(
+        self,
+        samples: Tensor,
+        starts: Tensor,
+        cfo: Tensor,
+        out: Tensor,
+        rotations: Rotations | None = None,
         usual_ppm: float = 0.0,
-    ) -> tuple[Tensor, Tensor]:
-        """Like `forward`, for offsets `cfo` that need only the pilots' correction.
+    ) -> Tensor:
+        """Fill `out` with grids [frame, rx, symbol, bin], and return `cfo` as the pilots mend it.
 
-        Each grid is multiplied by the one of `rotations` [number, symbol, bin] that `numbers`
-        [frame] picks. Clock drift is taken out too. It is `usual_ppm` if the pilots cannot tell.
+        Clock drift is taken out too. It is `usual_ppm` if the pilots cannot tell.
         """
-        size = self.fft_size
-        inside = torch.arange(size, device=cfo.device) / size
-        bodies = samples.unfold(0, size, 1)[starts[:, None] + self.opens].transpose(1, 2)
-        bodies = bodies * spin(-cfo[:, None] * inside)[:, None, None]
-        factor = self.ramp * spin(-cfo[:, None] * self.opens / size)[..., None]
-        factor = (factor if rotations is None else factor * rotations[numbers])[:, None]
-
-        def spectra(values: Tensor) -> Tensor:
-            return torch.fft.fft(values, norm="ortho")[..., self.subcarriers] * factor
-
-        grid = spectra(bodies)
+        every = torch.arange(len(self.opens), device=cfo.device)
+        grid = self._spectra(samples, starts, cfo, rotations, every, slope=False)
         left, drift_ppm = self.offsets(grid, usual_ppm)
         moved = 1e-6 * drift_ppm[:, None, None] * self.subcarriers  # in subcarriers
         if self.leaky_ppm < MAX_DRIFT_PPM:  # the DFT at the moved bins, to first order
             notable = (moved * (drift_ppm.abs() > self.leaky_ppm)[:, None, None]).float()
-            grid = grid - 2j * math.pi * notable[:, None] * spectra(bodies * (inside - 0.5))
+            slope = self._spectra(samples, starts, cfo, rotations, every, slope=True)
+            grid = grid - 2j * math.pi * notable[:, None] * slope
         # What is left of the offset is too small to have leaked between bins.
-        cycles = moved * self.times[:, None] + (left[:, None] * self.opens / size)[..., None]
-        return grid * spin(-cycles)[:, None], cfo + left
+        cycles = (
+            moved * self.times[:, None] + (left[:, None] * self.opens / self.fft_size)[..., None]
+        )
+        out.copy_(grid * spin(-cycles)[:, None])
+        return cfo + left
+
+    def _spectra(
+        self,
+        samples: Tensor,
+        starts: Tensor,
+        cfo: Tensor,
+        rotations: Rotations | None,
+        symbols: Tensor,
+        slope: bool,
+    ) -> Tensor:
+        """With `slope`, each sample is weighed by its time from the window's middle."""
+        size, opens = self.fft_size, self.opens[symbols]
+        inside = torch.arange(size, device=cfo.device) / size
+        tone = spin(-cfo[:, None] * inside) * (inside - 0.5 if slope else 1)
+        bodies = samples.unfold(0, size, 1)[starts[:, None] + opens].transpose(1, 2)
+        factor = self.ramp[symbols] * spin(-cfo[:, None] * opens / size)[..., None]
+        if rotations:
+            factor = factor * rotations.table[rotations.numbers[:, None], symbols]
+        spectra = torch.fft.fft(bodies * tone[:, None, None], norm="ortho")
+        return spectra[..., self.subcarriers] * factor[:, None]
 
 
 class SampleLossCheck(Tables):

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from argand.nn import power
-from argand.phy.ofdm.demodulator import Demodulator, best_lag, spill_table, spin
+from argand.phy.ofdm.demodulator import Demodulator, Rotations, best_lag, spill_table, spin
 from argand.phy.tables import Tables
 from argand.phy.transfers import download
 from argand.waveform import FrameLayout, Schedule
 
+PLAIN_EVIDENCE = 10.0
+"""The pilots of such a slot show its echoes so well that a few such slots are enough."""
 _MAX_PAIRS = 512  # per slot, when acquiring
 _LOWEST_GATE, _HIGHEST_GATE = 6.0, 14.0  # the prefix correlation's power over what noise gives
 _WEAKEST_LIKENESS = 0.025  # that of a signal 16 dB below the noise
@@ -36,14 +38,12 @@ class Measurement(NamedTuple):
     """What each slot shows of the signal, as arrays [slot] on the host.
 
     Attributes:
-        cfo: the carrier offset, in subcarriers.
         evidence: that the pilots are there, in standard deviations of what noise gives.
         prefix: the complex correlation coefficient of the prefixes.
         delay: the pilots' mean delay, in samples.
-        profile: [slot, lag]; see `DelayProfile`.
+        profile: [slot, lag]; see `DelayProfile`. Zero for a slot that was spared it.
     """
 
-    cfo: np.ndarray
     evidence: np.ndarray
     prefix: np.ndarray
     delay: np.ndarray
@@ -77,7 +77,6 @@ class PilotEvidence(Tables):
 class DelayProfile(Tables):
     """The power delay profile that the pilots show, at the delays `lags`, in samples."""
 
-    rows: Tensor
     probes: Tensor
     lags: Tensor
 
@@ -87,11 +86,11 @@ class DelayProfile(Tables):
         rows = np.flatnonzero(layout.pilots.any(1))
         known = layout.known[:, rows, layout.band]
         taper = np.hanning(known.shape[-1] + 2)[1:-1]  # or sidelobes would pass for faint echoes
-        self.keep(rows=rows, probes=(known.conj() * taper).astype(np.complex64), lags=lags)
+        self.keep(probes=(known.conj() * taper).astype(np.complex64), lags=lags)
 
     def forward(self, grid: Tensor) -> Tensor:
-        """grid [slot, rx, symbol, bin] -> powers [slot, lag], which add up to one in each slot."""
-        echoes = torch.fft.ifft(grid[:, :, None, self.rows] * self.probes, self.fft_size)
+        """Pilot symbols [slot, rx, symbol, bin] -> powers [slot, lag], which add up to one."""
+        echoes = torch.fft.ifft(grid[:, :, None] * self.probes, self.fft_size)
         by_lag = power(echoes[..., self.lags]).sum((1, 2, 3))
         return by_lag / (by_lag.sum(1, keepdim=True) + 1e-37)
 
@@ -127,7 +126,7 @@ class SlotSearch(Tables):
         )
         row, position = np.nonzero(known[..., : -self.step].any(0))
         self.pairs = row.size
-        self.evidence: nn.Module = PilotEvidence(rows[row] * known.shape[-1] + position, self.step)
+        self.evidence: nn.Module = PilotEvidence(row * known.shape[-1] + position, self.step)
         tried = np.unique(np.linspace(0, row.size - 1, _MAX_PAIRS).astype(int))
         rotations = schedule.rotations[:, rows]
         references = rotations[:, row, position] * rotations[:, row, position + self.step].conj()
@@ -231,22 +230,26 @@ class SlotSearch(Tables):
         return Timing(int(origins[origin]) - elapsed, fraction + int(self.shifts[shift]))
 
     def measure(
-        self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float, usual_ppm: float
-    ) -> tuple[Tensor, Measurement]:
-        """Demodulate and measure the slots at `starts` in samples [time, rx].
+        self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float, plain_profiles: int
+    ) -> Measurement:
+        """Measure the prefixes and pilot symbols of the slots at `starts` in samples [time, rx].
 
-        `numbers` count them within the cycle, and `cfo` is in subcarriers. The grids
-        [slot, rx, symbol, bin] have the schedule's phase rotations taken out.
+        `numbers` count them within the cycle, and `cfo` is in subcarriers. Of the slots that have
+        PLAIN_EVIDENCE, only the first `plain_profiles` get a delay profile.
         """
         offset = starts.new_full(starts.shape, cfo, dtype=torch.double)
-        grid, offset = self.demodulator.transform(
-            samples, starts, offset, self.derotations, numbers, usual_ppm
+        rotations = Rotations(self.derotations, numbers)
+        pilots = self.demodulator.spectra(samples, starts, offset, rotations, self.rows)
+        facts = download(
+            [self.evidence(pilots), self.demodulator.prefix_correlation(samples, starts)]
         )
-        prefix = self.demodulator.prefix_correlation(samples, starts)
-        facts = download([offset, self.evidence(grid), prefix, self.profile(grid)])
-        cfos, evidence, prefixes, profile = (fact.numpy() for fact in facts)
+        evidence, prefixes = (fact.numpy() for fact in facts)
+        plain = abs(evidence) > PLAIN_EVIDENCE
+        profile = np.zeros((len(starts), len(self.lags)), np.float32)
+        if len(wanted := np.flatnonzero(~plain | (plain.cumsum() <= plain_profiles))):
+            profile[wanted] = self.profile(pilots[torch.from_numpy(wanted)]).numpy(force=True)
         delay = np.angle(evidence) * (-self.layout.fft_size / (2 * math.pi * self.step))
-        return grid, Measurement(cfos, abs(evidence), prefixes, delay, profile)
+        return Measurement(abs(evidence), prefixes, delay, profile)
 
     def timing_error(self, profile: np.ndarray) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""

@@ -109,7 +109,11 @@ class Cleaner(Block):
             c for c in self._cancellers if spectrum.subcarriers_worth(c.line) > _FADED_SUBCARRIERS
         ]
         for _ in range(2 * _MOST_LINES):
-            if self._is_broad and not notch and (interferer := spectrum.wanderer(self._used_bins)):
+            if (
+                self._is_broad
+                and not notch
+                and (interferer := spectrum.interferer(self._used_bins))
+            ):
                 window = Notch(interferer, size).cancelled(window, 0)
                 notch = Notch(interferer, size)  # a fresh one, for the stream
                 kept = [canceller for canceller in kept if not notch.covers(canceller.line)]

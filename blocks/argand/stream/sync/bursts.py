@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from argand.kernels import placed
-from argand.phy.ofdm.demodulator import Demodulator, SampleLossCheck
+from argand.phy.ofdm.demodulator import SampleLossCheck
 from argand.phy.sync.bursts import FrameSearch, Hit
 from argand.phy.transfers import upload
-from argand.runtime.items import Frames
+from argand.runtime.items import Cut, Frames, RawFrames
 from argand.runtime.load import LoadShedder
 from argand.stream.sync.synchroniser import Synchroniser
 from argand.waveform import Waveform
@@ -19,7 +19,7 @@ _AS_STRONG = 0.7
 
 
 class BurstSynchroniser(Synchroniser):
-    """Searches all samples with a `FrameSearch`, and demodulates each frame that it finds.
+    """Searches all samples with a `FrameSearch`.
 
     Each frame has its timing and carrier offset measured afresh.
     """
@@ -30,11 +30,11 @@ class BurstSynchroniser(Synchroniser):
         device: torch.device | str,
         load: LoadShedder,
         offset_hz: float | None,
+        raw: bool,
     ) -> None:
-        super().__init__(waveform, device, load, offset_hz)
+        super().__init__(waveform, device, load, offset_hz, raw)
         search = FrameSearch(self.layout, waveform.max_cfo_hz / waveform.spacing_hz)
         self._search = placed(search, device)
-        self._demodulate = placed(Demodulator(self.layout), device)
         self._loss_check = None if waveform.has_crc else SampleLossCheck(self.layout).to(device)
         self._earliest = 0  # no new frame starts before this sample
         self._last = Hit(0, 0, 0)
@@ -43,9 +43,9 @@ class BurstSynchroniser(Synchroniser):
         self._earliest = self.begin - self.layout.guard_samples
         self._last = Hit(0, 0, 0)
 
-    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames | RawFrames]:
         search = self._search
-        span = self._demodulate.span_samples
+        span = self.layout.span_samples
         lookahead = search.reach_samples + search.ambiguity_samples
         # A frame is timed on its echoes' centre, so the last one may seem to overrun the end.
         last_start = (
@@ -62,19 +62,18 @@ class BurstSynchroniser(Synchroniser):
         found = self._choose([hit._replace(start=origin + hit.start) for hit in hits], last_start)
         # A start just before the limit may be timed just after it next time, so look again.
         self._earliest = max(self._earliest, last_start - search.history_samples)
-        if found:
-            places = np.array([hit.start - origin for hit in found])
-            offsets = np.array([hit.cfo_subcarriers for hit in found])
-            starts = upload(torch.from_numpy(places), self.device)
-            rough_cfo = upload(torch.from_numpy(offsets), self.device)
-            grid, cfo = self._demodulate(samples, starts, rough_cfo)
-            if self._loss_check and not (whole := self._loss_check(samples, starts)).all():
-                self.load.broken_frames += len(found) - int(whole.sum())
-                grid, cfo = grid[whole], cfo[whole]
-                found = list(compress(found, whole.tolist()))
-            if found:
-                firsts = [hit.start for hit in found]
-                yield self.frames(grid, firsts, cfo.tolist(), [None] * len(found))
+        if found and self._loss_check:
+            starts = upload(torch.tensor([hit.start - origin for hit in found]), self.device)
+            whole = self._loss_check(samples, starts).tolist()
+            self.load.broken_frames += whole.count(False)
+            found = list(compress(found, whole))
+        firsts = [hit.start for hit in found]
+        cfo = np.array([hit.cfo_subcarriers for hit in found])
+        yield from self.emit(
+            firsts,
+            [None] * len(found),
+            lambda run: [Cut(samples, np.subtract(firsts[run], origin), cfo[run])],
+        )
         self.release(self._earliest - search.history_samples - search.stride)
 
     def _choose(self, hits: list[Hit], last_start: int) -> list[Hit]:

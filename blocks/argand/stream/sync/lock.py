@@ -59,7 +59,7 @@ class Lock:
 
     def learn(self, group: Sequence[Measurement]) -> None:
         """Move towards what the slots just before `next_slot` show, where they have signal."""
-        _, evidence, prefix, delay, profiles = map(np.concatenate, zip(*group, strict=True))
+        evidence, prefix, delay, profiles = map(np.concatenate, zip(*group, strict=True))
         present = np.flatnonzero(evidence > min(4, 0.5 * max(self.evidence, evidence.mean())))
         if not len(present):
             return

@@ -1,6 +1,6 @@
 """The synchroniser for frames that follow a schedule.
 
-Without a lock, it searches one window of samples after another. With one, it demodulates every
+Without a lock, it searches one window of samples after another. With one, it measures every
 slot, and holds back those whose pilots leave doubt. A convincing slot settles the doubtful ones
 before it. A whole window of doubt starts a new search, in case the timing has jumped; if that finds
 nothing new, the lock runs on through the fade. Every new lock goes back over the samples held.
@@ -8,18 +8,18 @@ nothing new, the lock runs on through the fade. Every new lock goes back over th
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import special
-from torch import Tensor
 
 from argand.kernels import placed
-from argand.phy.sync.slots import Measurement, SlotSearch, Timing
+from argand.phy.sync.slots import PLAIN_EVIDENCE, Measurement, SlotSearch, Timing
 from argand.phy.transfers import upload
-from argand.runtime.items import Frames
+from argand.runtime.items import Cut, Frames, RawFrames
 from argand.runtime.load import LoadShedder
 from argand.stream.sync.lock import GROUP_SLOTS, Lock
 from argand.stream.sync.synchroniser import Synchroniser
@@ -28,15 +28,15 @@ from argand.waveform import Waveform
 _WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a window has
 _SEARCH_SLOTS, _SEARCH_PAIRS = 4, 20_000  # of a wide band's window, a search needs only so much
 _HOLD_WINDOWS = 8
+_PLAIN_PROFILES = 4  # in a group
 _CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
 _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
 
 
 class _Slot(NamedTuple):
-    grids: Tensor  # those measured with it
-    row: int
     start: int
     cfo: float
+    drift_ppm: float
     number: int
     log_odds: float
 
@@ -62,8 +62,9 @@ class SlotSynchroniser(Synchroniser):
         device: torch.device | str,
         load: LoadShedder,
         offset_hz: float | None,
+        raw: bool,
     ) -> None:
-        super().__init__(waveform, device, load, offset_hz)
+        super().__init__(waveform, device, load, offset_hz, raw)
         assert waveform.schedule
         self._schedule = waveform.schedule
         search = SlotSearch(self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz)
@@ -86,7 +87,7 @@ class SlotSynchroniser(Synchroniser):
         if self._lock:  # the gap's length is known, so the timing still holds
             self._go_to(self._lock, self.begin)
 
-    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames | RawFrames]:
         while True:
             lock = self._lock
             overdue = lock and not self._group and len(self._doubtful) >= self._window_slots
@@ -111,12 +112,23 @@ class SlotSynchroniser(Synchroniser):
         """The samples between searches: a window of doubt under a lock, and else one look."""
         return self._window if self._lock else self._look
 
-    def _deliver(self) -> Iterator[Frames]:
+    def _deliver(self) -> Iterator[Frames | RawFrames]:
         ready, self._ready = self._ready, []
-        for _, together in groupby(ready, lambda slot: id(slot.grids)):
-            (grids, *_), rows, starts, cfos, numbers, _ = zip(*together, strict=True)
-            grid = grids if len(rows) == len(grids) else grids[list(rows)]
-            yield self.frames(grid, starts, cfos, numbers)
+        most = self.batch_samples // self.waveform.period_samples
+        for first in range(0, len(ready), most):
+            slots = ready[first : first + most]
+            starts, numbers = [slot.start for slot in slots], [slot.number for slot in slots]
+            yield from self.emit(starts, numbers, partial(self._cut, slots))
+
+    def _cut(self, slots: list[_Slot], run: slice) -> list[Cut]:
+        """Each slot keeps the offset and drift under which it was measured."""
+        return [
+            Cut(samples, starts, np.full(len(starts), cfo), drift_ppm)
+            for (cfo, drift_ppm), alike in groupby(
+                slots[run], lambda slot: (slot.cfo, slot.drift_ppm)
+            )
+            for samples, starts in self.cuts([slot.start for slot in alike], self._span)
+        ]
 
     def _go_to(self, lock: Lock, sample: int) -> None:
         lock.go_to(sample - self.layout.guard_samples)
@@ -126,31 +138,39 @@ class SlotSynchroniser(Synchroniser):
         starts = (lock.start(lock.next_slot + n) for n in range(most))
         return [start for start in starts if start + self._span <= end]
 
-    def _measure(self, lock: Lock, starts: list[int]) -> tuple[Tensor, Measurement]:
-        samples = self.read(starts[0], starts[-1] + self._span)
-        numbers = [(lock.next_slot + n) % len(self._schedule.starts) for n in range(len(starts))]
-        firsts = upload(torch.from_numpy(np.subtract(starts, starts[0])), self.device)
-        within = upload(torch.from_numpy(np.array(numbers)), self.device)
-        return self._search.measure(samples, firsts, within, lock.cfo, lock.drift_ppm)
+    def _measure(self, lock: Lock, starts: list[int]) -> list[tuple[float, float]]:
+        """Add the next slots to the group. Returns each one's evidence and prefixes' likeness."""
+        found: list[tuple[float, float]] = []
+        for samples, firsts in self.cuts(starts, self._span):
+            numbers = (lock.next_slot + len(found) + np.arange(len(firsts))) % len(
+                self._schedule.starts
+            )
+            plain = sum(int((part.evidence > PLAIN_EVIDENCE).sum()) for part in self._group)
+            places, within = (
+                upload(torch.from_numpy(row), self.device) for row in (firsts, numbers)
+            )
+            measured = self._search.measure(
+                samples, places, within, lock.cfo, _PLAIN_PROFILES - plain
+            )
+            self._group.append(measured)
+            found += zip(measured.evidence.tolist(), abs(measured.prefix).tolist(), strict=True)
+        return found
 
     def _follow(self, lock: Lock, final: bool, hurried: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""
-        missing = GROUP_SLOTS - sum(len(part.cfo) for part in self._group)
+        missing = GROUP_SLOTS - sum(len(part.evidence) for part in self._group)
         wanted = min(missing, self.batch_samples // self.waveform.period_samples)
         starts = self._starts(lock, wanted, self.end + final * self.layout.guard_samples // 2)
         if not starts or (len(starts) < wanted and not hurried):
             return False
-        grids, measured = self._measure(lock, starts)
-        self._group.append(measured)
-        columns = measured.cfo.tolist(), measured.evidence.tolist(), abs(measured.prefix).tolist()
-        for row, (start, cfo, evidence, likeness) in enumerate(zip(starts, *columns, strict=True)):
+        for start, (evidence, likeness) in zip(starts, self._measure(lock, starts), strict=True):
             # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
             expected = min(max(0.7 * lock.evidence, 1), 7)
             log_odds = math.log(special.i0e(expected * evidence)) + expected * (
                 evidence - expected / 2
             )
             number = lock.next_slot % len(self._schedule.starts)
-            self._doubtful.append(_Slot(grids, row, start, cfo, number, log_odds))
+            self._doubtful.append(_Slot(start, lock.cfo, lock.drift_ppm, number, log_odds))
             lock.next_slot += 1
             # Pilots outlast a jump in timing that ruins the data, but the prefixes do not.
             recent = sum(slot.log_odds for slot in self._doubtful[-4:])
@@ -205,9 +225,7 @@ class SlotSynchroniser(Synchroniser):
         starts = self._starts(lock, 2 * self._window_slots, end + self.layout.guard_samples // 2)
         most = self.batch_samples // self.waveform.period_samples
         for first in range(0, len(starts), most):
-            _, measured = self._measure(lock, starts[first : first + most])
-            self._group.append(measured)
-            lock.next_slot += len(measured.cfo)
+            lock.next_slot += len(self._measure(lock, starts[first : first + most]))
         if starts:
             self._learn(lock)
         return lock if lock.evidence else None

@@ -1,18 +1,21 @@
 """What both synchronisers share: holding samples until they can be used."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from argand.phy.transfers import upload
 from argand.runtime.block import Block
-from argand.runtime.items import Frames, Samples
+from argand.runtime.items import Cut, Frames, RawFrames, Samples
 from argand.runtime.load import LoadShedder
 from argand.stream.frontend.cleaner import Cleaner
 from argand.stream.frontend.resampler import Resampler
+from argand.stream.sync.demodulation import FrameDemodulator
 from argand.waveform import Waveform
 
 _BATCH_VALUES = 2**20  # samples times antennas
@@ -22,7 +25,8 @@ class Synchroniser(Block):
     """`Samples` -> `Frames`, each once, however the stream is cut. Get one from `synchroniser_for`.
 
     Samples are first resampled if need be, and cleaned. A gap or a restart ends a run of samples,
-    and a frame that it touches is lost.
+    and a frame that it touches is lost. With `raw`, it gives `RawFrames`, and so does only what
+    must be done in order.
 
     Attributes:
         begin, end: the samples that are held. They are counted at the waveform's rate.
@@ -36,7 +40,9 @@ class Synchroniser(Block):
         device: torch.device | str,
         load: LoadShedder,
         offset_hz: float | None,
+        raw: bool,
     ) -> None:
+        self._demodulator = None if raw else FrameDemodulator(waveform, device)
         self._resampler = Resampler(waveform, offset_hz)
         self._cleaner = Cleaner(waveform, load)
         self.load = load
@@ -58,7 +64,7 @@ class Synchroniser(Block):
         """How many new samples are gathered before `find` is called, unless a flush comes first."""
         return max(_BATCH_VALUES // self._antennas, 2 * self.waveform.period_samples)
 
-    def find(self, final: bool, hurried: bool) -> Iterator[Frames]:
+    def find(self, final: bool, hurried: bool) -> Iterator[Frames | RawFrames]:
         """Emit the frames that the samples held so far settle.
 
         Args:
@@ -67,13 +73,13 @@ class Synchroniser(Block):
         """
         raise NotImplementedError
 
-    def process(self, item: Samples) -> Iterator[Frames]:
+    def process(self, item: Samples) -> Iterator[Frames | RawFrames]:
         self.waveform.check_source(item.values.shape[1], item.sample_rate_hz)
         if item.restarted or self.load.allows_samples(item.arrived_s, len(item.values)):
             for run in self._resampler.process(item):
                 yield from self._take(self._cleaner.process(run))
 
-    def _take(self, runs: Iterable[Samples]) -> Iterator[Frames]:
+    def _take(self, runs: Iterable[Samples]) -> Iterator[Frames | RawFrames]:
         for item in runs:
             if item.restarted or item.first_sample != self.end or not self._antennas:
                 yield from self._end_run()
@@ -91,18 +97,18 @@ class Synchroniser(Block):
                     self._examined = self.end
                     yield from self.find(final=False, hurried=False)
 
-    def flush(self) -> Iterator[Frames]:
+    def flush(self) -> Iterator[Frames | RawFrames]:
         if self._antennas:
             self._examined = self.end
             yield from self.find(final=False, hurried=True)
 
-    def finish(self) -> Iterator[Frames]:
+    def finish(self) -> Iterator[Frames | RawFrames]:
         for run in self._resampler.finish():
             yield from self._take(self._cleaner.process(run))
         yield from self._take(self._cleaner.finish())
         yield from self._end_run()
 
-    def _end_run(self) -> Iterator[Frames]:
+    def _end_run(self) -> Iterator[Frames | RawFrames]:
         if self._antennas:
             yield from self.find(final=True, hurried=True)
             self._held.clear()
@@ -125,12 +131,30 @@ class Synchroniser(Block):
                 parts.insert(place, zeros)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def frames(
-        self, grid: Tensor, starts: Sequence[int], cfos: Sequence[float], numbers: Sequence
-    ) -> Frames:
-        """Label grids with starts in the source's samples, offsets in Hz, and arrival times.
+    def cuts(self, starts: Sequence[int], span: int) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """Samples that hold the frames at these starts, and the starts within them.
 
-        `starts` are given at the waveform's rate, and `cfos` in subcarriers.
+        Only frames that lie across two pieces of the stream are copied.
+        """
+        ends = [*accumulate(map(len, self._held), initial=self.begin)]
+
+        def piece(start: int) -> int | None:
+            index = bisect_right(ends, start)
+            return index if 0 < index < len(ends) and start + span <= ends[index] else None
+
+        for _, together in groupby(starts, piece):
+            firsts = [*together]
+            yield self.read(firsts[0], firsts[-1] + span), np.subtract(firsts, firsts[0])
+
+    def emit(
+        self,
+        starts: Sequence[int],
+        numbers: Sequence[int | None],
+        cut: Callable[[slice], list[Cut]],
+    ) -> Iterator[Frames | RawFrames]:
+        """An item for each run of frames that have one format, whose samples `cut` gives.
+
+        `starts` are at the waveform's rate, and are passed on in the source's samples.
         """
         arrived_s = None
         if self._arrivals:
@@ -139,10 +163,12 @@ class Synchroniser(Block):
             arrived_s = [
                 times[min(bisect_left(ends, start + whole), len(ends) - 1)] for start in starts
             ]
-        cfo_hz = [cfo * self.waveform.spacing_hz for cfo in cfos]
-        return Frames(
-            grid, [*map(self._resampler.source_sample, starts)], cfo_hz, [*numbers], arrived_s
-        )
+        for frame_format, run in self.waveform.runs(numbers):
+            samples = [*map(self._resampler.source_sample, starts[run])]
+            item = RawFrames(
+                cut(run), samples, [*numbers[run]], frame_format, arrived_s and arrived_s[run]
+            )
+            yield from self._demodulator.process(item) if self._demodulator else [item]
 
     def release(self, before: int) -> None:
         """Stop holding the pieces of the stream that lie wholly before this sample."""

@@ -5,42 +5,48 @@ it is a plain load. A layer writes its columns back in the rotation in which it 
 the other of two buffers, as later lanes still have to read the first.
 """
 
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+from torch import Tensor, nn
 
+from argand.fec.ldpc import CORE_ROWS, LdpcCode
+from argand.fec.ldpc_decoder import KNEES, MESSAGE_LIMIT, STALLED_256THS, LdpcDecoder
 from argand.kernels.byte_lanes import WIDTH, Bytes
-from argand.kernels.target import kernel
-from argand.phy.decoding.ldpc import KNEES, MESSAGE_LIMIT
+from argand.kernels.target import nonallocating
+from argand.kernels.vectors import uninitialised, zeros
 
-_DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 19)  # of the rows of both base graphs
+DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 19)
+"""The kernel is unrolled for checks of these many bits: those of both base graphs."""
 
 
 def _box_plus(a: Bytes, b: Bytes) -> Bytes:
     weak, strong = a.min(b), a.max(b)
     near, far = (
-        reduce(Bytes.plus, (x.like(knee).excess_over(x) for knee in KNEES))
-        for x in (strong.excess_over(weak), strong.plus(weak))
+        reduce(Bytes.wrapping_add, (x.min(knee) for knee in KNEES))
+        for x in (strong.wrapping_sub(weak), strong.plus(weak))
     )
-    return weak.excess_over(near.excess_over(far).plus(1) >> 2)
+    return weak.excess_over(far.wrapping_sub(near).wrapping_add(1) >> 2)
 
 
-def _checks(inputs: list[Bytes]) -> list[Bytes]:
-    """What WIDTH checks send back to each of their inputs."""
+def _checks(inputs: list[Bytes]) -> tuple[list[Bytes], Bytes]:
+    """What WIDTH checks send back to each input, and a sign that marks the unsatisfied."""
     sizes = [abs(value) for value in inputs]
     weakest = list(accumulate(sizes, Bytes.min))
     first, to_weakest = weakest[-1], reduce(_box_plus, map(Bytes.max, sizes[1:], weakest))
     to_others = _box_plus(first, to_weakest)
     parity = reduce(Bytes.__xor__, inputs)
     signed = [size.min(MESSAGE_LIMIT).negated_where(parity) for size in (to_weakest, to_others)]
-    return [
+    outputs = [
         size.where_equal(first, *signed).negated_where(value)
         for size, value in zip(sizes, inputs, strict=True)
     ]
+    return outputs, parity
 
 
 def _data(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
@@ -54,18 +60,19 @@ def _data(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
 
 @intrinsic
 def _update_layer(
-    _: Any, state: Any, reads: Any, writes: Any, degree: Any, messages_at: Any, z: Any
+    _: Any, columns: Any, reads: Any, writes: Any, degree: Any, messages: Any, z: Any
 ) -> Any:
-    """Run one layer. `reads`, `writes` and `messages_at` are byte offsets into `state`."""
+    """Run one layer, and count its unsatisfied checks. `reads` and `writes` index `columns`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        state, reads, writes, degree, messages_at, z = _data(
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        columns, reads, writes, degree, messages, z = _data(
             context, builder, signature.args, values
         )
         number, done = z.type, builder.append_basic_block()
         last_chunk = builder.udiv(builder.sub(z, number(1)), number(WIDTH))
+        unsatisfied = cgutils.alloca_once_value(builder, number(0))
         switch = builder.switch(degree, done)
-        for count in _DEGREES:  # unrolled for each, so that a check's inputs stay in registers
+        for count in DEGREES:  # unrolled for each, so that a check's inputs stay in registers
             switch.add_case(number(count), case := builder.append_basic_block())
             builder.position_at_end(case)
             sources, targets = (
@@ -75,34 +82,42 @@ def _update_layer(
             with cgutils.for_range(builder, builder.add(last_chunk, number(1))) as loop:
                 # Backwards, so that the second copy covers what the last chunk writes past z.
                 lane = builder.mul(builder.sub(last_chunk, loop.index), number(WIDTH))
-                base = builder.gep(state, [lane])
+                base = builder.gep(columns, [lane])
                 again = builder.gep(base, [z])
-                own = builder.gep(
-                    state, [builder.add(messages_at, builder.mul(lane, number(count)))]
-                )
-                slots = [builder.gep(own, [number(e * WIDTH)]) for e in range(count)]
+                first_slot = builder.gep(messages, [builder.mul(lane, number(count))])
+                slots = [builder.gep(first_slot, [number(e * WIDTH)]) for e in range(count)]
                 places = [builder.gep(base, [source]) for source in sources]
                 pairs = list(zip(places, slots, strict=True))
                 inputs = [Bytes.load(builder, at) - Bytes.load(builder, slot) for at, slot in pairs]
-                for (at, slot), new, target in zip(pairs, _checks(inputs), targets, strict=True):
+                outputs, parity = _checks(inputs)
+                for (at, slot), new, target in zip(pairs, outputs, targets, strict=True):
                     before, old = Bytes.load(builder, at), Bytes.load(builder, slot)
-                    after = before + (new - old)
-                    (old + (after - before)).store(slot)
+                    after = before + new.wrapping_sub(old)
+                    old.wrapping_add(after.wrapping_sub(before)).store(slot)
                     for copy in (base, again):
                         after.store(builder.gep(copy, [target]))
+                past_z = builder.sub(builder.add(lane, number(64)), z)
+                past_z = builder.select(
+                    builder.icmp_signed(">", past_z, number(0)), past_z, number(0)
+                )
+                odd = builder.ctpop(builder.shl(parity.sign_bits(), past_z))
+                builder.store(builder.add(builder.load(unsatisfied), odd), unsatisfied)
             builder.branch(done)
         builder.position_at_end(done)
+        return builder.load(unsatisfied)
 
-    return types.void(state, reads, writes, types.intp, types.intp, types.intp), emit
+    return types.intp(columns, reads, writes, types.intp, messages, types.intp), emit
 
 
 @intrinsic
-def _signs(_: Any, state: Any, offset: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        state, offset = _data(context, builder, signature.args, values)
-        return Bytes.load(builder, builder.gep(state, [offset])).sign_bits()
+def sign_bits(_: Any, values: Any, offset: Any) -> Any:
+    """An integer whose low bits mark the negative ones among WIDTH int8 values."""
 
-    return types.uint64(state, types.intp), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values, offset = _data(context, builder, signature.args, arguments)
+        return Bytes.load(builder, builder.gep(values, [offset])).sign_bits()
+
+    return types.uint64(values, types.intp), emit
 
 
 @intrinsic
@@ -116,55 +131,137 @@ def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> 
     return types.void(target, types.intp, source, types.intp, types.intp), emit
 
 
-@kernel
-def decode(
-    llr: np.ndarray, edges: np.ndarray, row_ends: np.ndarray, iterations: int, out: np.ndarray
+class LdpcScratch(NamedTuple):
+    """A code's tables, and the memory that decoding one word of it works in.
+
+    Attributes:
+        columns: flat [column, buffer, twice z].
+        home, rotation: [column]; where its present buffer starts, and by how much that is rotated.
+        reads, writes: [edge of a row]; offsets into `columns`.
+        message_bytes: of one word.
+    """
+
+    edges: np.ndarray
+    row_ends: np.ndarray
+    z: int
+    iterations: int
+    stalled_256ths: int
+    columns: np.ndarray
+    home: np.ndarray
+    rotation: np.ndarray
+    reads: np.ndarray
+    writes: np.ndarray
+    message_bytes: int
+
+
+@cache
+def _check_degrees(code: LdpcCode) -> None:
+    if unknown := {len(row) for row in code.rows} - {*DEGREES}:
+        raise ValueError(f"the LDPC kernel has no code for checks of {min(unknown)} bits")
+
+
+def ldpc_scratch(code: LdpcCode, columns: int, iterations: int) -> LdpcScratch:
+    """For words that are cut short at `columns`."""
+    row_ends = code.row_ends[: columns - code.info_columns]
+    _check_degrees(code)
+    padded_z = -(-code.z // WIDTH) * WIDTH
+    return LdpcScratch(
+        code.edges,
+        row_ends,
+        code.z,
+        iterations,
+        STALLED_256THS,
+        uninitialised(np.int8, 4 * padded_z * columns + WIDTH),
+        np.empty(columns, np.intp),
+        np.empty(columns, np.intp),
+        np.empty(max(DEGREES), np.intp),
+        np.empty(max(DEGREES), np.intp),
+        padded_z * int(row_ends[-1]),
+    )
+
+
+@nonallocating
+def _find(scratch: LdpcScratch, column: int, shift: int) -> int:
+    """Where a column starts when it is rotated by `shift`."""
+    ahead = shift - scratch.rotation[column]
+    return scratch.home[column] + (ahead + scratch.z if ahead < 0 else ahead)
+
+
+@nonallocating
+def _all_checks_hold(scratch: LdpcScratch) -> bool:
+    first, edges, reads = 0, scratch.edges, scratch.reads
+    for end in scratch.row_ends:
+        for e in range(first, end):
+            reads[e - first] = _find(scratch, edges[e, 0], edges[e, 1])
+        for lane in range(0, scratch.z, WIDTH):
+            failed = np.uint64(0)
+            for e in range(end - first):
+                failed ^= sign_bits(scratch.columns, reads[e] + lane)
+            if failed << np.uint64(max(0, lane + 64 - scratch.z)):
+                return False
+        first = end
+    return True
+
+
+@nonallocating
+def decode_word(
+    word: np.ndarray, messages: np.ndarray, patient: bool, scratch: LdpcScratch
 ) -> None:
-    """llr, out: [word, column, z] int8. edges: [edge, (column, shift)], cut at row_ends."""
-    words, columns, z = llr.shape
-    padded = (z + WIDTH - 1) // WIDTH * WIDTH
-    buffer, messages_at = 2 * padded, 4 * padded * columns
-    room = np.empty(messages_at + padded * row_ends[-1] + WIDTH, np.int8)
-    state = room[-np.intp(room.ctypes.data) % WIDTH :]
-    home, turn = (
-        np.empty(columns, np.intp),
-        np.empty(columns, np.intp),
-    )  # each column's buffer and rotation
-    reads, writes = np.empty(max(_DEGREES), np.intp), np.empty(max(_DEGREES), np.intp)
-
-    def find(column: int, shift: int) -> int:
-        ahead = shift - turn[column]
-        return home[column] + (ahead + z if ahead < 0 else ahead)
-
-    def all_checks_hold() -> bool:
-        first = 0
-        for end in row_ends:
-            for lane in range(0, z, WIDTH):
-                failed = np.uint64(0)
-                for e in range(first, end):
-                    failed ^= _signs(state, find(edges[e, 0], edges[e, 1]) + lane)
-                if failed << np.uint64(max(0, lane + 64 - z)):
-                    return False
+    """The twin of `LdpcDecoder.resume`, in place on one flat word and its messages."""
+    z, edges, home, rotation = scratch.z, scratch.edges, scratch.home, scratch.rotation
+    padded_z = (z + WIDTH - 1) // WIDTH * WIDTH
+    buffer = 2 * padded_z
+    for column in range(len(home)):
+        home[column], rotation[column] = 2 * column * buffer, 0
+        for copy in (0, z):
+            _copy(scratch.columns, home[column] + copy, word, column * z, z)
+    unsatisfied = 2 * z * len(scratch.row_ends)
+    for _ in range(scratch.iterations):
+        first = count = 0
+        for end in scratch.row_ends:
+            for e in range(first, end):
+                column, shift = edges[e, 0], edges[e, 1]
+                scratch.reads[e - first] = _find(scratch, column, shift)
+                home[column], rotation[column] = (4 * column + 1) * buffer - home[column], shift
+                scratch.writes[e - first] = home[column]
+            layer = messages[padded_z * first :]
+            count += _update_layer(
+                scratch.columns, scratch.reads, scratch.writes, end - first, layer, z
+            )
             first = end
-        return True
+        if _all_checks_hold(scratch) or not (
+            patient or 256 * count < scratch.stalled_256ths * unsatisfied
+        ):
+            break
+        unsatisfied = count
+    for column in range(len(home)):
+        _copy(word, column * z, scratch.columns, _find(scratch, column, 0), z)
 
-    for word in range(words):
-        for column in range(columns):
-            home[column], turn[column] = 2 * column * buffer, 0
-            for copy in (0, z):
-                _copy(state, home[column] + copy, llr, (word * columns + column) * z, z)
-        state[messages_at:] = 0
-        for _ in range(iterations):
-            first = 0
-            for end in row_ends:
-                for e in range(first, end):
-                    column, shift = edges[e, 0], edges[e, 1]
-                    reads[e - first] = find(column, shift)
-                    home[column], turn[column] = (4 * column + 1) * buffer - home[column], shift
-                    writes[e - first] = home[column]
-                _update_layer(state, reads, writes, end - first, messages_at + padded * first, z)
-                first = end
-            if all_checks_hold():
-                break
-        for column in range(columns):
-            _copy(out, (word * columns + column) * z, state, find(column, 0), z)
+
+@nonallocating
+def _decode_afresh(words: np.ndarray, messages: np.ndarray, scratch: LdpcScratch) -> None:
+    for word in words:
+        messages[:] = 0
+        decode_word(word, messages, np.bool_(True), scratch)
+
+
+def check_words(llr: Tensor, code: LdpcCode) -> None:
+    """Refuse what a kernel would overrun."""
+    fits = code.info_columns + CORE_ROWS <= llr.shape[1] <= code.columns and llr.shape[2] == code.z
+    if llr.dtype != torch.int8 or not fits:
+        raise ValueError(f"{llr.dtype} {llr.shape} does not fit {code}")
+
+
+class CompiledLdpcDecoder(nn.Module):
+    """Stands in for an `LdpcDecoder`'s `forward`."""
+
+    def __init__(self, decoder: LdpcDecoder) -> None:
+        super().__init__()
+        self.code, self.iterations = decoder.code, decoder.iterations
+
+    def forward(self, llr: Tensor) -> Tensor:
+        check_words(llr, self.code)
+        words = llr.flatten(1).numpy().copy()
+        scratch = ldpc_scratch(self.code, llr.shape[1], self.iterations)
+        _decode_afresh(words, zeros(np.int8, scratch.message_bytes), scratch)
+        return torch.from_numpy(words).view(llr.shape)

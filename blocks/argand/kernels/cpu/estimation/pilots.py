@@ -4,15 +4,17 @@ The pilots of each group are reduced to z, their coordinates along its modes. Th
 so noise stays white in z, and single precision is enough from there on.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from argand.kernels.cpu.algebra import as_real, convolve, noise_covariance, whitener
+from argand.kernels.cpu.algebra import as_real, convolve
+from argand.kernels.cpu.estimation.noise import add_scatter, mix_planes, noise_covariance, whitener
 from argand.kernels.lanes import WIDTH
 from argand.kernels.target import kernel, nonallocating
-from argand.kernels.vectors import across, load, padded, splat, store, table
-from argand.phy.estimation.regression import PilotRegression
+from argand.kernels.vectors import across, load, load_parts, padded, splat, store, table
+from argand.phy.estimation.design import PilotDesign, PilotPattern
 
 
 class PilotTables(NamedTuple):
@@ -20,78 +22,68 @@ class PilotTables(NamedTuple):
 
     rows: np.ndarray  # the symbols that have pilots
     uses: np.ndarray  # [row, bin]; how many tiles see each pilot
-    despread: np.ndarray  # [group, member, row, part, bin]
+    despread: np.ndarray  # [group, member, row, part, bin], of unit scale
     starts: np.ndarray  # of the tiles
     shapes: np.ndarray  # [bin of a tile, shape]
-    to_modes: np.ndarray  # [tile, group, member * part * shape, part * mode]
+    pattern: np.ndarray  # [tile, group]; the index into the next two
+    to_modes: np.ndarray  # [pattern, member * part * shape, part * mode]
+    to_taps: np.ndarray  # [pattern, part * mode, member * part * delay]
+    tap_scale: np.ndarray  # [tile, group, member]; it brings the taps' noise near unit power
     gain: np.ndarray  # [tile, group, mode]
     explained: np.ndarray  # the same; the share of each mode that is taken for signal
     counted: np.ndarray  # the same; what each mode's excess power adds to the SNR
-    to_taps: np.ndarray  # [tile, group, part * mode, member * part * delay]
+    members: np.ndarray  # [group, member, (stream, order)]
+    order_energy: np.ndarray  # [tile, stream, order]
+    delay_mask: np.ndarray  # [delay]; zero in the padding
     noise_samples: float
 
 
-def mode_basis(regression: PilotRegression) -> np.ndarray:
-    """[tile, group, coefficient, mode], whose adjoint turns matched pilots into z."""
-    gain = regression.mode_gain.numpy()
-    seen = gain > 1e-12 * gain.max(-1, keepdims=True)
-    return regression.modes.numpy() * (seen / np.sqrt(gain + 1e-300))[..., None, :]
+def mode_basis(pattern: PilotPattern) -> np.ndarray:
+    """[coefficient, mode], whose adjoint turns matched pilots into z."""
+    seen = pattern.gain > 1e-12 * pattern.gain.max()
+    return pattern.modes * (seen / np.sqrt(pattern.gain + 1e-300))
 
 
-def pilot_tables(regression: PilotRegression) -> PilotTables:
-    basis, grouped, gain = (
-        regression.basis,
-        regression.grouped.numpy(),
-        regression.mode_gain.numpy(),
-    )
-    tiles, groups, modes = gain.shape
-    shapes, delays = basis.echoes.shape
-    despread = regression.despread.flatten(0, 1).numpy()[grouped]
+@lru_cache(256)
+def _maps(pattern: PilotPattern) -> tuple[np.ndarray, np.ndarray]:
+    """One entry each of `to_modes` and `to_taps`."""
+    (shapes, delays), modes = pattern.tile.echoes.shape, len(pattern.gain)
+    to_modes = mode_basis(pattern).conj().reshape(-1, shapes, modes)
+    to_modes = as_real(to_modes, padded(shapes), padded(modes))
+    by_member = (pattern.modes * np.sqrt(pattern.gain)).reshape(-1, shapes, modes)
+    to_taps = as_real(by_member.mT @ pattern.tile.echoes.conj(), padded(modes), padded(delays))
+    side = 2 * padded(modes)
+    return to_modes.reshape(-1, side), np.moveaxis(to_taps, 0, 2).reshape(side, -1)
 
-    to_modes = mode_basis(regression).conj().reshape(tiles, groups, -1, shapes, modes)
-    to_modes = np.pad(to_modes, [(0, 0)] * 3 + [(0, padded(shapes) - shapes), (0, 0)])
-    by_member = regression.modes.numpy().reshape(tiles, groups, -1, shapes, modes)
-    energy = regression.order_energy[..., : regression.orders].flatten(1).numpy()[:, grouped]
-    to_taps = (
-        by_member.swapaxes(-1, -2) @ basis.echoes.numpy().conj() * np.sqrt(energy)[..., None, None]
-    )
-    to_taps = np.pad(
-        to_taps * np.sqrt(gain)[:, :, None, :, None],
-        [(0, 0)] * 3 + [(0, padded(modes) - modes), (0, 0)],
-    )
-    to_taps = np.moveaxis(as_real(to_taps, padded(delays)), 2, 4)
 
+def pilot_tables(design: PilotDesign) -> PilotTables:
+    """The design in single precision, laid out for the kernels."""
+    tile, gain, groups = design.tiling.tile, design.gain, design.groups
+    patterns: dict[PilotPattern, int] = {}
+    index = [[patterns.setdefault(each, len(patterns)) for each in row] for row in design.patterns]
+    to_modes, to_taps = zip(*map(_maps, patterns), strict=True)
+    regressors = design.regressors.reshape(-1, *design.regressors.shape[2:])[groups]
+    regressors = regressors / np.sqrt(design.pilot_scale)[:, None, None, None]
+    energy = design.order_energy[..., : design.orders].reshape(len(gain), -1)[:, groups]
     counted = gain > 1e-4 * gain.max((1, 2), keepdims=True)
     return PilotTables(
-        rows=regression.rows.numpy(),
-        uses=table(regression.root_uses**2, pad=True),
-        despread=table(np.stack([despread.real, despread.imag], -2), pad=True),
-        starts=basis.tile_bins[:, 0].numpy().copy(),
-        shapes=table(basis.shapes, pad=True),
-        to_modes=table(
-            as_real(to_modes, padded(modes)).reshape(tiles, groups, -1, 2 * padded(modes))
-        ),
+        rows=design.rows,
+        uses=table(design.uses, pad=True),
+        despread=table(np.stack([regressors.real, -regressors.imag], -2), pad=True),
+        starts=design.tiling.starts,
+        shapes=table(tile.shapes, pad=True),
+        pattern=np.array(index),
+        to_modes=table(to_modes),
+        to_taps=table(to_taps),
+        tap_scale=table(np.sqrt(energy * (design.pilot_scale * design.prior_scale**2)[:, None])),
         gain=table(gain, pad=True),
-        explained=table(regression.explained, pad=True),
+        explained=table(design.explained, pad=True),
         counted=table(counted / (gain.sum((1, 2), keepdims=True) + 1e-9), pad=True),
-        to_taps=table(to_taps.reshape(tiles, groups, 2 * padded(modes), -1)),
-        noise_samples=float(regression.noise_samples),
+        members=np.stack(np.divmod(groups, design.orders), -1),
+        order_energy=table(design.order_energy),
+        delay_mask=table(np.ones(len(tile.delays)), pad=True),
+        noise_samples=design.noise_samples,
     )
-
-
-@nonallocating
-def add_scatter(values: np.ndarray, weight: np.ndarray, sign: float, scatter: np.ndarray) -> None:
-    """Add sum(weight v v^H) to a lower triangle. values: [row, rx, part, n]; weight: [row, n]."""
-    for r in range(values.shape[1]):
-        for q in range(r + 1):
-            for row in range(len(values)):
-                re = im = splat(0)
-                for n in range(0, values.shape[3], WIDTH):
-                    a, b = load(values, row, r, 0, n), load(values, row, r, 1, n)
-                    c, d = load(values, row, q, 0, n), load(values, row, q, 1, n)
-                    w = load(weight, row, n)
-                    re, im = re + w * (a * c + b * d), im + w * (b * c - a * d)
-                scatter[r, q] += sign * complex(across(re), across(im))
 
 
 @nonallocating
@@ -111,90 +103,98 @@ def _despread(pilots: np.ndarray, despread: np.ndarray, out: np.ndarray) -> None
 
 
 @nonallocating
-def mix_planes(lower: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
-    """Apply a triangular [rx, rx] to [row, rx, part, n], which may be `out` too."""
-    for row in range(len(values)):
-        for n in range(0, values.shape[3], WIDTH):
-            for r in range(len(lower) - 1, -1, -1):
-                re = im = splat(0)
-                for q in range(r + 1):
-                    a, b, w = load(values, row, q, 0, n), load(values, row, q, 1, n), lower[r, q]
-                    re, im = re + a * w.real - b * w.imag, im + a * w.imag + b * w.real
-                store(re, out, row, r, 0, n)
-                store(im, out, row, r, 1, n)
-
-
-@kernel
-def whiten_pilots(
-    y: np.ndarray, own: PilotTables, z: np.ndarray, root: np.ndarray, level: np.ndarray
-) -> float:
-    """Reduce one grid to z [tile * group, rx, part, mode], in units of its noise.
-
-    Returns the scale that gives the pilots unit power. On that scale, `root` gets the Cholesky
-    factor of the noise covariance, and `level` each antenna's power.
-    """
+def _pilot_planes(y: np.ndarray, rows: np.ndarray, out: np.ndarray) -> float:
+    """Fill out [row, rx, part, bin] with the pilots at about unit power. Returns the scale."""
     antennas, _, bins = y.shape
-    (groups, members, rows, _, room), (width, shapes) = own.despread.shape, own.shapes.shape
     energy = 0.0
     for r in range(antennas):
-        for row in own.rows:
+        for row in rows:
             for n in range(0, bins, 3):  # only to keep squares within single precision's range
                 energy += np.float64(y[r, row, n].real) ** 2 + np.float64(y[r, row, n].imag) ** 2
-    scale = np.float32((3 * energy / (antennas * rows * bins) + 1e-60) ** -0.5)
-    pilots = np.zeros((rows, antennas, 2, room), np.float32)
-    for row in range(rows):
+    scale = np.float32((3 * energy / (antennas * len(rows) * bins) + 1e-60) ** -0.5)
+    for place, row in enumerate(rows):
         for r in range(antennas):
-            source = y[r, own.rows[row]]
-            for n in range(bins):
-                pilots[row, r, 0, n], pilots[row, r, 1, n] = (
-                    scale * source[n].real,
-                    scale * source[n].imag,
-                )
-
-    despread = np.empty((groups, antennas, members, 2, room), np.float32)
-    _despread(pilots, own.despread, despread)
-    matched = np.empty((groups * antennas * members * 2, shapes), np.float32)
-    for tile, start in enumerate(own.starts):
-        convolve(matched, despread.reshape(1, -1, room)[:, :, start : start + width], own.shapes, 0)
-        by_group = matched.reshape(groups, antennas, -1)
-        for g in range(groups):
-            convolve(
-                z[tile * groups + g].reshape(antennas, -1),
-                by_group[g : g + 1],
-                own.to_modes[tile, g],
-                0,
-            )
-
-    scatter, covariance, inverse = np.zeros((3, antennas, antennas), np.complex128)
-    add_scatter(pilots, own.uses, 1.0, scatter)
-    elements = own.uses.sum()
-    for r in range(antennas):
-        level[r] = scatter[r, r].real / elements
-    add_scatter(z, own.explained.reshape(len(z), -1), -1.0, scatter)
-    noise_covariance(scatter, own.noise_samples, level, covariance)
-    whitener(covariance, root, inverse)
-    mix_planes(inverse, z, z)
+            for start in range(0, bins, WIDTH):
+                n = min(start, bins - WIDTH)  # the last vector overlaps
+                re, im = load_parts(y, r, row, n)
+                store(re * scale, out, place, r, 0, n)
+                store(im * scale, out, place, r, 1, n)
     return float(scale)
 
 
 @kernel
-def broad_taps(z: np.ndarray, own: PilotTables, tile: int, taps: np.ndarray) -> float:
-    """One tile's z -> taps [group, rx, member * part * delay]. Returns its SNR."""
-    (groups, antennas, _, modes), excess = z.shape, splat(0)
+def whiten_pilots(
+    y: np.ndarray,
+    tables: PilotTables,
+    z: np.ndarray,
+    root: np.ndarray,
+    whiten: np.ndarray,
+    level: np.ndarray,
+) -> float:
+    """Reduce one grid to z [tile * group, rx, part, mode], in units of its noise.
+
+    Returns the scale that gives the pilots unit power. On that scale, `root` gets the Cholesky
+    factor of the noise covariance, `whiten` its inverse, and `level` each antenna's power.
+    """
+    antennas = len(y)
+    groups, members, rows, _, bins = tables.despread.shape
+    width, shapes = tables.shapes.shape
+    pilots = np.zeros((rows, antennas, 2, bins), np.float32)
+    scale = _pilot_planes(y, tables.rows, pilots)
+    despread = np.empty((groups, antennas, members, 2, bins), np.float32)
+    _despread(pilots, tables.despread, despread)
+    matched = np.empty((groups * antennas * members * 2, shapes), np.float32)
+    by_group = matched.reshape(groups, antennas, -1)
+    for tile, start in enumerate(tables.starts):
+        in_tile = despread.reshape(1, -1, bins)[:, :, start : start + width]
+        convolve(matched, in_tile, tables.shapes, 0)
+        for g in range(groups):
+            out = z[tile * groups + g].reshape(antennas, -1)
+            convolve(out, by_group[g : g + 1], tables.to_modes[tables.pattern[tile, g]], 0)
+
+    scatter, covariance = np.zeros((2, antennas, antennas), np.complex128)
+    add_scatter(pilots, tables.uses, 1.0, scatter)
+    elements = splat(0)
+    for row in range(rows):
+        for n in range(0, bins, WIDTH):
+            elements += load(tables.uses, row, n)
+    for r in range(antennas):
+        level[r] = scatter[r, r].real / across(elements)
+    add_scatter(z, tables.explained.reshape(len(z), -1), -1.0, scatter)
+    noise_covariance(scatter, tables.noise_samples, level, covariance)
+    whitener(covariance, root, whiten)
+    mix_planes(whiten, z, z)
+    return scale
+
+
+@kernel
+def broad_taps(z: np.ndarray, tables: PilotTables, tile: int, taps: np.ndarray) -> float:
+    """One tile's z -> taps [stream, rx, part, order, delay]. Returns its SNR."""
+    groups, antennas, _, modes = z.shape
+    members, delays = tables.members.shape[1], taps.shape[4]
+    excess = splat(0)
     for g in range(groups):
         for n in range(0, modes, WIDTH):
             energy = splat(0)
             for r in range(antennas):
                 a, b = load(z, g, r, 0, n), load(z, g, r, 1, n)
                 energy += a * a + b * b
-            excess += (energy / antennas - 1) * load(own.counted, tile, g, n)
+            excess += (energy / antennas - 1) * load(tables.counted, tile, g, n)
     snr = max(across(excess), 0.03)
     weighted = np.empty((1, antennas, 2 * modes), np.float32)
+    unscaled = np.empty((antennas, members * 2 * delays), np.float32)
     for g in range(groups):
         for n in range(0, modes, WIDTH):
-            weight = 1 / (1 / snr + load(own.gain, tile, g, n))
+            weight = 1 / (1 / snr + load(tables.gain, tile, g, n))
             for r in range(antennas):
                 for part in range(2):
                     store(weight * load(z, g, r, part, n), weighted, 0, r, part * modes + n)
-        convolve(taps[g], weighted, own.to_taps[tile, g], 0)
+        convolve(unscaled, weighted, tables.to_taps[tables.pattern[tile, g]], 0)
+        for m in range(members):
+            s, v = tables.members[g, m, 0], tables.members[g, m, 1]
+            for r in range(antennas):
+                for part in range(2):
+                    for n in range(0, delays, WIDTH):
+                        value = load(unscaled, r, (2 * m + part) * delays + n)
+                        store(value * tables.tap_scale[tile, g, m], taps, s, r, part, v, n)
     return snr

@@ -6,46 +6,66 @@ few bins, which stand in for the rest, as rows that are appended to A.
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from argand.kernels.cpu.estimation.pilots import mode_basis
+from argand.kernels.cpu.estimation.response import knot_bins
 from argand.kernels.lanes import WIDTH
 from argand.kernels.target import kernel, nonallocating
-from argand.kernels.vectors import at_least, load, splat, sqrt, store, table
-from argand.phy.estimation.regression import PilotRegression
+from argand.kernels.vectors import at_least, load, splat, sqrt, store, zeros
+from argand.phy.estimation.design import PilotDesign, PilotPattern
 
-KNOTS = np.array([0, 0.03, 0.1, 0.3, 0.7, 0.9, 0.97, 1])  # across a tile; errors rise at its ends
-_RIDGE = 4e-7  # of the trace; at a quarter of this, rounding starts to break flat channels
+RIDGE = 4e-7
+"""Of a system's trace. At a quarter of this, rounding starts to break flat channels."""
 
 
 class PosteriorTables(NamedTuple):
-    rows: np.ndarray  # [chunk, mode and then member * knot, member * delay, part, lane]
-    grouped: np.ndarray  # [group, member, (stream, order)]
+    """Problems run over frames, tiles and groups, and follow each other through the lanes.
+
+    Attributes:
+        rows: [table, mode and then member * knot, member * delay, part, lane]; A, and the knots.
+        table_of: [vector of problems]; which table each has. It repeats after its end.
+        pilot_scale: [group]; what A A^H lacks.
+        members: [group, member, (stream, order)].
+    """
+
+    rows: np.ndarray
+    table_of: np.ndarray
+    pilot_scale: np.ndarray
+    members: np.ndarray
     modes: int
 
 
-def knot_bins(regression: PilotRegression) -> np.ndarray:
-    return (KNOTS * (len(regression.basis.shapes) - 1)).round().astype(int)
+@lru_cache(256)
+def _rows(pattern: PilotPattern) -> np.ndarray:
+    tile = pattern.tile
+    shapes, modes = len(tile.echoes), len(pattern.gain)
+    by_member = (mode_basis(pattern).conj().T @ pattern.gram).reshape(modes, -1, shapes)
+    seen = (by_member @ tile.echoes).reshape(modes, -1)
+    knots = np.kron(np.eye(modes // shapes), tile.shapes[knot_bins(tile)] @ tile.echoes)
+    rows = np.vstack([seen, knots]).astype(np.complex64)
+    return rows.view(np.float32).reshape(*rows.shape, 2)
 
 
-def posterior_tables(regression: PilotRegression) -> PosteriorTables:
-    basis, own = regression.basis, np.eye(regression.grouped.shape[1])
-    echoes = basis.echoes.numpy()
-    seen = (
-        mode_basis(regression).conj().swapaxes(-1, -2)
-        @ regression.gram.numpy()
-        @ np.kron(own, echoes)
+def posterior_tables(design: PilotDesign) -> PosteriorTables:
+    """Vectors of problems that have the same patterns share a table."""
+    problems = [pattern for row in design.patterns for pattern in row]
+    problems *= WIDTH // math.gcd(len(problems), WIDTH)
+    tables: dict[tuple[PilotPattern, ...], int] = {}
+    table_of = [
+        tables.setdefault(tuple(problems[first : first + WIDTH]), len(tables))
+        for first in range(0, len(problems), WIDTH)
+    ]
+    rows = zeros(np.float32, len(tables), *_rows(problems[0]).shape, WIDTH)
+    for lanes, out in zip(tables, rows, strict=True):
+        np.stack([*map(_rows, lanes)], -1, out)
+    members = np.stack(np.divmod(design.groups, design.orders), -1)
+    return PosteriorTables(
+        rows, np.array(table_of), design.pilot_scale, members, len(problems[0].gain)
     )
-    seen = seen.reshape(-1, *seen.shape[2:])
-    knots = np.kron(own, basis.shapes.numpy()[knot_bins(regression)] @ echoes)
-    rows = np.concatenate([seen, np.broadcast_to(knots, (len(seen), *knots.shape))], 1)
-    # Problems follow each other through the lanes, so the table repeats only after this many.
-    rows = rows[np.arange(math.lcm(len(rows), WIDTH)) % len(rows)].astype(np.complex64)
-    rows = np.stack([rows.real, rows.imag], -1).reshape(-1, WIDTH, *rows.shape[1:], 2)
-    grouped = np.stack(np.divmod(regression.grouped.numpy(), regression.orders), -1)
-    return PosteriorTables(table(np.moveaxis(rows, 1, -1)), grouped, seen.shape[1])
 
 
 @nonallocating
@@ -73,7 +93,7 @@ def _eliminate(
     (known, columns, _, _), (rows, modes, _, _) = scaled.shape, lower.shape
     noise = splat(1)
     for j in range(modes):
-        noise += _RIDGE * _products(scaled, j, j, j, columns)[0]
+        noise += RIDGE * _products(scaled, j, j, j, columns)[0]
         for i in range(j, known, 2):
             k = min(i + 1, known - 1)
             for n, value in enumerate(_products(scaled, i, k, j, columns)):
@@ -110,38 +130,42 @@ def _back_substitute(lower: np.ndarray, pivots: np.ndarray, row: int) -> None:
 def fit_echoes(
     z: np.ndarray,
     spectra: np.ndarray,
-    own: PosteriorTables,
+    tables: PosteriorTables,
     echoes: np.ndarray,
     variance: np.ndarray,
 ) -> None:
-    """
+    """The posterior mean of the echoes, and the channel's error variance at the knots.
+
     Args:
-        z: [problem, rx, part, mode], where problems run over frames, tiles and groups.
+        z: [problem, rx, part, mode].
         spectra: [frame * tile, stream, order, delay].
-        echoes: gets [problem, member, rx, part, delay].
-        variance: gets [problem, member * knot].
+        echoes: gets [frame * tile, order, stream, rx, part, delay].
+        variance: gets [frame * tile, order, stream, knot].
     """
-    (problems, antennas, _, _), (groups, members, _) = z.shape, own.grouped.shape
-    (_, known, columns, _, _), modes = own.rows.shape, own.modes
-    delays = columns // members
+    problems, antennas, _, _ = z.shape
+    groups, members, _ = tables.members.shape
+    _, known, columns, _, _ = tables.rows.shape
+    modes, knots, delays = tables.modes, variance.shape[3], columns // members
     scaled = np.empty((known, columns, 2, WIDTH), np.float32)
     lower = np.empty((known + antennas, modes, 2, WIDTH), np.float32)
-    roots, pivots = np.empty((columns, WIDTH), np.float32), np.empty((modes, WIDTH), np.float32)
-    left, mean = np.empty((known - modes, WIDTH), np.float32), np.empty((2, WIDTH), np.float32)
+    roots = np.empty((columns, WIDTH), np.float32)
+    pivots = np.empty((modes, WIDTH), np.float32)
+    left = np.empty((known - modes, WIDTH), np.float32)
+    mean = np.empty((antennas, 2, columns, WIDTH), np.float32)
     for first in range(0, problems, WIDTH):
         for lane in range(WIDTH):
             p = min(first + lane, problems - 1)
+            tile, group = divmod(p, groups)
+            scale = np.float32(tables.pilot_scale[group])
             for m in range(members):
-                s, v = own.grouped[p % groups, m, 0], own.grouped[p % groups, m, 1]
+                spectrum = spectra[tile, tables.members[group, m, 0], tables.members[group, m, 1]]
                 for d in range(delays):
-                    roots[m * delays + d, lane] = spectra[p // groups, s, v, d]
+                    roots[m * delays + d, lane] = scale * spectrum[d]
             for r in range(antennas):
                 for j in range(modes):
-                    lower[known + r, j, 0, lane], lower[known + r, j, 1, lane] = (
-                        z[p, r, 0, j],
-                        -z[p, r, 1, j],
-                    )
-        rows = own.rows[first // WIDTH % len(own.rows)]
+                    lower[known + r, j, 0, lane] = z[p, r, 0, j]
+                    lower[known + r, j, 1, lane] = -z[p, r, 1, j]
+        rows = tables.rows[tables.table_of[first // WIDTH % len(tables.table_of)]]
         for n in range(columns):
             store(sqrt(load(roots, n)), roots, n)
         for i in range(known):
@@ -150,10 +174,6 @@ def fit_echoes(
                 store(load(rows, i, n, 1) * load(roots, n), scaled, i, n, 1)
         _eliminate(scaled, lower, pivots, left)
 
-        lanes = min(WIDTH, problems - first)
-        for lane in range(lanes):
-            for k in range(len(left)):
-                variance[first + lane, k] = left[k, lane]
         for r in range(antennas):
             _back_substitute(lower, pivots, known + r)  # the row is now conj(solution)
             for n in range(columns):
@@ -162,9 +182,17 @@ def fit_echoes(
                     re, im = load(lower, known + r, j, 0), load(lower, known + r, j, 1)
                     u, w = load(scaled, j, n, 0), load(scaled, j, n, 1)
                     a, b, c, d = a + re * u, b + im * w, c + re * w, d + im * u
-                store((a - b) * load(roots, n), mean, 0)
-                store(-(c + d) * load(roots, n), mean, 1)
-                m, at = divmod(n, delays)
-                for lane in range(lanes):
-                    echoes[first + lane, m, r, 0, at] = mean[0, lane]
-                    echoes[first + lane, m, r, 1, at] = mean[1, lane]
+                store((a - b) * load(roots, n), mean, r, 0, n)
+                store(-(c + d) * load(roots, n), mean, r, 1, n)
+        for lane in range(min(WIDTH, problems - first)):
+            tile, group = divmod(first + lane, groups)
+            unscale = np.float32(tables.pilot_scale[group] ** -0.5)
+            for m in range(members):
+                s, v = tables.members[group, m, 0], tables.members[group, m, 1]
+                for k in range(knots):
+                    variance[tile, v, s, k] = left[m * knots + k, lane] * unscale * unscale
+                for r in range(antennas):
+                    for part in range(2):
+                        source, target = mean[r, part, m * delays :], echoes[tile, v, s, r, part]
+                        for n in range(delays):
+                            target[n] = source[n, lane] * unscale

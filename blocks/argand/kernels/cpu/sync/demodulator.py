@@ -2,6 +2,7 @@
 
 import cmath
 import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from argand.kernels.cpu.sync.offsets import (
     offset_tables,
 )
 from argand.kernels.target import kernel, nonallocating
-from argand.kernels.vectors import aligned, load, load_every, store, times, times_j
-from argand.phy.ofdm.demodulator import Demodulator
+from argand.kernels.vectors import load, load_every, store, times, times_j, uninitialised
+from argand.phy.ofdm.demodulator import Demodulator, Rotations
 from argand.phy.ofdm.offsets import MAX_DRIFT_PPM
 
 
 class _DemodulatorTables(NamedTuple):
+    symbols: np.ndarray  # all of them
     opens: np.ndarray  # [symbol]; each FFT window's first sample, from the frame's start
     times: np.ndarray  # [symbol]; the same in FFT lengths, from their mean
     lowest: int  # subcarrier
@@ -35,7 +37,7 @@ class _DemodulatorTables(NamedTuple):
 
 
 class _Known(NamedTuple):
-    """What the caller knows of its frames; see `Demodulator.transform`."""
+    """What the caller knows of its frames; see `Demodulator.forward`."""
 
     rotations: np.ndarray  # [number, symbol, bin], or [1, 0, 0] for none
     numbers: np.ndarray  # [frame]
@@ -112,6 +114,7 @@ def _spectra(
     cfo: float,
     rotations: np.ndarray,
     drift_ppm: float,
+    symbols: np.ndarray,
     tables: _DemodulatorTables,
     scratch: _DemodulatorScratch,
     grid: np.ndarray,
@@ -128,7 +131,8 @@ def _spectra(
     fill_tone(0.0, -cfo / size, tone)
     if drift_ppm:
         multiply(tone, tables.sample_slope, tone)
-    for t, opens in enumerate(tables.opens):
+    for place, t in enumerate(symbols):
+        opens = tables.opens[t]
         _rotate(
             tables.ramp[t], cmath.rect(drift_ppm or 1.0, -2 * math.pi * cfo * opens / size), factor
         )
@@ -139,7 +143,7 @@ def _spectra(
         for r in range(antennas):
             cut_window(samples, start + opens, r, tone, window)
             spectrum = scratch.fft[fft(scratch.fft, tables.fft_plan)]
-            row = grid[r, t]
+            row = grid[r, place]
             out = leakage if drift_ppm else row
             multiply(spectrum[first_bin:], factor, out[:below])
             multiply(spectrum, factor[below:], out[below:])
@@ -164,16 +168,34 @@ def _transform(
     for f, start in enumerate(starts):
         grid = grids[f]
         rotations = known.rotations[known.numbers[f]]
-        _spectra(samples, start, cfo[f], rotations, 0.0, tables, scratch, grid)
+        _spectra(samples, start, cfo[f], rotations, 0.0, tables.symbols, tables, scratch, grid)
         left, drift_ppm = measure_offsets(grid, known.usual_ppm, tables.offsets, scratch.offsets)
         if abs(drift_ppm) > tables.leaky_ppm:
-            _spectra(samples, start, cfo[f], rotations, drift_ppm, tables, scratch, grid)
+            _spectra(
+                samples, start, cfo[f], rotations, drift_ppm, tables.symbols, tables, scratch, grid
+            )
         for t, opens in enumerate(tables.opens):
             step = -1e-6 * drift_ppm * tables.times[t]
             fill_tone(step * tables.lowest - left * opens / size, step, correction)
             for r in range(len(grid)):
                 multiply(grid[r, t], scratch.fft[0], grid[r, t])
         cfo[f] += left
+
+
+@nonallocating
+def _some_spectra(
+    samples: np.ndarray,
+    starts: np.ndarray,
+    cfo: np.ndarray,
+    known: _Known,
+    symbols: np.ndarray,
+    tables: _DemodulatorTables,
+    scratch: _DemodulatorScratch,
+    grids: np.ndarray,
+) -> None:
+    for f, start in enumerate(starts):
+        rotations = known.rotations[known.numbers[f]]
+        _spectra(samples, start, cfo[f], rotations, 0.0, symbols, tables, scratch, grids[f])
 
 
 class CompiledDemodulator(nn.Module):
@@ -185,12 +207,14 @@ class CompiledDemodulator(nn.Module):
         self.fft_size = size = stage.fft_size
         self.opens = stage.opens
         self._shape = stage.ramp.shape
+        self._local = threading.local()
         repeated = stage.repeated.numpy()
         runs = np.split(repeated, 1 + np.flatnonzero(np.diff(repeated) > 1))
         self._runs = np.array([(run[0], run[-1] + 1) for run in runs])
         self._no_rotations = np.ones((1, 0, 0), np.complex64)
         bins = stage.subcarriers.numpy()
         self._tables = _DemodulatorTables(
+            symbols=np.arange(len(stage.opens)),
             opens=stage.opens.numpy(),
             times=stage.times.numpy(),
             lowest=int(bins[0]),
@@ -202,31 +226,54 @@ class CompiledDemodulator(nn.Module):
             offsets=offset_tables(stage.offsets, len(bins)),
         )
 
-    def forward(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> tuple[Tensor, Tensor]:
-        """See `Demodulator.forward`."""
-        values, firsts = self._arrays(samples, starts)
-        cycles = np.angle(_correlate(values, firsts, self._runs, self.fft_size)) / (2 * math.pi)
-        cfo = cycles.astype(float) + np.rint(rough_cfo.numpy() - cycles)
-        return self._transform(values, firsts, cfo, _Known(self._no_rotations, 0 * firsts, 0.0))
+    def refined_cfo(self, samples: Tensor, starts: Tensor, rough_cfo: Tensor) -> Tensor:
+        """See `Demodulator.refined_cfo`."""
+        cycles = np.angle(self.prefix_correlation(samples, starts).numpy()) / (2 * math.pi)
+        return torch.from_numpy(cycles.astype(float) + np.rint(rough_cfo.numpy() - cycles))
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
         """See `Demodulator.prefix_correlation`."""
         arrays = self._arrays(samples, starts)
         return torch.from_numpy(_correlate(*arrays, self._runs, self.fft_size))
 
-    def transform(
+    def spectra(
         self,
         samples: Tensor,
         starts: Tensor,
         cfo: Tensor,
-        rotations: Tensor,
-        numbers: Tensor,
-        usual_ppm: float,
-    ) -> tuple[Tensor, Tensor]:
-        """See `Demodulator.transform`."""
+        rotations: Rotations | None,
+        symbols: Tensor,
+    ) -> Tensor:
+        """See `Demodulator.spectra`."""
         values, firsts = self._arrays(samples, starts)
-        known = _Known(rotations.numpy(), numbers.numpy(), float(usual_ppm))
-        return self._transform(values, firsts, cfo.numpy().astype(float), known)
+        known, some = self._known(firsts, rotations, 0.0), symbols.numpy()
+        grids = np.empty((len(firsts), values.shape[1], len(some), self._shape[1]), np.complex64)
+        _some_spectra(
+            values, firsts, cfo.numpy(), known, some, self._tables, self._scratch(), grids
+        )
+        return torch.from_numpy(grids)
+
+    def forward(
+        self,
+        samples: Tensor,
+        starts: Tensor,
+        cfo: Tensor,
+        out: Tensor,
+        rotations: Rotations | None = None,
+        usual_ppm: float = 0.0,
+    ) -> Tensor:
+        """See `Demodulator.forward`."""
+        values, firsts = self._arrays(samples, starts)
+        if out.shape != (len(firsts), values.shape[1], *self._shape):
+            raise ValueError(f"the grids would overrun an output shaped {tuple(out.shape)}")
+        known, better = self._known(firsts, rotations, usual_ppm), cfo.numpy().astype(float)
+        _transform(values, firsts, better, known, self._tables, self._scratch(), out.numpy())
+        return torch.from_numpy(better)
+
+    def _known(self, starts: np.ndarray, rotations: Rotations | None, usual_ppm: float) -> _Known:
+        if rotations is None:
+            return _Known(self._no_rotations, 0 * starts, float(usual_ppm))
+        return _Known(rotations.table.numpy(), rotations.numbers.numpy(), float(usual_ppm))
 
     def _arrays(self, samples: Tensor, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Both as arrays, with the bounds checked here because the kernels check none."""
@@ -235,18 +282,16 @@ class CompiledDemodulator(nn.Module):
             raise ValueError(f"frames at {starts.tolist()} overrun {len(values)} samples")
         return values, starts.numpy()
 
-    def _transform(
-        self, values: np.ndarray, firsts: np.ndarray, cfo: np.ndarray, known: _Known
-    ) -> tuple[Tensor, Tensor]:
-        grids = np.empty((len(firsts), values.shape[1], *self._shape), np.complex64)
-        rows = aligned(np.empty((5, self.fft_size), np.complex64))
-        sums = np.empty((3, len(self._tables.offsets.slope)), complex)
-        scratch = _DemodulatorScratch(
-            fft=rows[:2],
-            tone=rows[2],
-            factor=rows[3],
-            leakage=rows[4],
-            offsets=OffsetScratch(cells=sums[0], gap_sums=sums[1], gap_weights=sums[2]),
-        )
-        _transform(values, firsts, cfo, known, self._tables, scratch, grids)
-        return torch.from_numpy(grids), torch.from_numpy(cfo)
+    def _scratch(self) -> _DemodulatorScratch:
+        """Each thread has its own."""
+        if not hasattr(self._local, "scratch"):
+            rows = uninitialised(np.complex64, 5, self.fft_size)
+            sums = np.empty((3, len(self._tables.offsets.slope)), complex)
+            self._local.scratch = _DemodulatorScratch(
+                fft=rows[:2],
+                tone=rows[2],
+                factor=rows[3],
+                leakage=rows[4],
+                offsets=OffsetScratch(cells=sums[0], gap_sums=sums[1], gap_weights=sums[2]),
+            )
+        return self._local.scratch

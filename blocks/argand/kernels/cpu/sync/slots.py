@@ -43,7 +43,7 @@ class CompiledEvidence(nn.Module):
 
 @kernel
 def _profile(
-    grids: np.ndarray, rows: np.ndarray, probes: np.ndarray, lags: np.ndarray, fft_plan: FftPlan
+    grids: np.ndarray, probes: np.ndarray, lags: np.ndarray, fft_plan: FftPlan
 ) -> np.ndarray:
     bins = grids.shape[3]
     result = np.zeros((len(grids), len(lags)), np.float32)
@@ -51,8 +51,8 @@ def _profile(
     for f in range(len(grids)):
         for r in range(grids.shape[1]):
             for s in range(len(probes)):
-                for k, row in enumerate(rows):
-                    multiply(grids[f, r, row], probes[s, k], scratch[0, :bins])
+                for k in range(grids.shape[2]):
+                    multiply(grids[f, r, k], probes[s, k], scratch[0, :bins])
                     scratch[0, bins:] = 0
                     echoes = scratch[fft(scratch, fft_plan)]
                     for n, lag in enumerate(lags):  # a forward transform reverses time
@@ -68,7 +68,6 @@ class CompiledProfile(nn.Module):
 
     def __init__(self, stage: DelayProfile) -> None:
         super().__init__()
-        self._rows = stage.rows.numpy()
         self._probes = stage.probes.numpy()
         self._lags = stage.lags.numpy()
         self._plan = plan(stage.fft_size)
@@ -76,6 +75,6 @@ class CompiledProfile(nn.Module):
     def forward(self, grid: Tensor) -> Tensor:
         """See `DelayProfile.forward`."""
         grids = np.ascontiguousarray(grid.numpy(), np.complex64)
-        if grids.shape[2] <= self._rows[-1] or grids.shape[3] != self._probes.shape[2]:
+        if grids.shape[2:] != self._probes.shape[1:]:
             raise ValueError(f"grids shaped {grids.shape} do not hold the pilots")
-        return torch.from_numpy(_profile(grids, self._rows, self._probes, self._lags, self._plan))
+        return torch.from_numpy(_profile(grids, self._probes, self._lags, self._plan))

@@ -1,0 +1,119 @@
+"""What the turbo loop asks of a backend, which does the steps and has no algorithm of its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from enum import Enum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from argand.phy.decoding import UserDecoder
+from argand.phy.detection import Detection
+from argand.phy.estimation.fitting import ChannelFitter, KnownChannel
+from argand.waveform import FrameFormat, UserFormat
+
+
+class Effort(Enum):
+    """Which detector a pass uses."""
+
+    LINEAR = "LMMSE"
+    CANCELLING = "MMSE-PIC"
+    FULL = "the chosen detector"
+
+
+class Workspace(ABC):
+    """The state of a few frames between the steps of the loop. `frames` list some of them.
+
+    Attributes:
+        llr: [frame, stream, bit, element]; the detector's last. Rows may be padded.
+        prior: the same shape; the decoders' extrinsic LLRs, and zero where there are none.
+        decoders: one for each coded user.
+        coded_bits: in one frame.
+    """
+
+    llr: Tensor
+    prior: Tensor
+    decoders: Sequence[UserDecoder]
+    coded_bits: int
+
+    @abstractmethod
+    def detect(self, frames: np.ndarray, effort: Effort) -> None:
+        """Detect under the present fit and prior, into the outputs."""
+
+    @abstractmethod
+    def refit(self, frames: np.ndarray, interference: bool) -> np.ndarray:
+        """As `ChannelFitter.refit`, on `llr` plus `prior`.
+
+        Returns how far each frame's noise covariance has moved, relative to itself.
+        """
+
+    @abstractmethod
+    def snr_db(self) -> Tensor:
+        """[frame], for all of them."""
+
+    def decode(self, frames: np.ndarray, patient: np.ndarray) -> np.ndarray:
+        """Decode the blocks that have not passed. Returns which frames have none left."""
+        passed = np.ones(len(frames), bool)
+        for decoder in self.decoders:
+            decoder.decode(frames, self.llr, patient)
+            passed &= decoder.crc_ok[frames].all(1)
+        return passed
+
+    def feed_back(self, frames: np.ndarray) -> np.ndarray:
+        """Fill `prior`. Returns the mean doubt that it leaves of each frame's coded bits."""
+        doubt = np.zeros(len(frames))
+        for decoder in self.decoders:
+            doubt += decoder.feed_back(frames, self.prior) / self.coded_bits
+        return doubt
+
+
+class Plan(ABC):
+    """What a backend has prepared for one format and number of antennas.
+
+    Attributes:
+        most_frames: that one workspace takes.
+    """
+
+    most_frames: int
+
+    @abstractmethod
+    def outputs(self, frames: int) -> Detection:
+        """Room for a batch's results. Rows may be longer than the elements."""
+
+    @abstractmethod
+    def estimate(
+        self, y: Tensor, known: KnownChannel | None, out: Detection
+    ) -> AbstractContextManager[Workspace]:
+        """Fit grids [frame, rx, symbol, bin] to their pilots. The workspace writes to `out`."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """How each stage is run, and why, where that is not compiled."""
+
+    def prepare(self, y: Tensor) -> None:  # noqa: B027 (most have nothing to do)
+        """Do now what the first batch of each size would wait for. `y` is one frame."""
+
+
+class Backend(ABC):
+    """An estimator and a detector, and a way to run them.
+
+    Attributes:
+        cancels: the detector uses priors, so that `Effort.CANCELLING` can stand in for it.
+    """
+
+    device: torch.device
+    cancels: bool
+
+    @abstractmethod
+    def plan(self, frame_format: FrameFormat, antennas: int, known: bool = False) -> Plan:
+        """Kept by value. `known` says that the frames bring their channel."""
+
+    @abstractmethod
+    def decoder(self, user: UserFormat, frames: int) -> UserDecoder:
+        """A new one, for a batch of so many frames."""
+
+    @abstractmethod
+    def fitter(self, frame_format: FrameFormat) -> ChannelFitter:
+        """The PyTorch form of the estimation, on the device."""

@@ -1,0 +1,181 @@
+"""The PyTorch backend. It runs any estimator and detector on any device, and is the reference.
+
+Other backends derive from it, and replace the stages for which they have something faster.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from argand.nn import power
+from argand.phy.backend import Backend, Effort, Plan, Workspace
+from argand.phy.decoding import TorchUserDecoder, UserDecoder
+from argand.phy.detection import Detection, LinearDetector
+from argand.phy.detection.cancellation import CancellingDetector
+from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.estimation.fitting import ChannelFit, ChannelFitter, KnownChannel
+from argand.phy.estimation.narrowband import Narrowband
+from argand.phy.estimation.noise import whitener
+from argand.waveform import FrameFormat, FrameLayout, UserFormat
+
+KEPT_PLANS = 64
+"""Of formats and layouts. The one that has gone unused for longest is dropped."""
+_Nested = TypeVar("_Nested")
+
+
+def map_tensors(function: Callable[..., Tensor], nested: _Nested, *others: Any) -> _Nested:
+    """Apply a function to each tensor in nested named tuples, and to its like in the `others`."""
+    if isinstance(nested, tuple):
+        parts = (map_tensors(function, *each) for each in zip(nested, *others, strict=True))
+        return type(nested)(*parts)
+    return function(nested, *others) if isinstance(nested, Tensor) else nested  # type: ignore[return-value]
+
+
+class TorchBackend(Backend):
+    """Runs PyTorch modules, and keeps the plans.
+
+    Args:
+        estimator_for: makes a layout's estimator; see `ChannelFitter`.
+        detector: see `argand.phy.detection`. It is moved to the device.
+    """
+
+    def __init__(
+        self,
+        estimator_for: Callable[[FrameLayout], nn.Module],
+        detector: nn.Module,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.device = torch.device(device)
+        self.cancels = isinstance(detector, LearnedEpDetector)
+        self.detectors: dict[Effort, nn.Module] = {
+            Effort.LINEAR: LinearDetector(),
+            Effort.CANCELLING: CancellingDetector(),
+            Effort.FULL: detector.to(self.device),
+        }
+        self._estimator_for = lru_cache(KEPT_PLANS)(estimator_for)
+        self._fitter = lru_cache(KEPT_PLANS)(self._make_fitter)
+        self._plan = lru_cache(KEPT_PLANS)(self.make_plan)
+
+    def plan(self, frame_format: FrameFormat, antennas: int, known: bool = False) -> Plan:
+        return self._plan(frame_format, antennas, known)
+
+    def fitter(self, frame_format: FrameFormat) -> ChannelFitter:
+        return self._fitter(frame_format)
+
+    def make_plan(self, frame_format: FrameFormat, antennas: int, known: bool) -> Plan:
+        """A plan that `plan` does not have."""
+        return TorchPlan(self, frame_format)
+
+    def decoder(self, user: UserFormat, frames: int) -> UserDecoder:
+        return TorchUserDecoder(user, frames, self.device)
+
+    def describe_decoder(self, user: UserFormat) -> str:
+        """How `decoder` runs."""
+        return f"PyTorch on {self.device}"
+
+    def describe_detector(self) -> str:
+        """How the chosen detector runs."""
+        return f"PyTorch on {self.device}"
+
+    def describe(self, frame_format: FrameFormat, estimation: str) -> dict[str, str]:
+        """As `Plan.describe`, for a plan that estimates in this way."""
+        decoding = dict.fromkeys(map(self.describe_decoder, frame_format.coded_users))
+        stages = {"estimation": estimation, "detection": self.describe_detector()}
+        return stages | {"decoding": "; ".join(decoding) or "none"}
+
+    def _make_fitter(self, frame_format: FrameFormat) -> ChannelFitter:
+        with torch.inference_mode(False):  # its tables outlive the batch that asked for it
+            fitter = ChannelFitter(frame_format, self._estimator_for(frame_format.layout))
+            return fitter.to(self.device).eval()
+
+
+class TorchPlan(Plan):
+    """A format's `ChannelFitter`, with the backend's detectors and decoders.
+
+    Args:
+        reason: why the estimation is not compiled, on a backend where it can be.
+    """
+
+    most_frames = 2**31
+
+    def __init__(self, backend: TorchBackend, frame_format: FrameFormat, reason: str = "") -> None:
+        self.backend, self.format, self._reason = backend, frame_format, reason
+        self.fitter = backend.fitter(frame_format)
+        self.first_fit: Callable[[Tensor], ChannelFit] = self.fitter
+
+    def outputs(self, frames: int) -> Detection:
+        streams, bits, elements = self.format.llr_shape
+        llr = torch.empty(frames, streams, bits, elements, device=self.backend.device)
+        symbols = llr.new_empty(frames, streams, elements, dtype=torch.cfloat)
+        return Detection(symbols, llr.new_empty(symbols.shape), llr)
+
+    @contextmanager
+    def estimate(
+        self, y: Tensor, known: KnownChannel | None, out: Detection
+    ) -> Iterator[Workspace]:
+        yield _TorchWorkspace(
+            self, self.fitter.given(y, known) if known else self.first_fit(y), out
+        )
+
+    def describe(self) -> dict[str, str]:
+        reason = f", as {self._reason}" if self._reason else ""
+        return self.backend.describe(self.format, f"PyTorch on {self.backend.device}{reason}")
+
+
+class _TorchWorkspace(Workspace):
+    def __init__(self, plan: TorchPlan, fit: ChannelFit, out: Detection) -> None:
+        self._fitter, self._detectors = plan.fitter, plan.backend.detectors
+        self._fit, self._out = fit, out
+        self._has_prior = False
+        self.llr, self.prior = out.llr, torch.zeros_like(out.llr)
+        self.decoders = [plan.backend.decoder(user, len(fit.y)) for user in plan.format.coded_users]
+        self.coded_bits = plan.format.coded_bits
+
+    def detect(self, frames: np.ndarray, effort: Effort) -> None:
+        if len(frames):
+            prior = self._take(self.prior, frames) if self._has_prior else None
+            seen = self._fitter.observe(self._take(self._fit, frames), prior)
+            self._out = self._put(self._out, frames, self._detectors[effort](seen), in_place=True)
+
+    def feed_back(self, frames: np.ndarray) -> np.ndarray:
+        self._has_prior = bool(self.decoders)
+        return super().feed_back(frames)
+
+    def refit(self, frames: np.ndarray, interference: bool) -> np.ndarray:
+        old = self._take(self._fit, frames)
+        llr, error_var = (
+            self._take(part, frames) for part in (self.llr + self.prior, self._out.error_var)
+        )
+        new = self._fitter.refit(old, llr, error_var, interference)
+        if new.narrowband or old.narrowband:  # then all frames have one, if only of no power
+            self._fit, new = map(_with_narrowband, (self._fit, new))
+        self._fit = self._put(self._fit, frames, new, in_place=False)
+        whiten = whitener(old.estimate.noise_cov)
+        change = whiten @ (new.estimate.noise_cov - old.estimate.noise_cov) @ whiten.mH
+        return power(change).sum((1, 2)).sqrt().numpy(force=True)
+
+    def snr_db(self) -> Tensor:
+        return self._fit.snr_db()
+
+    def _take(self, nested: _Nested, frames: np.ndarray) -> _Nested:
+        if len(frames) == len(self.llr):
+            return nested
+        return map_tensors(lambda whole: whole[frames], nested)
+
+    def _put(self, nested: _Nested, frames: np.ndarray, new: _Nested, in_place: bool) -> _Nested:
+        """A fit is not changed in place, as its parts may share memory."""
+        if len(frames) == len(self.llr):
+            return map_tensors(Tensor.copy_, nested, new) if in_place else new
+        index = torch.from_numpy(frames).to(self.llr.device)
+        put = Tensor.index_copy_ if in_place else Tensor.index_copy
+        return map_tensors(lambda whole, some: put(whole, 0, index, some.to(whole)), nested, new)
+
+
+def _with_narrowband(fit: ChannelFit) -> ChannelFit:
+    none = Narrowband(torch.zeros_like(fit.y[..., 0, 0]), torch.zeros_like(fit.y[:, 0, 0].real))
+    return fit._replace(narrowband=fit.narrowband or none)
