@@ -21,7 +21,7 @@ from argand.phy.reference import TorchBackend
 from argand.phy.turbo import Receiver
 from argand.waveform import FrameLayout, Waveform
 
-ROUNDS = 8
+ROUNDS = 12
 _ESTIMATORS: dict[str, Callable[[FrameLayout], nn.Module]] = {
     "ls": LeastSquaresEstimator,
     "kernel": partial(KernelEstimator, network=None),

@@ -10,7 +10,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from argand.fec.ldpc import LdpcCode
+from argand.fec.ldpc import CORE_ROWS, LdpcCode
 
 STEPS_PER_NAT = 8
 LIMIT = 127
@@ -34,7 +34,9 @@ def _checks(inputs: Tensor) -> Tensor:
     """What each check sends back to its inputs [word, edge, check]."""
     sizes = inputs.abs()
     weakest = sizes.cummin(1).values
-    rest = reduce(_box_plus, sizes[:, 1:].maximum(weakest[:, :-1]).split(1, 1))
+    others = sizes[:, 1:].maximum(weakest[:, :-1]).split(1, 1)
+    # In two chains, which a processor can overlap.
+    rest = _box_plus(reduce(_box_plus, others[::2]), reduce(_box_plus, others[1::2]))
     weakest, negative = weakest[:, -1:], inputs < 0
     sizes = torch.where(sizes == weakest, rest, _box_plus(weakest, rest)).clamp(max=MESSAGE_LIMIT)
     return sizes.where(negative == (negative.sum(1, keepdim=True) % 2 == 1), -sizes)
@@ -62,7 +64,8 @@ class LdpcDecoder(nn.Module):
         Args:
             posterior: the channel's LLRs plus the messages.
             messages: [word, edge, z] int8; what each check has added to each of its bits.
-            patient: [word] bool. The other words also stop when they stall.
+            patient: [word] bool. The other words stop once their core checks hold, as those cover
+                all information bits; and also when they stall.
         """
         z, device = self.code.z, posterior.device
         layers = []
@@ -85,7 +88,9 @@ class LdpcDecoder(nn.Module):
             words[active], messages[active] = word, message
             failing = torch.stack([((word[:, bits] < 0).sum(1) % 2).any(1) for bits in layers])
             moving = 256 * count < STALLED_256THS * unsatisfied
-            going = failing.any(0) & (patient[active] | moving)
+            going = torch.where(
+                patient[active], failing.any(0), failing[:CORE_ROWS].any(0) & moving
+            )
             active, unsatisfied = active[going], count[going]
             if not len(active):
                 break

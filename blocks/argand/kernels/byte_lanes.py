@@ -67,6 +67,13 @@ class Bytes:
         """The same, for a difference."""
         return Bytes(self.builder, self.builder.sub(self.value, self.like(other).value))
 
+    def mean(self, other: "Bytes") -> "Bytes":
+        """Rounded up."""
+        builder, wide = self.builder, ir.VectorType(ir.IntType(16), WIDTH)
+        total = builder.add(builder.zext(self.value, wide), builder.zext(other.value, wide))
+        half = builder.lshr(builder.add(total, wide([1] * WIDTH)), wide([1] * WIDTH))
+        return Bytes(builder, builder.trunc(half, VECTOR))
+
     def excess_over(self, other: "Bytes | int") -> "Bytes":
         """The difference, or zero if that is negative."""
         return self._call("usub.sat", other)

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from argand.kernels.target import VECTOR_BYTES
+from argand.kernels.target import PERMUTE, VECTOR_BYTES
 from argand.phy.detection.soft_bits import MIN_LOG_WEIGHT
 
 WIDTH = VECTOR_BYTES // 4
@@ -105,8 +105,12 @@ class Lanes:
     def permuted(self, order: Any) -> "Lanes":
         """Lane n becomes lane order[n] % WIDTH, for integers that are known only at run time."""
         builder, result = self.builder, VECTOR(None)
+        if PERMUTE:
+            signature = ir.FunctionType(VECTOR, [VECTOR, INTS])
+            function = cgutils.get_or_insert_function(builder.module, signature, PERMUTE)
+            return Lanes(builder, builder.call(function, [self.value, order]))
         order = builder.and_(order, INTS([WIDTH - 1] * WIDTH))
-        for lane in map(INT, range(WIDTH)):  # LLVM makes this one instruction, where there is one
+        for lane in map(INT, range(WIDTH)):
             picked = builder.extract_element(self.value, builder.extract_element(order, lane))
             result = builder.insert_element(result, picked, lane)
         return Lanes(builder, result)
@@ -114,14 +118,24 @@ class Lanes:
     # These take the lanes as complex numbers, with real and imaginary parts in turn.
 
     def times_j(self) -> "Lanes":
-        order = [WIDTH + lane + 1 if lane % 2 == 0 else lane - 1 for lane in range(WIDTH)]
-        return self._shuffle(order, -self)
+        """Its signs are a factor, so that they fuse with an addition that follows."""
+        return self._swapped() * Lanes(self.builder, VECTOR([-1.0, 1.0] * (WIDTH // 2)))
 
     def times(self, other: "Lanes") -> "Lanes":
+        """The complex product."""
         reals, imags = (
             other._shuffle([lane & ~1 | part for lane in range(WIDTH)], other) for part in (0, 1)
         )
-        return self * reals + self.times_j() * imags
+        return self.rotated(reals, imags)
+
+    def rotated(self, re: "Lanes", im: "Lanes") -> "Lanes":
+        """Times re + j im, each of which fills both lanes of a number."""
+        plain, crossed = self * re, self._swapped() * im
+        order = [lane + lane % 2 * WIDTH for lane in range(WIDTH)]
+        return (plain - crossed)._shuffle(order, plain + crossed)  # one instruction on x86
+
+    def _swapped(self) -> "Lanes":
+        return self._shuffle([lane ^ 1 for lane in range(WIDTH)], self)
 
     def weave(self, other: "Lanes") -> list["Lanes"]:
         """The numbers of both, in turn."""

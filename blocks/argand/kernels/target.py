@@ -16,6 +16,9 @@ _IMPORT = re.compile(r"^from (argand[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE
 
 VECTOR_BYTES = 64 if "+avx512bw" in _FEATURES else 32
 """One AVX-512 or AVX2 register, or two of NEON's. Anything wider would spill registers."""
+_X86_PERMUTES = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
+PERMUTE = _X86_PERMUTES[VECTOR_BYTES] if "+avx2" in _FEATURES else None
+"""The instruction that permutes a vector of floats. LLVM has no portable name for it."""
 # Numba's own 32 would leave half of a kernel's arrays with every AVX-512 vector across cache lines.
 cpu.CPUContext.get_preferred_array_alignment = lambda context, kind: VECTOR_BYTES
 

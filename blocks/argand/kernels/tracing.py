@@ -13,20 +13,17 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from argand.kernels.lanes import INTS, VECTOR, WIDTH, Complex, Lanes
+from argand.kernels.operands import Operand, integer, opaque, rolled_range
 from argand.kernels.target import kernel, source_digest
 from argand.kernels.traced.site import Array, Elements, Site
 
 _steps: dict[str, Callable[[Site, Any], None]] = {}
 
 
-def _integer(index: Any) -> Any:
-    return cgutils.intp_t(index) if isinstance(index, int) else index
-
-
 @dataclass
 class _Elements(Elements):
     first: Any  # the first lane's element
-    spreading: Any  # the order that takes a vector from there to the bins
+    spreading: Any  # the order that takes a vector from there on to the bins
     packing: Any  # and its inverse
 
 
@@ -36,7 +33,7 @@ class _Site(Site):
         self.frame, self.row, self.first = frame, row, first
 
     def constant(self, number: float) -> Lanes:
-        return Lanes(self.builder, None).like(number)
+        return Lanes(self.builder, VECTOR([float(number)] * WIDTH))
 
     def local(self, *shape: int) -> Array:
         return _Local(self, shape)
@@ -47,75 +44,57 @@ class _Site(Site):
         return _Elements(first, order, place_of.integers(first))
 
     def range(self, count: Any) -> Iterator[Any]:
-        with cgutils.for_range(self.builder, _integer(count)) as loop:
-            yield loop.index
+        with rolled_range(self.builder, count) as index:
+            yield opaque(self.builder, index)
 
     def switch(self, index: Any, cases: Iterable[int]) -> Iterator[int]:
         builder = self.builder
         after = builder.append_basic_block()
         branches = builder.switch(index, after)
         for case in cases:
-            branches.add_case(_integer(case), block := builder.append_basic_block())
+            branches.add_case(integer(case), block := builder.append_basic_block())
             builder.position_at_end(block)
             yield case
             builder.branch(after)
         builder.position_at_end(after)
 
 
-class _Memory(Array):
+class _Memory(Operand, Array):
     """A NumPy array of float32, complex64 or integers."""
 
     def __init__(self, site: _Site, kind: Any, value: Any) -> None:
-        self._site, self._builder, self._kind = site, site.builder, kind
-        self._view = site.context.make_array(kind)(site.context, site.builder, value)
+        super().__init__(site.context, site.builder, kind, value)
+        self._first = site.first
 
     def __getitem__(self, index: Any) -> Any:
         *outer, last = index if type(index) is tuple else (index,)
-        builder = self._builder
         if isinstance(last, _Elements):
-            return self._load(*outer, last.first).permuted(last.spreading)
+            return self.load(*outer, last.first).permuted(last.spreading)
         if isinstance(last, slice):
-            if self._kind.dtype == types.complex64:
-                return Complex.load(builder, self._vector(*outer, self._site.first))
-            return self._load(*outer, self._site.first)
-        number = builder.load(self._item(*outer, last))
-        if isinstance(self._kind.dtype, types.Integer):
-            return self._site.context.cast(builder, number, self._kind.dtype, types.intp)
-        return Lanes.everywhere(builder, number)
+            if self.kind.dtype == types.complex64:
+                return Complex.load(self.builder, self.vector(*outer, self._first))
+            return self.load(*outer, self._first)
+        if isinstance(self.kind.dtype, types.Integer):
+            number = self.builder.load(self.item(*outer, last))
+            return self.context.cast(self.builder, number, self.kind.dtype, types.intp)
+        return self.everywhere(*outer, last)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         *outer, last = index
-        first = self._site.first
         if isinstance(last, _Elements):
-            first, value = last.first, value.permuted(last.packing)
-        if isinstance(value, Complex):
-            value.store(self._vector(*outer, first))
+            self.store(value.permuted(last.packing), *outer, last.first)
+        elif isinstance(value, Complex):
+            value.store(self.vector(*outer, self._first))
         else:
-            self._builder.store(value.value, self._vector(*outer, first), align=4)
-
-    def size(self, axis: int) -> Any:
-        return self._builder.extract_value(self._view.shape, axis)
+            self.store(value, *outer, self._first)
 
     def accumulate(self, value: Lanes, *index: Any) -> None:
-        total = self._load(*index, 0) + value
-        self._builder.store(total.value, self._vector(*index, 0), align=4)
+        self.store(self.load(*index, 0) + value, *index, 0)
 
     def integers(self, *index: Any) -> Any:
         """WIDTH int32 values from there on."""
-        address = self._builder.bitcast(self._item(*index), INTS.as_pointer())
-        return self._builder.load(address, align=4)
-
-    def _load(self, *index: Any) -> Lanes:
-        return Lanes(self._builder, self._builder.load(self._vector(*index), align=4))
-
-    def _vector(self, *index: Any) -> Any:
-        return self._builder.bitcast(self._item(*index), VECTOR.as_pointer())
-
-    def _item(self, *index: Any) -> Any:
-        assert len(index) == self._kind.ndim, "a step must give a full index"
-        indices = [*map(_integer, index)]
-        return cgutils.get_item_pointer(
-            self._site.context, self._builder, self._kind, self._view, indices
+        return self.builder.load(
+            self.builder.bitcast(self.item(*index), INTS.as_pointer()), align=4
         )
 
 
@@ -142,9 +121,9 @@ class _Local(Array):
         self[*index, :] += value
 
     def _cell(self, index: tuple) -> Any:
-        builder, offset = self._builder, _integer(0)
+        builder, offset = self._builder, integer(0)
         for length, position in zip(self._shape, index[:-1], strict=True):
-            offset = builder.add(builder.mul(offset, _integer(length)), _integer(position))
+            offset = builder.add(builder.mul(offset, integer(length)), integer(position))
         return builder.gep(self._cells, [offset])
 
 
@@ -159,7 +138,7 @@ def _view(site: _Site, kind: Any, value: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def _trace(_: Any, key: Any, frame: Any, row: Any, first: Any, work: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        site = _Site(context, builder, *values[1:4])
+        site = _Site(context, builder, values[1], values[2], opaque(builder, values[3]))
         _steps[key.literal_value](site, _view(site, work, values[4]))
 
     return types.void(key, types.intp, types.intp, types.intp, work), emit

@@ -17,6 +17,7 @@ from numba.core.types.containers import StarArgTuple, UniTuple
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Complex, Lanes
+from argand.kernels.operands import Operand
 from argand.kernels.target import VECTOR_BYTES
 
 
@@ -103,16 +104,26 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, kinds: Any, inde
     """Indices that are left off the end are zero."""
     given = zip(cgutils.unpack_tuple(builder, index), kinds, strict=True)
     indices = [context.cast(builder, value, index_kind, types.intp) for value, index_kind in given]
-    indices += [cgutils.intp_t(0)] * (kind.ndim - len(indices))
-    view = context.make_array(kind)(context, builder, array)
-    pointer = cgutils.get_item_pointer(context, builder, kind, view, indices)
-    return builder.bitcast(pointer, VECTOR.as_pointer())
+    return Operand(context, builder, kind, array).vector(
+        *indices, *[0] * (kind.ndim - len(indices))
+    )
 
 
 @intrinsic
 def splat(_: Any, number: Any) -> Any:
     """A number in every lane."""
     return _vector(number), lambda c, b, _, values: _lanes(c, b, number, values[0]).value
+
+
+@intrinsic
+def rotate(_: Any, value: Any, re: Any, im: Any) -> Any:
+    """A vector of complex numbers times the one number re + j im."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = zip(signature.args, values, strict=True)
+        return Lanes.rotated(*(_lanes(context, builder, *pair) for pair in given)).value
+
+    return _vector(value, re, im), emit
 
 
 @intrinsic

@@ -14,6 +14,8 @@ from argand.phy.detection import Detection
 from argand.phy.estimation.fitting import ChannelFitter, KnownChannel
 from argand.waveform import FrameFormat, UserFormat
 
+COUPLING_STRIDE = 13
+
 
 class Effort(Enum):
     """Which detector a pass uses."""
@@ -43,11 +45,19 @@ class Workspace(ABC):
         """Detect under the present fit and prior, into the outputs."""
 
     @abstractmethod
-    def refit(self, frames: np.ndarray, interference: bool) -> np.ndarray:
-        """As `ChannelFitter.refit`, on `llr` plus `prior`.
+    def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
+        """As `ChannelFitter.refit`, on `llr` plus `prior`. `interference` is for each frame."""
 
-        Returns how far each frame's noise covariance has moved, relative to itself.
+    @abstractmethod
+    def coupling_db(self, frames: np.ndarray) -> np.ndarray:
+        """How much SINR the last detection lost to the other streams, on average.
+
+        It is taken on every COUPLING_STRIDE-th element.
         """
+
+    @abstractmethod
+    def noise_cov(self, frames: np.ndarray) -> np.ndarray:
+        """[frame, rx, rx], as the fit has it now, on a scale that each frame keeps."""
 
     @abstractmethod
     def snr_db(self) -> Tensor:

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from argand.nn import power
-from argand.phy.backend import Backend, Effort, Plan, Workspace
+from argand.phy.backend import COUPLING_STRIDE, Backend, Effort, Plan, Workspace
 from argand.phy.decoding import TorchUserDecoder, UserDecoder
 from argand.phy.detection import Detection, LinearDetector
 from argand.phy.detection.cancellation import CancellingDetector
 from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.estimation.fitting import ChannelFit, ChannelFitter, KnownChannel
 from argand.phy.estimation.narrowband import Narrowband
-from argand.phy.estimation.noise import whitener
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
 KEPT_PLANS = 64
@@ -146,7 +145,20 @@ class _TorchWorkspace(Workspace):
         self._has_prior = bool(self.decoders)
         return super().feed_back(frames)
 
-    def refit(self, frames: np.ndarray, interference: bool) -> np.ndarray:
+    def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
+        for searched in np.unique(interference):
+            self._refit(frames[interference == searched], bool(searched))
+
+    def coupling_db(self, frames: np.ndarray) -> np.ndarray:
+        seen, some = (
+            self._fitter.observe(self._take(self._fit, frames)),
+            slice(None, None, COUPLING_STRIDE),
+        )
+        alone = power(seen.h[..., some]).sum(1) / seen.noise_var[:, None, some]
+        loss = alone * self._take(self._out.error_var, frames)[..., some]
+        return 10 * loss.clamp(min=1).log10().mean((1, 2)).numpy(force=True)
+
+    def _refit(self, frames: np.ndarray, interference: bool) -> None:
         old = self._take(self._fit, frames)
         llr, error_var = (
             self._take(part, frames) for part in (self.llr + self.prior, self._out.error_var)
@@ -155,9 +167,9 @@ class _TorchWorkspace(Workspace):
         if new.narrowband or old.narrowband:  # then all frames have one, if only of no power
             self._fit, new = map(_with_narrowband, (self._fit, new))
         self._fit = self._put(self._fit, frames, new, in_place=False)
-        whiten = whitener(old.estimate.noise_cov)
-        change = whiten @ (new.estimate.noise_cov - old.estimate.noise_cov) @ whiten.mH
-        return power(change).sum((1, 2)).sqrt().numpy(force=True)
+
+    def noise_cov(self, frames: np.ndarray) -> np.ndarray:
+        return self._take(self._fit.estimate.noise_cov, frames).numpy(force=True)
 
     def snr_db(self) -> Tensor:
         return self._fit.snr_db()

@@ -26,9 +26,9 @@ from argand.waveform import FrameFormat, Waveform
 Allow = Callable[[int], bool]
 """Says whether there is time to take so many frames through another iteration."""
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
-_STUCK = 0.005  # a full iteration that changes the decoder's doubt by less than this is the last
-_SLOW = 0.05  # a cheap one that lowers it by less is followed by full ones
-_UNINFORMED = 0.9  # with this share of doubt, priors leave the cheap detector nothing to cancel
+_STUCK = 0.01  # a full iteration that changes the decoder's doubt by less than this is the last
+_SLOW = 0.1  # a cheap one that lowers it by less is followed by full ones
+_COUPLED_DB = 2.0  # streams that cost each other more than this need the full detector at once
 
 
 class Reception(NamedTuple):
@@ -65,7 +65,7 @@ class Receiver:
 
     Args:
         rounds: the most turbo iterations for one frame.
-        packets_only: nobody will look at the symbols, so a coded frame's first pass may be linear.
+        packets_only: nobody will look at the symbols, so coded frames try cheaper detectors first.
     """
 
     def __init__(
@@ -146,44 +146,59 @@ class Receiver:
         shape = antennas, layout.streams, layout.symbols, len(layout.subcarriers)
         h = torch.zeros(1, *shape, dtype=torch.cfloat, device=self.device)
         plan, frames = self.backend.plan(self.waveform.format, antennas, known), np.arange(1)
-        coded = bool(self.waveform.format.coded_users)
+        cheap = self._saves_effort(coded=bool(self.waveform.format.coded_users))
         with plan.estimate(h[:, :, 0], KnownChannel(h) if known else None, plan.outputs(1)) as work:
-            work.detect(frames, self._first_effort(coded))
+            work.detect(frames, Effort.FULL)
             work.decode(frames, np.ones(1, bool))
             if self.rounds:
                 work.feed_back(frames)
-                work.refit(frames, interference=True)
-                for effort in (Effort.CANCELLING, Effort.FULL)[not coded :]:
-                    work.detect(frames, effort)
+                work.refit(frames, interference=np.ones(len(frames), bool))
+            if cheap:
+                work.detect(frames, Effort.CANCELLING)
+                work.detect(frames, Effort.LINEAR)
             work.snr_db()
         plan.prepare(h[:, :, 0])
 
-    def _first_effort(self, coded: bool) -> Effort:
-        return Effort.LINEAR if coded and self.packets_only and self.rounds else Effort.FULL
+    def _saves_effort(self, coded: bool) -> bool:
+        return coded and self.packets_only and self.rounds > 0
+
+    def _first_pass(self, work: Workspace, allow: Allow) -> tuple[np.ndarray, np.ndarray]:
+        """Detect and decode under the pilots' fit.
+
+        Returns the frames that may go on, and for every frame whether it needs the full detector.
+        """
+        frames, full = np.arange(len(work.llr)), np.ones(len(work.llr), bool)
+        cheap = self._saves_effort(coded=True)
+        work.detect(frames, Effort.LINEAR if cheap else Effort.FULL)
+        frames = frames[~work.decode(frames, patient=full & (not cheap))]
+        if not cheap or not len(frames):
+            return frames, full
+        if not allow(len(frames)):
+            return frames[:0], full
+        # A refit on linear soft bits would be biased for good, so a better detector comes first.
+        if self.backend.cancels:
+            full[frames] = work.coupling_db(frames) > _COUPLED_DB
+        work.feed_back(frames)
+        return _detect_and_decode(work, frames, full[frames], np.zeros(len(frames), bool)), full
 
     def _iterate_coded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
         """Iterate until each frame decodes or is stuck, and count its `rounds`."""
-        frames = np.arange(len(rounds))
-        work.detect(frames, self._first_effort(coded=True))
-        frames = frames[~work.decode(frames, np.full(len(frames), not self.rounds))]
+        frames, full = self._first_pass(work, allow)
         doubt = np.full(len(rounds), np.inf)
-        full = np.full(len(rounds), not self.backend.cancels)  # the last iteration spared nothing
         for number in range(1, self.rounds + 1):
             if not len(frames):
                 break
             left = work.feed_back(frames)
-            progress, doubt[frames] = (doubt[frames] - left) / (left + 1e-9), left
+            progress = (doubt[frames] - left) / (left + 1e-9)
+            doubt[frames] = left
             # A rise is movement too: it follows when an iteration has cured false confidence.
             hopeful = ~full[frames] | (abs(progress) > _STUCK)
-            last = number == self.rounds
-            full[frames] |= last | (progress < _SLOW) | (left > _UNINFORMED)
+            full[frames] |= (progress < _SLOW) | (number == self.rounds)
             if not len(frames := frames[hopeful]) or not allow(len(frames)):
                 break
-            work.refit(frames, interference=number > 1 or last)
-            work.detect(frames[~full[frames]], Effort.CANCELLING)
-            work.detect(frames[full[frames]], Effort.FULL)
+            work.refit(frames, interference=full[frames])
             rounds[frames] += 1
-            frames = frames[~work.decode(frames, full[frames])]
+            frames = _detect_and_decode(work, frames, full[frames], full[frames])
 
     def _iterate_uncoded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
         """One iteration is all that helps, unless it finds other noise than the pilots had."""
@@ -192,7 +207,24 @@ class Receiver:
         for number in range(self.rounds):
             if not len(frames) or not allow(len(frames)):
                 break
-            change = work.refit(frames, interference=True)
+            before = work.noise_cov(frames)
+            work.refit(frames, interference=np.ones(len(frames), bool))
             work.detect(frames, Effort.FULL)
             rounds[frames] += 1
+            change = _relative_change(before, work.noise_cov(frames))
             frames = frames[change > (_SETTLED if number else _SURPRISE)]
+
+
+def _detect_and_decode(
+    work: Workspace, frames: np.ndarray, full: np.ndarray, patient: np.ndarray
+) -> np.ndarray:
+    """Returns the frames that still have a failed block."""
+    work.detect(frames[~full], Effort.CANCELLING)
+    work.detect(frames[full], Effort.FULL)
+    return frames[~work.decode(frames, patient)]
+
+
+def _relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The Frobenius norm of the change in covariances [frame, rx, rx], once it is whitened."""
+    change = np.linalg.solve(before.astype(complex), after - before)
+    return np.sqrt(abs((change * change.mT).sum((1, 2))))

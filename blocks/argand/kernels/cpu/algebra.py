@@ -1,15 +1,20 @@
 """Small dense linear algebra for the other kernels."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numba import float32, intp
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
-from argand.kernels.lanes import WIDTH
+from argand.kernels.lanes import VECTOR, WIDTH, Lanes
+from argand.kernels.operands import Operand, rolled_range
 from argand.kernels.target import nonallocating
 from argand.kernels.vectors import across, load, splat, store, times, times_j
 
 PAIRS = WIDTH // 2  # complex numbers in a vector
+_ROWS = 4
 
 
 def as_real(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -24,42 +29,57 @@ def as_real(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return result
 
 
+@intrinsic(prefer_literal=True)
+def _tile(_: Any, vectors: Any, out: Any, a: Any, b: Any, step: Any, m: Any, n: Any) -> Any:
+    """Fill _ROWS rows by so many vectors of `convolve`'s output, from row m and column n on.
+
+    Its sums just fit AVX2's registers. Left to order and unroll the loop, LLVM would spill them.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        out, a, b = (Operand(context, builder, signature.args[i], values[i]) for i in (1, 2, 3))
+        step, m, n = values[4:]
+        number = m.type
+        last = builder.sub(out.size(0), number(1))
+        rows = [builder.add(m, number(row)) for row in range(_ROWS)]
+        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+        offsets = [number(WIDTH * vector) for vector in range(vectors.literal_value)]
+        sums = [[cgutils.alloca_once_value(builder, VECTOR(None)) for _ in offsets] for _ in rows]
+        with cgutils.for_range(builder, a.size(0)) as taps:
+            first = builder.add(n, builder.mul(taps.index, step))
+            with rolled_range(builder, a.size(2)) as k:
+                inputs = [b.load(k, builder.add(first, offset)) for offset in offsets]
+                for row, cells in zip(rows, sums, strict=True):
+                    weight = a.everywhere(taps.index, row, k)
+                    for cell, value in zip(cells, inputs, strict=True):
+                        total = Lanes(builder, builder.load(cell)) + weight * value
+                        builder.store(total.value, cell)
+        for row, cells in zip(rows, sums, strict=True):
+            for cell, offset in zip(cells, offsets, strict=True):
+                out.store(Lanes(builder, builder.load(cell)), row, builder.add(n, offset))
+
+    return types.void(vectors, out, a, b, types.intp, types.intp, types.intp), emit
+
+
 @partial(nonallocating, signature=(float32[:, :], float32[:, :, :], float32[:, :], intp))
 def convolve(out: np.ndarray, a: np.ndarray, b: np.ndarray, step: int) -> None:
     """out[m, n] = the sum over t and k of a[t, m, k] b[k, n + t step]; with one t, a product.
 
-    The rows of `out` are whole vectors. Four of them by three vectors stay in registers.
+    The rows of `out` and `b` are contiguous, and those of `out` whole vectors.
     """
     rows, columns = out.shape
-    whole, last = columns // (3 * WIDTH) * (3 * WIDTH), columns - WIDTH
-    for m0 in range(0, rows, 4):
-        m1, m2, m3 = min(m0 + 1, rows - 1), min(m0 + 2, rows - 1), min(m0 + 3, rows - 1)
-        for n in range(0, whole, 3 * WIDTH):
-            p0 = p1 = p2 = p3 = q0 = q1 = q2 = q3 = r0 = r1 = r2 = r3 = splat(0)
-            for t in range(len(a)):
-                at = n + t * step
-                for k in range(np.uintp(a.shape[2])):
-                    p, q, r = load(b, k, at), load(b, k, at + WIDTH), load(b, k, at + 2 * WIDTH)
-                    w0, w1, w2, w3 = a[t, m0, k], a[t, m1, k], a[t, m2, k], a[t, m3, k]
-                    p0, p1, p2, p3 = p0 + w0 * p, p1 + w1 * p, p2 + w2 * p, p3 + w3 * p
-                    q0, q1, q2, q3 = q0 + w0 * q, q1 + w1 * q, q2 + w2 * q, q3 + w3 * q
-                    r0, r1, r2, r3 = r0 + w0 * r, r1 + w1 * r, r2 + w2 * r, r3 + w3 * r
-            tile = (m0 + 0, p0, q0, r0), (m1, p1, q1, r1), (m2, p2, q2, r2), (m3, p3, q3, r3)
-            for m, p, q, r in tile:
-                store(p, out, m, n)
-                store(q, out, m, n + WIDTH)
-                store(r, out, m, n + 2 * WIDTH)
-        if whole < columns:  # two vectors, or one twice over
-            p0 = p1 = p2 = p3 = q0 = q1 = q2 = q3 = splat(0)
-            for t in range(len(a)):
-                for k in range(np.uintp(a.shape[2])):
-                    p, q = load(b, k, whole + t * step), load(b, k, last + t * step)
-                    w0, w1, w2, w3 = a[t, m0, k], a[t, m1, k], a[t, m2, k], a[t, m3, k]
-                    p0, p1, p2, p3 = p0 + w0 * p, p1 + w1 * p, p2 + w2 * p, p3 + w3 * p
-                    q0, q1, q2, q3 = q0 + w0 * q, q1 + w1 * q, q2 + w2 * q, q3 + w3 * q
-            for m, p, q in ((m0 + 0, p0, q0), (m1, p1, q1), (m2, p2, q2), (m3, p3, q3)):
-                store(p, out, m, whole)
-                store(q, out, m, last)
+    n = 0
+    while n + WIDTH <= columns:
+        left = (columns - n) // WIDTH
+        vectors = 2 if left == 4 else min(left, 3)  # one alone has too few sums to hide latency
+        for m in range(0, rows, _ROWS):
+            if vectors == 3:
+                _tile(3, out, a, b, step, m, n)
+            elif vectors == 2:
+                _tile(2, out, a, b, step, m, n)
+            else:
+                _tile(1, out, a, b, step, m, n)
+        n += vectors * WIDTH
 
 
 @nonallocating
@@ -88,10 +108,11 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 @nonallocating
 def energy(row: np.ndarray) -> float:
     """The sum of |row|^2."""
-    whole, squares = len(row) // PAIRS * PAIRS, splat(0)
-    for n in range(0, whole, PAIRS):
+    whole, squares, others = len(row) // WIDTH * WIDTH, splat(0), splat(0)
+    for n in range(0, whole, WIDTH):  # two sums, so that neither waits for the other
         squares += load(row, n) * load(row, n)
-    total = across(squares)
+        others += load(row, n + PAIRS) * load(row, n + PAIRS)
+    total = across(squares + others)
     for n in range(whole, len(row)):
         total += row[n].real * row[n].real + row[n].imag * row[n].imag
     return total

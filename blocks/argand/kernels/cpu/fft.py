@@ -1,6 +1,7 @@
 """An FFT that other kernels can call, so that a symbol stays in cache from its samples to its bins.
 
-It is Stockham's, in passes of radix 8. Whatever factor is left takes one plain matrix product.
+It is Stockham's, in passes of radix 8. Whatever factor is left takes one more pass, which
+is a plain matrix product unless that factor is 2 or 4.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from argand.kernels.cpu.algebra import PAIRS
 from argand.kernels.target import nonallocating
-from argand.kernels.vectors import aligned, load, splat, store, times, times_j, weave
+from argand.kernels.vectors import aligned, load, rotate, splat, store, times, times_j, weave
 
 _RADIX = 8
 _LARGEST_REST = 32  # its cost grows as its square
@@ -95,11 +96,23 @@ def fft(scratch: np.ndarray, fft_plan: FftPlan) -> int:
             for n in range(0, span, PAIRS):
                 for k, value in enumerate(_eight(x, first + n, step)):
                     rotation = twiddles[k, first]
-                    value = value * rotation.real + times_j(value) * rotation.imag
+                    value = rotate(value, rotation.real, rotation.imag) if k else value
                     store(value, y, _RADIX * first + k * span + n)
         span *= _RADIX
     if len(last) == 1:
         return row
+    if len(last) == 2:
+        for n in range(0, span, PAIRS):
+            p, q = load(y, n), load(y, span + n)
+            store(p + q, x, n)
+            store(p - q, x, span + n)
+        return 1 - row
+    if len(last) == 4:
+        for n in range(0, span, PAIRS):
+            p, q, r, s = load(y, n), load(y, span + n), load(y, 2 * span + n), load(y, 3 * span + n)
+            for k, value in enumerate(_four(p, q, r, s)):
+                store(value, x, k * span + n)
+        return 1 - row
     for k in range(len(last)):
         for n in range(0, span, 2 * PAIRS):
             a = b = c = d = splat(0)

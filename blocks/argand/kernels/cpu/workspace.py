@@ -24,7 +24,7 @@ from argand.kernels.traced.detection import TracedDetector, constellation_tables
 from argand.kernels.traced.equations import DetectorArrays
 from argand.kernels.tracing import ONE_ROW, compile_step
 from argand.kernels.vectors import uninitialised, zeros
-from argand.phy.backend import Effort, Plan, Workspace
+from argand.phy.backend import COUPLING_STRIDE, Effort, Plan, Workspace
 from argand.phy.decoding import UserDecoder
 from argand.phy.detection import Detection
 from argand.phy.estimation.design import pilot_design
@@ -32,7 +32,7 @@ from argand.phy.estimation.fitting import KnownChannel
 from argand.phy.estimation.narrowband import quiet_bins
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
-_WORKSPACE_VALUES = 2**18  # more frames share Python's cost, and fewer stay in the cache
+_WORKSPACE_VALUES = 600_000  # more frames share Python's cost, and fewer stay in the cache
 _MOST_FRAMES = 64
 
 
@@ -118,6 +118,7 @@ class CompiledWorkspace(Workspace):
     ) -> None:
         self._plan, self._shared, self._grids = plan, plan.shared, grids
         self._streams = plan.format.layout.streams
+        self._stale = np.ones(len(grids), bool)  # the frames whose equations are not their fit's
         self._zeroed = np.zeros(len(grids), bool)  # the frames whose prior has been cleared
         self._altered: dict[int, np.ndarray | None] = {}  # those cleaned, and any channel as it was
         symbols, error_var, llr = (part.numpy() for part in out)
@@ -139,7 +140,9 @@ class CompiledWorkspace(Workspace):
             return
         if effort is not Effort.LINEAR:
             self._clear_prior(frames)
-        self._run(fitting.observe, frames, self._shared.data_rows)
+        if len(stale := frames[self._stale[frames]]):
+            self._run(fitting.observe, stale, self._shared.data_rows)
+            self._stale[stale] = False
         step = compile_step(detect_stored, self._streams, self._plan.detectors[effort].detect)
         step(frames, ONE_ROW, self.llr.shape[-1], self.arrays.detector)
 
@@ -147,35 +150,38 @@ class CompiledWorkspace(Workspace):
         self._clear_prior(frames)
         return super().feed_back(frames)
 
-    def refit(self, frames: np.ndarray, interference: bool) -> np.ndarray:
+    def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
         shared, work = self._shared, self.arrays
         self._clear_prior(frames)
         self._restore(frames.tolist())
+        self._stale[frames] = True
         self._run(fitting.decide, frames, shared.all_rows)
         follow_decisions(frames, work, shared.phase)
         self._run(fitting.step_channel, frames, ONE_ROW)
         smooth_channel(frames, work, shared.smoothing, shared.response)
-        self._run(fitting.subtract_signal, frames, ONE_ROW)
+        self._run(fitting.subtract_signal, frames, shared.all_rows)
+        quiet = self._search_interference(frames[interference])
 
         weight = np.ones((len(frames), work.trust.shape[1]), np.float32)
-        quiet = None
-        if interference:
-            bin_power = np.empty_like(weight)
-            cancel_impulses(frames, work, shared.impulses, bin_power)
-            self._altered |= dict.fromkeys(frames.tolist())
-            quiet = quiet_bins(torch.from_numpy(bin_power[:, : shared.bins]))
-        if quiet is not None:
-            weight[:, : shared.bins] = (quiet / quiet.mean(1, keepdim=True)).numpy()
-        old_root, old_whiten = work.root[frames], work.whiten[frames]
+        old_root = {frame: work.root[frame].copy() for frame in quiet}
+        for frame, bins in quiet.items():
+            weight[frames == frame, : shared.bins] = (bins / bins.mean()).numpy()
         measure_noise(frames, work, weight, shared.layout.data_elements)
         work.trust[frames, : shared.bins] = 1
-        for place, bins in enumerate([] if quiet is None else quiet):
-            if (bins < 1).any():
-                frame = int(frames[place])
-                self._altered[frame] = work.parts[frame].copy()
-                null_interferer(frame, work, work.whiten[frame] @ old_root[place], bins)
-        change = old_whiten @ work.root[frames]
-        return np.linalg.norm(change @ change.conj().mT - np.eye(shared.antennas), axis=(1, 2))
+        for frame, bins in quiet.items():
+            self._altered[frame] = work.parts[frame].copy()
+            null_interferer(frame, work, work.whiten[frame] @ old_root[frame], bins)
+
+    def coupling_db(self, frames: np.ndarray) -> np.ndarray:
+        detector = self.arrays.detector
+        some = slice(0, self._shared.layout.data_elements, COUPLING_STRIDE)
+        alone = detector.equations.diagonal(axis1=1, axis2=2).mT[frames, :, some]
+        loss = alone * detector.error_var[frames, :, some]
+        return 10 * np.log10(np.maximum(loss, 1)).mean((1, 2))
+
+    def noise_cov(self, frames: np.ndarray) -> np.ndarray:
+        root = self.arrays.root[frames]
+        return root @ root.conj().mT
 
     def snr_db(self) -> Tensor:
         self._restore([frame for frame, parts in self._altered.items() if parts is not None])
@@ -185,6 +191,18 @@ class CompiledWorkspace(Workspace):
 
     def _run(self, step: Callable[..., None], frames: np.ndarray, rows: np.ndarray) -> None:
         compile_step(step, self._streams)(frames, rows, self.arrays.trust.shape[1], self.arrays)
+
+    def _search_interference(self, frames: np.ndarray) -> dict[int, Tensor]:
+        """Cancel impulses. Returns `quiet_bins` for each frame that has a narrowband interferer."""
+        if not len(frames):
+            return {}
+        self._altered |= dict.fromkeys(frames.tolist())
+        bin_power = np.empty((len(frames), self.arrays.trust.shape[1]), np.float32)
+        if not cancel_impulses(frames, self.arrays, self._shared.impulses, bin_power):
+            return {}
+        quiet = quiet_bins(torch.from_numpy(bin_power[:, : self._shared.bins]))
+        pairs = [] if quiet is None else zip(frames.tolist(), quiet, strict=True)
+        return {frame: bins for frame, bins in pairs if (bins < 1).any()}
 
     def _clear_prior(self, frames: np.ndarray) -> None:
         """Only once it is needed: a frame that passes at once never touches that memory."""

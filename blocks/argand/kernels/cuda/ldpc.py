@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from argand.fec.ldpc import CORE_ROWS
 from argand.fec.ldpc_decoder import KNEES, LIMIT, MESSAGE_LIMIT, STALLED_256THS
 
 _LONGEST_WORD = 68 * 384
@@ -40,16 +41,16 @@ def decode(
     for _ in range(iterations):
         first = unsatisfied = 0
         for end in row_ends:
-            weakest = rest = parity = 0
+            weakest = rest = waiting = parity = 0
             for e in range(first, end):
                 value = limited(int(posterior[place(e)]) - int(messages[word, e, check]))
                 parity, size = parity ^ value, abs(value)
-                if e > first:
-                    rest = (
-                        box_plus(rest, max(weakest, size)) if e > first + 1 else max(weakest, size)
-                    )
+                if e > first:  # the two chains take turns
+                    other = max(weakest, size)
+                    rest, waiting = waiting, box_plus(rest, other) if e > first + 2 else other
                 weakest = min(weakest, size) if e > first else size
             unsatisfied += int(parity < 0)
+            rest = box_plus(rest, waiting)
             together = box_plus(weakest, rest)
             for e in range(first, end):
                 before, old = int(posterior[place(e)]), int(messages[word, e, check])
@@ -61,8 +62,8 @@ def decode(
             cuda.syncthreads()
         cuda.atomic.add(counts, 0, unsatisfied)
         first = failed = 0
-        for end in row_ends:
-            parity = 0
+        for row in range(len(row_ends) if patient[word] else CORE_ROWS):
+            end, parity = row_ends[row], 0
             for e in range(first, end):
                 parity ^= int(posterior[place(e)])
             first, failed = end, failed | parity

@@ -131,16 +131,13 @@ def step_channel(site: Site, work: Any, streams: int) -> None:
 
 
 def subtract_signal(site: Site, work: Any, streams: int) -> None:
-    """Fill `residual` with y less h x, once the channel is on the even polynomials."""
-    frame, orders = site.frame, range(TIME_ORDERS)
-    for t in site.range(work.white.size(1)):
-        in_time = [work.in_time[1, 0, t, v] for v in orders]
-        sent = [work.sent.planar[frame, t, s, :] for s in range(streams)]
-        for rx in site.range(work.white.size(2)):
-            h = [blend(_parts(site, work, s, rx, orders), in_time) for s in range(streams)]
-            work.residual.planar[frame, t, rx, :] = _less(
-                work.white.planar[frame, t, rx, :], h, sent
-            )
+    """On rows: fill `residual` with y less h x, once the channel is on the even polynomials."""
+    frame, t, orders = site.frame, site.row, range(TIME_ORDERS)
+    in_time = [work.in_time[1, 0, t, v] for v in orders]
+    sent = [work.sent.planar[frame, t, s, :] for s in range(streams)]
+    for rx in site.range(work.white.size(2)):
+        h = [blend(_parts(site, work, s, rx, orders), in_time) for s in range(streams)]
+        work.residual.planar[frame, t, rx, :] = _less(work.white.planar[frame, t, rx, :], h, sent)
 
 
 def _less(y: Complex, h: list[Complex], sent: list[Complex]) -> Complex:

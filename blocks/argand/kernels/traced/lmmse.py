@@ -58,7 +58,7 @@ def lmmse(site: Site, work: Any, equations: Equations) -> None:
 
 
 def cancel_interference(site: Site, work: Any, equations: Equations) -> None:
-    """MMSE-PIC, with max-log soft bits."""
+    """MMSE-PIC."""
     frame, streams = site.frame, len(equations.matched)
     means, variances = site.local(streams, 2), site.local(streams)
     for s in site.range(streams):
@@ -88,5 +88,5 @@ def cancel_interference(site: Site, work: Any, equations: Equations) -> None:
                 bits = range(axis, constellation.bits, 2)
                 priors = [work.prior[frame, s, bit, :] for bit in bits]
                 levels = Levels(priors, symbols[s, axis, :] / constellation.unit, precision)
-                for bit, llr in zip(bits, levels.max_log_llrs(), strict=True):
+                for bit, llr in zip(bits, levels.llrs(), strict=True):
                     work.llr[frame, s, bit, :] = llr

@@ -70,21 +70,11 @@ class Levels:
 
     def llrs(self) -> Iterator[Lanes]:
         """Exact, and without each bit's own prior."""
-        for prior, zero, one in self._sides(self._weights()):
-            yield (total(zero) / total(one)).log() - prior
-
-    def max_log_llrs(self) -> Iterator[Lanes]:
-        """As `llrs`, but from the likeliest level on each side alone."""
-        for prior, zero, one in self._sides(self._logs):
-            yield reduce(Lanes.at_least, zero) - reduce(Lanes.at_least, one) - prior
+        pairs = list(zip(self._weights(), self._signs, strict=True))
+        for bit, prior in enumerate(self._priors):
+            zero, one = (total(w for w, signs in pairs if signs[bit] == side) for side in (1, -1))
+            yield (zero / one).log() - prior
 
     def _weights(self) -> list[Lanes]:
         best = reduce(Lanes.at_least, self._logs)
         return [(log - best).exp() for log in self._logs]
-
-    def _sides(self, values: list[Lanes]) -> Iterator[tuple[Lanes, list[Lanes], list[Lanes]]]:
-        """For each bit: its prior, and the values of the levels on which it is zero and one."""
-        pairs = list(zip(values, self._signs, strict=True))
-        for bit, prior in enumerate(self._priors):
-            zero, one = ([v for v, signs in pairs if signs[bit] == side] for side in (1, -1))
-            yield prior, zero, one

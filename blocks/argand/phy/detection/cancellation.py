@@ -21,8 +21,8 @@ from argand.phy.detection.soft_bits import Levels, soft_symbols
 class CancellingDetector(nn.Module):
     """Each stream is equalised by LMMSE, with the others' prior means subtracted.
 
-    Their prior variances say how much interference is left. Soft bits are max-log, and need a
-    prior.
+    Their prior variances say how much interference is left. It needs a prior. Its soft bits are
+    exact for a Gaussian error, as max-log ones would bias the refit that follows.
     """
 
     def forward(self, seen: Observation) -> Detection:
@@ -39,7 +39,7 @@ class CancellingDetector(nn.Module):
         sinr = (information - prior_precision).clamp(min=MIN_INFORMATION)
         symbols = (posterior * information - pull) / sinr
         unit = units(seen.constellations, symbols)
-        llr = Levels(seen.constellations, seen.prior, sinr).max_log_llr(
+        llr = Levels(seen.constellations, seen.prior, sinr).llr(
             torch.view_as_real(symbols) / unit, 2 * unit**2 * sinr[..., None]
         )
         return Detection(symbols.mT, 1 / sinr.mT, llr)

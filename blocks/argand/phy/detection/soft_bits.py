@@ -102,26 +102,11 @@ class Levels:
             (torch.einsum("fesal,salb->fsbae", weights, side.relu()) + 1e-30).log()
             for side in (self._signs, -self._signs)
         )
-        return self._extrinsic(zero - one)
-
-    def max_log_llr(self, centre: Tensor, precision: Tensor) -> Tensor:
-        """As `llr`, but from the likeliest level on each side alone."""
-        logs = self._logs(centre, precision)[..., None]
-        zero, one = (
-            logs.where(side > 0, -1e30).amax(-2).permute(0, 2, 4, 3, 1)
-            for side in (self._signs, -self._signs)
-        )
-        return self._extrinsic(zero - one)
-
-    def _logs(self, centre: Tensor, precision: Tensor) -> Tensor:
-        distance = centre[..., None] - self._values
-        return self._log_prior - 0.5 * precision[..., None] * distance**2
+        llr = (zero - one).flatten(2, 3)[:, :, : self._bits]
+        return llr if self._prior is None else llr - self._prior
 
     def _weights(self, centre: Tensor, precision: Tensor) -> Tensor:
-        logs = self._logs(centre, precision)
+        distance = centre[..., None] - self._values
+        logs = self._log_prior - 0.5 * precision[..., None] * distance**2
         logs = logs - logs.detach().amax(-1, keepdim=True)
         return logs.clamp(min=MIN_LOG_WEIGHT).exp() * self._used
-
-    def _extrinsic(self, by_axis: Tensor) -> Tensor:
-        llr = by_axis.flatten(2, 3)[:, :, : self._bits]
-        return llr if self._prior is None else llr - self._prior

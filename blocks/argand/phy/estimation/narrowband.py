@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from argand.nn import power
 from argand.phy.estimation.noise import scatter_matrix
 
-_STANDS_OUT = 6.0  # over the median bin; wrong decisions in a fade seldom reach this
+STANDS_OUT = 6.0  # over the median bin; wrong decisions in a fade seldom reach this
 _CHANCE = 1.3  # what smoothing leaves of the spread between bins of white noise
 
 
@@ -48,7 +48,7 @@ def quiet_bins(residual_power: Tensor) -> Tensor | None:
     """
     level = _smooth(residual_power)
     level = level / (level.median(1, keepdim=True).values + 1e-30)
-    found = level.amax(1, keepdim=True) > _STANDS_OUT
+    found = level.amax(1, keepdim=True) > STANDS_OUT
     if level.is_cpu and not found.any():  # a GPU would have to be waited for
         return None
     return torch.where(found, level.clamp(min=1) ** -2, 1)

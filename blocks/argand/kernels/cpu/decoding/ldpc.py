@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from argand.fec.ldpc import CORE_ROWS, LdpcCode
 from argand.fec.ldpc_decoder import KNEES, MESSAGE_LIMIT, STALLED_256THS, LdpcDecoder
 from argand.kernels.byte_lanes import WIDTH, Bytes
+from argand.kernels.operands import opaque, rolled_range
 from argand.kernels.target import nonallocating
 from argand.kernels.vectors import uninitialised, zeros
 
@@ -27,18 +28,18 @@ DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 19)
 
 def _box_plus(a: Bytes, b: Bytes) -> Bytes:
     weak, strong = a.min(b), a.max(b)
-    near, far = (
-        reduce(Bytes.wrapping_add, (x.min(knee) for knee in KNEES))
-        for x in (strong.wrapping_sub(weak), strong.plus(weak))
-    )
-    return weak.excess_over(far.wrapping_sub(near).wrapping_add(1) >> 2)
+    apart, twice = strong.wrapping_sub(weak), weak.plus(weak)
+    # Each knee's term at `apart`, less its term at strong + weak.
+    first, second = (apart.like(knee).excess_over(apart).min(twice) for knee in KNEES)
+    return weak.wrapping_sub(first.mean(second) >> 1)
 
 
 def _checks(inputs: list[Bytes]) -> tuple[list[Bytes], Bytes]:
     """What WIDTH checks send back to each input, and a sign that marks the unsatisfied."""
     sizes = [abs(value) for value in inputs]
     weakest = list(accumulate(sizes, Bytes.min))
-    first, to_weakest = weakest[-1], reduce(_box_plus, map(Bytes.max, sizes[1:], weakest))
+    first, others = weakest[-1], [*map(Bytes.max, sizes[1:], weakest)]
+    to_weakest = _box_plus(reduce(_box_plus, others[::2]), reduce(_box_plus, others[1::2]))
     to_others = _box_plus(first, to_weakest)
     parity = reduce(Bytes.__xor__, inputs)
     signed = [size.min(MESSAGE_LIMIT).negated_where(parity) for size in (to_weakest, to_others)]
@@ -79,9 +80,9 @@ def _update_layer(
                 [builder.load(builder.gep(table, [number(e)])) for e in range(count)]
                 for table in (reads, writes)
             )
-            with cgutils.for_range(builder, builder.add(last_chunk, number(1))) as loop:
+            with rolled_range(builder, builder.add(last_chunk, number(1))) as chunk:
                 # Backwards, so that the second copy covers what the last chunk writes past z.
-                lane = builder.mul(builder.sub(last_chunk, loop.index), number(WIDTH))
+                lane = builder.mul(builder.sub(last_chunk, opaque(builder, chunk)), number(WIDTH))
                 base = builder.gep(columns, [lane])
                 again = builder.gep(base, [z])
                 first_slot = builder.gep(messages, [builder.mul(lane, number(count))])
@@ -188,9 +189,9 @@ def _find(scratch: LdpcScratch, column: int, shift: int) -> int:
 
 
 @nonallocating
-def _all_checks_hold(scratch: LdpcScratch) -> bool:
+def _checks_hold(scratch: LdpcScratch, rows: int) -> bool:
     first, edges, reads = 0, scratch.edges, scratch.reads
-    for end in scratch.row_ends:
+    for end in scratch.row_ends[:rows]:
         for e in range(first, end):
             reads[e - first] = _find(scratch, edges[e, 0], edges[e, 1])
         for lane in range(0, scratch.z, WIDTH):
@@ -229,9 +230,9 @@ def decode_word(
                 scratch.columns, scratch.reads, scratch.writes, end - first, layer, z
             )
             first = end
-        if _all_checks_hold(scratch) or not (
-            patient or 256 * count < scratch.stalled_256ths * unsatisfied
-        ):
+        if _checks_hold(scratch, len(scratch.row_ends) if patient else CORE_ROWS):
+            break
+        if not patient and 256 * count >= scratch.stalled_256ths * unsatisfied:
             break
         unsatisfied = count
     for column in range(len(home)):

@@ -23,6 +23,7 @@ from argand.kernels.vectors import (
     store_parts,
 )
 from argand.phy.estimation.impulses import impulse_threshold
+from argand.phy.estimation.narrowband import STANDS_OUT
 
 
 class ImpulseTables(NamedTuple):
@@ -87,13 +88,26 @@ def _bin_power(residual: np.ndarray, out: np.ndarray) -> None:
                 store(load(out, n) + (re * re + im * im) / (symbols * antennas), out, n)
 
 
+@nonallocating
+def _has_hump(power: np.ndarray, smooth: np.ndarray) -> bool:
+    """Whether the highest bin stands out over half of the others. `smooth` is scratch."""
+    last, peak, below = len(power) - 1, np.float32(0), 0
+    for n in range(len(power)):
+        smooth[n] = power[max(n - 1, 0)] + power[n] + power[n] + power[min(n + 1, last)]
+        peak = max(peak, smooth[n])
+    for n in range(len(power)):
+        below += smooth[n] * np.float32(STANDS_OUT) < peak
+    return 2 * below >= len(power)
+
+
 @kernel
 def cancel_impulses(
     frames: np.ndarray, work: Arrays, tables: ImpulseTables, bin_power: np.ndarray
-) -> None:
+) -> bool:
     """Take impulses out of `residual` and `white`.
 
-    `bin_power` [place in frames, bin] gets the residual's mean power from before that.
+    `bin_power` [place in frames, bin] gets the residual's mean power from before that. Returns
+    whether any frame's has a hump that `quiet_bins` would find.
     """
     _, symbols, antennas, _, bins = work.residual.shape
     size = tables.size
@@ -102,8 +116,10 @@ def cancel_impulses(
     share = np.empty(size, np.float32)
     gain = np.empty(bins, np.float32)
     found = np.empty((2, bins), np.float32)
+    humped = False
     for place, f in enumerate(frames):
         _bin_power(work.residual[f], bin_power[place])
+        humped |= _has_hump(bin_power[place, : tables.bins], gain)
         typical = splat(0)
         for n in range(0, bins, WIDTH):
             store(sqrt(load(work.trust, f, n)), gain, n)
@@ -130,6 +146,7 @@ def cancel_impulses(
                         for n in range(0, bins, WIDTH):
                             left = load(grid, f, t, r, part, n) - load(found, part, n)
                             store(left, grid, f, t, r, part, n)
+    return humped
 
 
 @kernel

@@ -18,7 +18,7 @@ from argand.kernels.cpu.sync.offsets import (
     offset_tables,
 )
 from argand.kernels.target import kernel, nonallocating
-from argand.kernels.vectors import load, load_every, store, times, times_j, uninitialised
+from argand.kernels.vectors import load, load_every, rotate, store, times, uninitialised
 from argand.phy.ofdm.demodulator import Demodulator, Rotations
 from argand.phy.ofdm.offsets import MAX_DRIFT_PPM
 
@@ -78,7 +78,7 @@ def fill_tone(start: float, cycles: float, out: np.ndarray) -> None:
     first = load(out, 0)
     step = rotation  # now from one vector to the next
     for n in range(PAIRS, len(out), PAIRS):
-        store(first * rotation.real + times_j(first) * rotation.imag, out, n)
+        store(rotate(first, rotation.real, rotation.imag), out, n)
         rotation *= step
 
 
@@ -102,7 +102,7 @@ def cut_window(samples: np.ndarray, first: int, rx: int, tone: np.ndarray, out: 
 def _rotate(row: np.ndarray, rotation: complex, out: np.ndarray) -> None:
     whole = len(row) // PAIRS * PAIRS
     for n in range(0, whole, PAIRS):
-        store(load(row, n) * rotation.real + times_j(load(row, n)) * rotation.imag, out, n)
+        store(rotate(load(row, n), rotation.real, rotation.imag), out, n)
     for n in range(whole, len(row)):
         out[n] = row[n] * rotation
 
