@@ -7,7 +7,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from argand.kernels.lanes import VECTOR, Lanes
+from argand.kernels.lanes import INT, VECTOR, Lanes
+
+_AHEAD_BYTES = 192
 
 
 def integer(index: Any) -> Any:
@@ -45,6 +47,14 @@ class Operand:
     def store(self, value: Lanes, *index: Any) -> None:
         """The reverse of `load`."""
         self.builder.store(value.value, self.vector(*index), align=4)
+
+    def prefetch(self, *index: Any) -> None:
+        """Ask for the memory a few vectors past there."""
+        builder, byte = self.builder, ir.IntType(8).as_pointer()
+        ahead = builder.gep(builder.bitcast(self.vector(*index), byte), [integer(_AHEAD_BYTES)])
+        signature = ir.FunctionType(ir.VoidType(), [byte, INT, INT, INT])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [ahead, INT(0), INT(3), INT(1)])  # read, keep close, data
 
     def everywhere(self, *index: Any) -> Lanes:
         """One float, in every lane."""

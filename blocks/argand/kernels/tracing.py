@@ -69,8 +69,10 @@ class _Memory(Operand, Array):
     def __getitem__(self, index: Any) -> Any:
         *outer, last = index if type(index) is tuple else (index,)
         if isinstance(last, _Elements):
+            self.prefetch(*outer, last.first)
             return self.load(*outer, last.first).permuted(last.spreading)
         if isinstance(last, slice):
+            self.prefetch(*outer, self._first)
             if self.kind.dtype == types.complex64:
                 return Complex.load(self.builder, self.vector(*outer, self._first))
             return self.load(*outer, self._first)
@@ -81,6 +83,7 @@ class _Memory(Operand, Array):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         *outer, last = index
+        self.prefetch(*outer, last.first if isinstance(last, _Elements) else self._first)
         if isinstance(last, _Elements):
             self.store(value.permuted(last.packing), *outer, last.first)
         elif isinstance(value, Complex):

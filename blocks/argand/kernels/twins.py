@@ -11,19 +11,18 @@ from argand.kernels.cpu.decoding.ldpc import CompiledLdpcDecoder
 from argand.kernels.cpu.detectors import CompiledDetector
 from argand.kernels.cpu.sync.bursts import CompiledSearch
 from argand.kernels.cpu.sync.demodulator import CompiledDemodulator
-from argand.kernels.cpu.sync.slots import CompiledEvidence, CompiledProfile
+from argand.kernels.cpu.sync.slots import CompiledSlotMeter
 from argand.kernels.traced.detection import traced_twin
 from argand.phy.ofdm.demodulator import Demodulator
 from argand.phy.sync.bursts import FrameSearch
-from argand.phy.sync.slots import DelayProfile, PilotEvidence
+from argand.phy.sync.slot_meter import SlotMeter
 
 _Stage = TypeVar("_Stage", bound=nn.Module)
 _TWINS: dict[type, Any] = {
-    DelayProfile: CompiledProfile,
     Demodulator: CompiledDemodulator,
     FrameSearch: CompiledSearch,
     LdpcDecoder: CompiledLdpcDecoder,
-    PilotEvidence: CompiledEvidence,
+    SlotMeter: CompiledSlotMeter,
 }
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import ClassVar
@@ -125,7 +126,7 @@ class Waveform(ABC):
             return self.schedule.cycle_samples // len(self.schedule.starts)
         return self.layout.frame_samples
 
-    @property
+    @cached_property
     def edge_hz(self) -> float:
         """How far the band reaches from the carrier."""
         return float(abs(self.layout.subcarriers).max() + 1) * self.spacing_hz

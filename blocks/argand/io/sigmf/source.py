@@ -18,7 +18,7 @@ from argand.runtime.block import SampleSource
 from argand.stream import Samples
 from argand.waveform.layout import MAX_ANTENNAS
 
-_RUN_VALUES = 2**19  # samples times antennas
+_RUN_VALUES = 2**20  # samples times antennas
 _RAW_TYPES = {
     **dict.fromkeys([".cf32", ".fc32", ".cfile"], "cf32_le"),
     **dict.fromkeys([".sc16", ".cs16", ".ci16"], "ci16_le"),

@@ -11,16 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from argand.nn import power
-from argand.phy.ofdm.demodulator import Demodulator, Rotations, best_lag, spill_table, spin
+from argand.phy.ofdm.demodulator import best_lag, spill_table, spin
+from argand.phy.sync.slot_meter import SlotMeter
 from argand.phy.tables import Tables
-from argand.phy.transfers import download
 from argand.waveform import FrameLayout, Schedule
 
-PLAIN_EVIDENCE = 10.0
-"""The pilots of such a slot show its echoes so well that a few such slots are enough."""
 _MAX_PAIRS = 512  # per slot, when acquiring
 _LOWEST_GATE, _HIGHEST_GATE = 6.0, 14.0  # the prefix correlation's power over what noise gives
 _WEAKEST_LIKENESS = 0.025  # that of a signal 16 dB below the noise
@@ -34,77 +32,16 @@ class Timing(NamedTuple):
     cfo: float
 
 
-class Measurement(NamedTuple):
-    """What each slot shows of the signal, as arrays [slot] on the host.
-
-    Attributes:
-        evidence: that the pilots are there, in standard deviations of what noise gives.
-        prefix: the complex correlation coefficient of the prefixes.
-        delay: the pilots' mean delay, in samples.
-        profile: [slot, lag]; see `DelayProfile`. Zero for a slot that was spared it.
-    """
-
-    evidence: np.ndarray
-    prefix: np.ndarray
-    delay: np.ndarray
-    profile: np.ndarray
-
-
-class PilotEvidence(Tables):
-    """Tests for pilots, by correlating the elements at flat indices `firsts` with those `step` on.
-
-    Each pair carries the same pilot through nearly the same channel, so their products add up.
-    """
-
-    firsts: Tensor
-
-    def __init__(self, firsts: np.ndarray, step: int) -> None:
-        super().__init__()
-        self.step = step
-        self.keep(firsts=firsts)
-
-    def forward(self, grid: Tensor) -> Tensor:
-        """grid [slot, rx, symbol, bin] -> complex [slot].
-
-        The magnitude is in standard deviations of what noise gives. The angle is the channel's
-        phase change over `step` bins, and so gives its mean delay.
-        """
-        first, second = (grid.flatten(2)[..., self.firsts + n] for n in (0, self.step))
-        products = (second * first.conj()).sum(1).to(torch.cdouble)
-        return products.sum(1) * (2 / (power(products).sum(1) + 1e-300)).sqrt()
-
-
-class DelayProfile(Tables):
-    """The power delay profile that the pilots show, at the delays `lags`, in samples."""
-
-    probes: Tensor
-    lags: Tensor
-
-    def __init__(self, layout: FrameLayout, lags: np.ndarray) -> None:
-        super().__init__()
-        self.fft_size = layout.fft_size
-        rows = np.flatnonzero(layout.pilots.any(1))
-        known = layout.known[:, rows, layout.band]
-        taper = np.hanning(known.shape[-1] + 2)[1:-1]  # or sidelobes would pass for faint echoes
-        self.keep(probes=(known.conj() * taper).astype(np.complex64), lags=lags)
-
-    def forward(self, grid: Tensor) -> Tensor:
-        """Pilot symbols [slot, rx, symbol, bin] -> powers [slot, lag], which add up to one."""
-        echoes = torch.fft.ifft(grid[:, :, None] * self.probes, self.fft_size)
-        by_lag = power(echoes[..., self.lags]).sum((1, 2, 3))
-        return by_lag / (by_lag.sum(1, keepdim=True) + 1e-37)
-
-
 class SlotSearch(Tables):
-    """Acquires a schedule's timing and carrier offset, and measures slots once those are known.
+    """Acquires a schedule's timing and carrier offset, and has the `meter` for later slots.
 
     Attributes:
         pairs: the number of neighbouring pilot pairs in a slot.
-        lags: the delays, in samples, at which `profile` gives the power.
+        lags: the delays, in samples, of the meter's profile.
         period, period_slots: the samples and the slots after which the slots' spacing repeats.
     """
 
-    derotations: Tensor
+    opens: Tensor
     rows: Tensor
     tried_pairs: Tensor
     references: Tensor
@@ -116,17 +53,11 @@ class SlotSearch(Tables):
         super().__init__()
         self.layout = layout
         self.schedule = schedule
-        self.demodulator = Demodulator(layout)
-        size, guard = layout.fft_size, layout.guard_samples
-        rows = np.flatnonzero(layout.pilots.any(1))
-        known = layout.known[:, rows, layout.band]
-        # Neighbours are one period of the cover codes apart, so that all streams agree on them.
-        self.step = next(
-            n for n in range(1, size) if np.array_equal(known[..., n:], known[..., :-n])
-        )
-        row, position = np.nonzero(known[..., : -self.step].any(0))
+        self.meter = meter = SlotMeter(layout, schedule)
+        guard, rows = layout.guard_samples, meter.rows.numpy()
+        self.step = meter.step
+        row, position = np.divmod(meter.firsts.numpy(), len(layout.subcarriers))
         self.pairs = row.size
-        self.evidence: nn.Module = PilotEvidence(row * known.shape[-1] + position, self.step)
         tried = np.unique(np.linspace(0, row.size - 1, _MAX_PAIRS).astype(int))
         rotations = schedule.rotations[:, rows]
         references = rotations[:, row, position] * rotations[:, row, position + self.step].conj()
@@ -135,14 +66,11 @@ class SlotSearch(Tables):
         self.period_slots = 1 + int(np.ptp(np.diff(schedule.starts)) > 0)
         self.period = schedule.cycle_samples * self.period_slots // len(schedule.starts)
         starts = schedule.starts[: self.period_slots, None] + layout.body_starts - guard
-        stride = max(1, guard // 16)
-        lags = stride * np.arange(-(guard // stride), guard // stride + 1)
-        self.profile: nn.Module = DelayProfile(layout, lags)
-        self.lags = lags
-        self._spill = torch.from_numpy(spill_table(lags, guard))
+        self.lags = meter.lags.numpy()
+        self._spill = torch.from_numpy(spill_table(self.lags, guard))
         most = math.ceil(max_cfo_subcarriers)
         self.keep(
-            derotations=schedule.rotations.conj(),
+            opens=meter.demodulator.opens.numpy(),
             rows=rows,
             tried_pairs=np.stack([row, layout.subcarriers[position]])[:, tried],
             references=references[:, tried].T,
@@ -198,7 +126,7 @@ class SlotSearch(Tables):
             inside = firsts.clamp(0, windows.shape[1] - 1)
             return torch.fft.fft(windows[:, inside] * (rotation * (inside == firsts)[..., None]))
 
-        opens = self.demodulator.opens
+        opens = self.opens
         row, subcarrier = self.tried_pairs
         slot = torch.arange(count, device=samples.device)
         numbers = (
@@ -228,28 +156,6 @@ class SlotSearch(Tables):
         shift = (in_band * (score[origin, first] > 0.7 * score.max())).argmax()
         elapsed = first * self.period
         return Timing(int(origins[origin]) - elapsed, fraction + int(self.shifts[shift]))
-
-    def measure(
-        self, samples: Tensor, starts: Tensor, numbers: Tensor, cfo: float, plain_profiles: int
-    ) -> Measurement:
-        """Measure the prefixes and pilot symbols of the slots at `starts` in samples [time, rx].
-
-        `numbers` count them within the cycle, and `cfo` is in subcarriers. Of the slots that have
-        PLAIN_EVIDENCE, only the first `plain_profiles` get a delay profile.
-        """
-        offset = starts.new_full(starts.shape, cfo, dtype=torch.double)
-        rotations = Rotations(self.derotations, numbers)
-        pilots = self.demodulator.spectra(samples, starts, offset, rotations, self.rows)
-        facts = download(
-            [self.evidence(pilots), self.demodulator.prefix_correlation(samples, starts)]
-        )
-        evidence, prefixes = (fact.numpy() for fact in facts)
-        plain = abs(evidence) > PLAIN_EVIDENCE
-        profile = np.zeros((len(starts), len(self.lags)), np.float32)
-        if len(wanted := np.flatnonzero(~plain | (plain.cumsum() <= plain_profiles))):
-            profile[wanted] = self.profile(pilots[torch.from_numpy(wanted)]).numpy(force=True)
-        delay = np.angle(evidence) * (-self.layout.fft_size / (2 * math.pi * self.step))
-        return Measurement(abs(evidence), prefixes, delay, profile)
 
     def timing_error(self, profile: np.ndarray) -> int:
         """How many of `lags` to move by, so that the echoes in `profile` [lag] fit the prefix."""

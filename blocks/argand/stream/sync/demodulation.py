@@ -31,7 +31,8 @@ class FrameDemodulator(Block):
         grid = torch.empty(shape, dtype=torch.cfloat, device=self._device)
         cfos, first = [], 0
         for cut in item.cuts:
-            some = slice(first, first := first + len(cut.starts))
+            some = slice(first, first + len(cut.starts))
+            first = some.stop
             cfos.append(self._demodulate(cut, item.number[some], grid[some]))
         cfo_hz = [cfo * self._waveform.spacing_hz for cfo in torch.cat(cfos).tolist()]
         yield Frames(grid, item.sample, cfo_hz, item.number, item.arrived_s, format=item.format)

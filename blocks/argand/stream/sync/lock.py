@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from argand.phy.ofdm.offsets import likely_ppm
-from argand.phy.sync.slots import Measurement, SlotSearch, Timing
+from argand.phy.sync.slot_meter import Measurement
+from argand.phy.sync.slots import SlotSearch, Timing
 
 GROUP_SLOTS = 16  # a lock learns after this many, however they were batched
 _DRIFT_GROUPS = 8

@@ -9,7 +9,7 @@ nothing new, the lock runs on through the fade. Every new lock goes back over th
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ import torch
 from scipy import special
 
 from argand.kernels import placed
-from argand.phy.sync.slots import PLAIN_EVIDENCE, Measurement, SlotSearch, Timing
-from argand.phy.transfers import upload
+from argand.phy.sync.slot_meter import PLAIN_EVIDENCE, Measurement
+from argand.phy.sync.slots import SlotSearch, Timing
 from argand.runtime.items import Cut, Frames, RawFrames
 from argand.runtime.load import LoadShedder
 from argand.stream.sync.lock import GROUP_SLOTS, Lock
@@ -35,8 +35,8 @@ _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
 
 class _Slot(NamedTuple):
     start: int
-    cfo: float
-    drift_ppm: float
+    cut: Cut  # those measured with it
+    row: int  # its place among them
     number: int
     log_odds: float
 
@@ -51,6 +51,15 @@ class _Path(NamedTuple):
         """This path, unless the other is better even after paying for a change of state."""
         switched = other.score - _SWITCH_COST
         return self if self.score >= switched else _Path(switched, other.slots)
+
+
+def _cuts_of(slots: list[_Slot], run: slice) -> list[Cut]:
+    cuts = []
+    for _, together in groupby(slots[run], lambda slot: id(slot.cut)):
+        first, *rest = together
+        rows = [first.row, *(slot.row for slot in rest)]
+        cuts.append(first.cut._replace(starts=first.cut.starts[rows], cfo=first.cut.cfo[rows]))
+    return cuts
 
 
 class SlotSynchroniser(Synchroniser):
@@ -69,7 +78,7 @@ class SlotSynchroniser(Synchroniser):
         self._schedule = waveform.schedule
         search = SlotSearch(self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz)
         self._search = placed(search, device)
-        self._span = self._search.demodulator.span_samples
+        self._span = self.layout.span_samples
         self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
         self._window = self._window_slots * waveform.period_samples
         enough = max(_SEARCH_SLOTS, _SEARCH_PAIRS // self._search.pairs)
@@ -118,17 +127,7 @@ class SlotSynchroniser(Synchroniser):
         for first in range(0, len(ready), most):
             slots = ready[first : first + most]
             starts, numbers = [slot.start for slot in slots], [slot.number for slot in slots]
-            yield from self.emit(starts, numbers, partial(self._cut, slots))
-
-    def _cut(self, slots: list[_Slot], run: slice) -> list[Cut]:
-        """Each slot keeps the offset and drift under which it was measured."""
-        return [
-            Cut(samples, starts, np.full(len(starts), cfo), drift_ppm)
-            for (cfo, drift_ppm), alike in groupby(
-                slots[run], lambda slot: (slot.cfo, slot.drift_ppm)
-            )
-            for samples, starts in self.cuts([slot.start for slot in alike], self._span)
-        ]
+            yield from self.emit(starts, numbers, partial(_cuts_of, slots))
 
     def _go_to(self, lock: Lock, sample: int) -> None:
         lock.go_to(sample - self.layout.guard_samples)
@@ -136,41 +135,48 @@ class SlotSynchroniser(Synchroniser):
 
     def _starts(self, lock: Lock, most: int, end: int) -> list[int]:
         starts = (lock.start(lock.next_slot + n) for n in range(most))
-        return [start for start in starts if start + self._span <= end]
+        return [*takewhile(lambda start: start + self._span <= end, starts)]
 
-    def _measure(self, lock: Lock, starts: list[int]) -> list[tuple[float, float]]:
-        """Add the next slots to the group. Returns each one's evidence and prefixes' likeness."""
-        found: list[tuple[float, float]] = []
+    def _measure(self, lock: Lock, starts: list[int]) -> list[tuple[Cut, int, float, float]]:
+        """Add the next slots to the group.
+
+        Returns each one's cut and place in it, its evidence, and its prefixes' likeness.
+        """
+        found: list[tuple[Cut, int, float, float]] = []
+        plain = sum(
+            value > PLAIN_EVIDENCE for part in self._group for value in part.evidence.tolist()
+        )
+        numbers = np.arange(lock.next_slot, lock.next_slot + len(starts)) % len(
+            self._schedule.starts
+        )
         for samples, firsts in self.cuts(starts, self._span):
-            numbers = (lock.next_slot + len(found) + np.arange(len(firsts))) % len(
-                self._schedule.starts
-            )
-            plain = sum(int((part.evidence > PLAIN_EVIDENCE).sum()) for part in self._group)
-            places, within = (
-                upload(torch.from_numpy(row), self.device) for row in (firsts, numbers)
-            )
-            measured = self._search.measure(
-                samples, places, within, lock.cfo, _PLAIN_PROFILES - plain
-            )
+            some = numbers[len(found) :][: len(firsts)]
+            measured = self._search.meter(samples, firsts, some, lock.cfo, _PLAIN_PROFILES - plain)
             self._group.append(measured)
-            found += zip(measured.evidence.tolist(), abs(measured.prefix).tolist(), strict=True)
+            cut = Cut(samples, firsts, np.full(len(firsts), lock.cfo), lock.drift_ppm)
+            for row, evidence in enumerate(measured.evidence.tolist()):
+                found.append((cut, row, evidence, abs(complex(measured.prefix[row]))))
+                plain += evidence > PLAIN_EVIDENCE
         return found
 
     def _follow(self, lock: Lock, final: bool, hurried: bool) -> bool:
         """Take the next slots of the group. Returns whether there were any."""
         missing = GROUP_SLOTS - sum(len(part.evidence) for part in self._group)
         wanted = min(missing, self.batch_samples // self.waveform.period_samples)
-        starts = self._starts(lock, wanted, self.end + final * self.layout.guard_samples // 2)
-        if not starts or (len(starts) < wanted and not hurried):
+        end = self.end + final * self.layout.guard_samples // 2
+        if lock.start(lock.next_slot + (0 if hurried else wanted - 1)) + self._span > end:
             return False
-        for start, (evidence, likeness) in zip(starts, self._measure(lock, starts), strict=True):
+        starts = self._starts(lock, wanted, end)
+        for start, (cut, row, evidence, likeness) in zip(
+            starts, self._measure(lock, starts), strict=True
+        ):
             # Evidence is Rician with signal and Rayleigh without. Expect less than of late.
             expected = min(max(0.7 * lock.evidence, 1), 7)
             log_odds = math.log(special.i0e(expected * evidence)) + expected * (
                 evidence - expected / 2
             )
             number = lock.next_slot % len(self._schedule.starts)
-            self._doubtful.append(_Slot(start, lock.cfo, lock.drift_ppm, number, log_odds))
+            self._doubtful.append(_Slot(start, cut, row, number, log_odds))
             lock.next_slot += 1
             # Pilots outlast a jump in timing that ruins the data, but the prefixes do not.
             recent = sum(slot.log_odds for slot in self._doubtful[-4:])

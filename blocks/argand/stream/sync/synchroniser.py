@@ -3,7 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ from argand.stream.sync.demodulation import FrameDemodulator
 from argand.waveform import Waveform
 
 _BATCH_VALUES = 2**20  # samples times antennas
+
+
+class _Piece(NamedTuple):
+    samples: Tensor
+    begin: int
+    end: int
 
 
 class Synchroniser(Block):
@@ -51,7 +58,7 @@ class Synchroniser(Block):
         self.layout = waveform.layout
         self.device = torch.device(device)
         self.begin = self.end = self._examined = 0
-        self._held: deque[Tensor] = deque()
+        self._held: deque[_Piece] = deque()
         self._arrivals: deque[tuple[int, float]] = deque()  # the end of each live run, and when
         self._antennas = 0  # zero between runs
 
@@ -89,10 +96,10 @@ class Synchroniser(Block):
             if item.arrived_s is not None:
                 self._arrivals.append((item.end_sample, item.arrived_s))
             for first in range(0, len(item.values), batch := self.batch_samples):
-                self._held.append(
-                    upload(torch.from_numpy(item.values[first:][:batch]), self.device)
-                )
-                self.end += len(self._held[-1])
+                values = item.values[first : first + batch]
+                samples = upload(torch.from_numpy(values), self.device)
+                self._held.append(_Piece(samples, self.end, self.end + len(values)))
+                self.end += len(values)
                 if self.end - self._examined >= batch:
                     self._examined = self.end
                     yield from self.find(final=False, hurried=False)
@@ -118,12 +125,11 @@ class Synchroniser(Block):
 
     def read(self, begin: int, end: int) -> Tensor:
         """Samples [time, rx] from `begin` to `end`, on the device, with zeros where not held."""
-        parts = []
-        first = self.begin
-        for piece in self._held:
-            if begin < first + len(piece) and first < end:
-                parts.append(piece[max(0, begin - first) : end - first])
-            first += len(piece)
+        parts = [
+            piece.samples[max(0, begin - piece.begin) : end - piece.begin]
+            for piece in self._held
+            if begin < piece.end and piece.begin < end
+        ]
         before, after = min(self.begin, end) - begin, end - max(self.end, begin)
         for place, count in ((0, before), (len(parts) + 1, after)):
             if count > 0:
@@ -136,7 +142,7 @@ class Synchroniser(Block):
 
         Only frames that lie across two pieces of the stream are copied.
         """
-        ends = [*accumulate(map(len, self._held), initial=self.begin)]
+        ends = [self.begin, *(piece.end for piece in self._held)]
 
         def piece(start: int) -> int | None:
             index = bisect_right(ends, start)
@@ -174,5 +180,5 @@ class Synchroniser(Block):
         """Stop holding the pieces of the stream that lie wholly before this sample."""
         while len(self._arrivals) > 1 and self._arrivals[0][0] <= before:
             self._arrivals.popleft()
-        while self._held and self.begin + len(self._held[0]) <= before:
-            self.begin += len(self._held.popleft())
+        while self._held and self._held[0].end <= before:
+            self.begin = self._held.popleft().end

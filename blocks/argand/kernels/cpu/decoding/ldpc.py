@@ -5,8 +5,8 @@ it is a plain load. A layer writes its columns back in the rotation in which it 
 the other of two buffers, as later lanes still have to read the first.
 """
 
-from functools import cache, reduce
-from itertools import accumulate
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,20 +34,27 @@ def _box_plus(a: Bytes, b: Bytes) -> Bytes:
     return weak.wrapping_sub(first.mean(second) >> 1)
 
 
-def _checks(inputs: list[Bytes]) -> tuple[list[Bytes], Bytes]:
-    """What WIDTH checks send back to each input, and a sign that marks the unsatisfied."""
-    sizes = [abs(value) for value in inputs]
-    weakest = list(accumulate(sizes, Bytes.min))
-    first, others = weakest[-1], [*map(Bytes.max, sizes[1:], weakest)]
-    to_weakest = _box_plus(reduce(_box_plus, others[::2]), reduce(_box_plus, others[1::2]))
-    to_others = _box_plus(first, to_weakest)
-    parity = reduce(Bytes.__xor__, inputs)
-    signed = [size.min(MESSAGE_LIMIT).negated_where(parity) for size in (to_weakest, to_others)]
-    outputs = [
-        size.where_equal(first, *signed).negated_where(value)
-        for size, value in zip(sizes, inputs, strict=True)
-    ]
-    return outputs, parity
+class _Checks:
+    """WIDTH checks. They take their inputs one at a time, so that few values are alive at once."""
+
+    def __init__(self, inputs: Iterator[Bytes]) -> None:
+        self.parity = next(inputs)  # its sign marks the unsatisfied checks
+        self._weakest, chains = abs(self.parity), list[Bytes]()
+        for value in inputs:
+            size = abs(value)
+            other, self._weakest = size.max(self._weakest), size.min(self._weakest)
+            chains.append(_box_plus(chains.pop(0), other) if len(chains) == 2 else other)
+            self.parity ^= value
+        rest = _box_plus(*chains)
+        self._to_weakest, self._to_others = (
+            size.min(MESSAGE_LIMIT).negated_where(self.parity)
+            for size in (rest, _box_plus(self._weakest, rest))
+        )
+
+    def reply(self, value: Bytes) -> Bytes:
+        """What they send back to one of their inputs."""
+        size = abs(value).where_equal(self._weakest, self._to_weakest, self._to_others)
+        return size.negated_where(value)
 
 
 def _data(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
@@ -89,11 +96,12 @@ def _update_layer(
                 slots = [builder.gep(first_slot, [number(e * WIDTH)]) for e in range(count)]
                 places = [builder.gep(base, [source]) for source in sources]
                 pairs = list(zip(places, slots, strict=True))
-                inputs = [Bytes.load(builder, at) - Bytes.load(builder, slot) for at, slot in pairs]
-                outputs, parity = _checks(inputs)
-                for (at, slot), new, target in zip(pairs, outputs, targets, strict=True):
+                checks = _Checks(
+                    Bytes.load(builder, at) - Bytes.load(builder, slot) for at, slot in pairs
+                )
+                for (at, slot), target in zip(pairs, targets, strict=True):
                     before, old = Bytes.load(builder, at), Bytes.load(builder, slot)
-                    after = before + new.wrapping_sub(old)
+                    after = before + checks.reply(before - old).wrapping_sub(old)
                     old.wrapping_add(after.wrapping_sub(before)).store(slot)
                     for copy in (base, again):
                         after.store(builder.gep(copy, [target]))
@@ -101,7 +109,7 @@ def _update_layer(
                 past_z = builder.select(
                     builder.icmp_signed(">", past_z, number(0)), past_z, number(0)
                 )
-                odd = builder.ctpop(builder.shl(parity.sign_bits(), past_z))
+                odd = builder.ctpop(builder.shl(checks.parity.sign_bits(), past_z))
                 builder.store(builder.add(builder.load(unsatisfied), odd), unsatisfied)
             builder.branch(done)
         builder.position_at_end(done)

@@ -37,14 +37,15 @@ class _Tables(NamedTuple):
 
 
 class _State(NamedTuple):
-    """Each is [frame, block, ...], and holds nothing until the frame has `started`."""
+    """Each but the last is [frame, block, ...]."""
 
-    started: np.ndarray  # [frame]
+    resumes: np.ndarray  # it has failed before, and its messages are kept
     crc_ok: np.ndarray
     received: np.ndarray  # the channel's share of the posterior
     posterior: np.ndarray
     messages: np.ndarray
     decisions: np.ndarray  # bytes
+    first_messages: np.ndarray
 
 
 @lru_cache(256)
@@ -139,11 +140,10 @@ def _take_up(word: np.ndarray, received: np.ndarray, posterior: np.ndarray) -> N
 def _check_payload(tables: _Tables, decisions: np.ndarray, crc_ok: np.ndarray) -> None:
     """If all blocks pass but the whole does not, nobody knows which is wrong."""
     value = np.intp(0)
-    size = decisions.shape[1] - 3 * (len(decisions) > 1)
     for block in range(len(decisions)):
         if not crc_ok[block]:
             return
-        value = remainder(decisions[block, :size], tables.payload_crc, value)
+        value = remainder(decisions[block, :-3], tables.payload_crc, value)
     if value:
         crc_ok[:] = False
 
@@ -167,8 +167,10 @@ def _decode(
             if state.crc_ok[f, block]:
                 continue
             received, posterior = state.received[f, block], state.posterior[f, block]
-            messages, decisions = state.messages[f, block], state.decisions[f, block]
-            if not state.started[f]:
+            resumes, decisions = state.resumes[f, block], state.decisions[f, block]
+            # Most blocks pass at once, so a first try keeps its messages where the cache has them.
+            messages = state.messages[f, block] if resumes else state.first_messages
+            if not resumes:
                 received[:] = 0
                 posterior[:] = 0
                 messages[:] = 0
@@ -179,10 +181,14 @@ def _decode(
                 _take_up(word[run], received[run], posterior[run])
             decode_word(posterior, messages, patient[place], scratch)
             decided = decide(posterior, decisions) > DECIDED_SHARE * 8 * len(decisions)
-            passes = blocks == 1 or remainder(decisions, tables.block_crc, 0) == 0
-            state.crc_ok[f, block], tried = decided and passes, True
-        state.started[f] = True
-        if tried:
+            crc = tables.block_crc if blocks > 1 else tables.payload_crc
+            state.crc_ok[f, block] = decided and remainder(decisions, crc, 0) == 0
+            tried = True
+            if not resumes and not state.crc_ok[f, block]:
+                kept, state.resumes[f, block] = state.messages[f, block], True
+                for n in range(len(messages)):
+                    kept[n] = messages[n]
+        if tried and blocks > 1:
             _check_payload(tables, state.decisions[f], state.crc_ok[f])
 
 
@@ -254,12 +260,13 @@ class CompiledUserDecoder:
         blocks, word_bits = (frames, code.blocks), code.columns * code.ldpc.z
         self.crc_ok = np.zeros(blocks, bool)
         self._state = _State(
-            started=np.zeros(frames, bool),
+            resumes=np.zeros(blocks, bool),
             crc_ok=self.crc_ok,
             received=np.empty((*blocks, word_bits), np.int8),
             posterior=uninitialised(np.int8, *blocks, word_bits),
             messages=uninitialised(np.int8, *blocks, self._scratch.message_bytes),
             decisions=np.zeros((*blocks, code.block_bits // 8), np.uint8),
+            first_messages=uninitialised(np.int8, self._scratch.message_bytes),
         )
 
     def decode(self, frames: np.ndarray, llr: Tensor, patient: np.ndarray) -> None:

@@ -23,7 +23,9 @@ from argand.phy.ofdm.demodulator import Demodulator, Rotations
 from argand.phy.ofdm.offsets import MAX_DRIFT_PPM
 
 
-class _DemodulatorTables(NamedTuple):
+class DemodulatorTables(NamedTuple):
+    """A `Demodulator`'s, for the kernels."""
+
     symbols: np.ndarray  # all of them
     opens: np.ndarray  # [symbol]; each FFT window's first sample, from the frame's start
     times: np.ndarray  # [symbol]; the same in FFT lengths, from their mean
@@ -44,7 +46,9 @@ class _Known(NamedTuple):
     usual_ppm: float
 
 
-class _DemodulatorScratch(NamedTuple):
+class DemodulatorScratch(NamedTuple):
+    """What the kernels work in."""
+
     fft: np.ndarray  # [2, FFT size]
     tone: np.ndarray  # [FFT size], as are the next two
     factor: np.ndarray
@@ -53,7 +57,10 @@ class _DemodulatorScratch(NamedTuple):
 
 
 @kernel
-def _correlate(samples: np.ndarray, starts: np.ndarray, runs: np.ndarray, size: int) -> np.ndarray:
+def correlate_prefixes(
+    samples: np.ndarray, starts: np.ndarray, runs: np.ndarray, size: int
+) -> np.ndarray:
+    """The twin of `Demodulator.prefix_correlation`, over runs [run, (begin, end)]."""
     result = np.empty(len(starts), np.complex64)
     for f, start in enumerate(starts):
         product, total = 0j, 1e-37
@@ -108,15 +115,15 @@ def _rotate(row: np.ndarray, rotation: complex, out: np.ndarray) -> None:
 
 
 @nonallocating
-def _spectra(
+def fill_spectra(
     samples: np.ndarray,
     start: int,
     cfo: float,
     rotations: np.ndarray,
     drift_ppm: float,
     symbols: np.ndarray,
-    tables: _DemodulatorTables,
-    scratch: _DemodulatorScratch,
+    tables: DemodulatorTables,
+    scratch: DemodulatorScratch,
     grid: np.ndarray,
 ) -> None:
     """Fill grid [rx, symbol, bin]. Given a drift, add the correction for its leakage instead."""
@@ -157,8 +164,8 @@ def _transform(
     starts: np.ndarray,
     cfo: np.ndarray,
     known: _Known,
-    tables: _DemodulatorTables,
-    scratch: _DemodulatorScratch,
+    tables: DemodulatorTables,
+    scratch: DemodulatorScratch,
     grids: np.ndarray,
 ) -> None:
     """Fill `grids`, and improve `cfo` in place."""
@@ -168,10 +175,10 @@ def _transform(
     for f, start in enumerate(starts):
         grid = grids[f]
         rotations = known.rotations[known.numbers[f]]
-        _spectra(samples, start, cfo[f], rotations, 0.0, tables.symbols, tables, scratch, grid)
+        fill_spectra(samples, start, cfo[f], rotations, 0.0, tables.symbols, tables, scratch, grid)
         left, drift_ppm = measure_offsets(grid, known.usual_ppm, tables.offsets, scratch.offsets)
         if abs(drift_ppm) > tables.leaky_ppm:
-            _spectra(
+            fill_spectra(
                 samples, start, cfo[f], rotations, drift_ppm, tables.symbols, tables, scratch, grid
             )
         for t, opens in enumerate(tables.opens):
@@ -180,22 +187,6 @@ def _transform(
             for r in range(len(grid)):
                 multiply(grid[r, t], scratch.fft[0], grid[r, t])
         cfo[f] += left
-
-
-@nonallocating
-def _some_spectra(
-    samples: np.ndarray,
-    starts: np.ndarray,
-    cfo: np.ndarray,
-    known: _Known,
-    symbols: np.ndarray,
-    tables: _DemodulatorTables,
-    scratch: _DemodulatorScratch,
-    grids: np.ndarray,
-) -> None:
-    for f, start in enumerate(starts):
-        rotations = known.rotations[known.numbers[f]]
-        _spectra(samples, start, cfo[f], rotations, 0.0, symbols, tables, scratch, grids[f])
 
 
 class CompiledDemodulator(nn.Module):
@@ -210,10 +201,10 @@ class CompiledDemodulator(nn.Module):
         self._local = threading.local()
         repeated = stage.repeated.numpy()
         runs = np.split(repeated, 1 + np.flatnonzero(np.diff(repeated) > 1))
-        self._runs = np.array([(run[0], run[-1] + 1) for run in runs])
+        self.runs = np.array([(run[0], run[-1] + 1) for run in runs])
         self._no_rotations = np.ones((1, 0, 0), np.complex64)
         bins = stage.subcarriers.numpy()
-        self._tables = _DemodulatorTables(
+        self.tables = DemodulatorTables(
             symbols=np.arange(len(stage.opens)),
             opens=stage.opens.numpy(),
             times=stage.times.numpy(),
@@ -233,25 +224,8 @@ class CompiledDemodulator(nn.Module):
 
     def prefix_correlation(self, samples: Tensor, starts: Tensor) -> Tensor:
         """See `Demodulator.prefix_correlation`."""
-        arrays = self._arrays(samples, starts)
-        return torch.from_numpy(_correlate(*arrays, self._runs, self.fft_size))
-
-    def spectra(
-        self,
-        samples: Tensor,
-        starts: Tensor,
-        cfo: Tensor,
-        rotations: Rotations | None,
-        symbols: Tensor,
-    ) -> Tensor:
-        """See `Demodulator.spectra`."""
-        values, firsts = self._arrays(samples, starts)
-        known, some = self._known(firsts, rotations, 0.0), symbols.numpy()
-        grids = np.empty((len(firsts), values.shape[1], len(some), self._shape[1]), np.complex64)
-        _some_spectra(
-            values, firsts, cfo.numpy(), known, some, self._tables, self._scratch(), grids
-        )
-        return torch.from_numpy(grids)
+        arrays = self.checked(samples, starts.numpy())
+        return torch.from_numpy(correlate_prefixes(*arrays, self.runs, self.fft_size))
 
     def forward(
         self,
@@ -263,11 +237,11 @@ class CompiledDemodulator(nn.Module):
         usual_ppm: float = 0.0,
     ) -> Tensor:
         """See `Demodulator.forward`."""
-        values, firsts = self._arrays(samples, starts)
+        values, firsts = self.checked(samples, starts.numpy())
         if out.shape != (len(firsts), values.shape[1], *self._shape):
             raise ValueError(f"the grids would overrun an output shaped {tuple(out.shape)}")
         known, better = self._known(firsts, rotations, usual_ppm), cfo.numpy().astype(float)
-        _transform(values, firsts, better, known, self._tables, self._scratch(), out.numpy())
+        _transform(values, firsts, better, known, self.tables, self.scratch(), out.numpy())
         return torch.from_numpy(better)
 
     def _known(self, starts: np.ndarray, rotations: Rotations | None, usual_ppm: float) -> _Known:
@@ -275,19 +249,19 @@ class CompiledDemodulator(nn.Module):
             return _Known(self._no_rotations, 0 * starts, float(usual_ppm))
         return _Known(rotations.table.numpy(), rotations.numbers.numpy(), float(usual_ppm))
 
-    def _arrays(self, samples: Tensor, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    def checked(self, samples: Tensor, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Both as arrays, with the bounds checked here because the kernels check none."""
         values = np.ascontiguousarray(samples.numpy(), np.complex64)
         if not all(0 <= start <= len(values) - self.span_samples for start in starts.tolist()):
             raise ValueError(f"frames at {starts.tolist()} overrun {len(values)} samples")
-        return values, starts.numpy()
+        return values, starts
 
-    def _scratch(self) -> _DemodulatorScratch:
+    def scratch(self) -> DemodulatorScratch:
         """Each thread has its own."""
         if not hasattr(self._local, "scratch"):
             rows = uninitialised(np.complex64, 5, self.fft_size)
-            sums = np.empty((3, len(self._tables.offsets.slope)), complex)
-            self._local.scratch = _DemodulatorScratch(
+            sums = np.empty((3, len(self.tables.offsets.slope)), complex)
+            self._local.scratch = DemodulatorScratch(
                 fft=rows[:2],
                 tone=rows[2],
                 factor=rows[3],
