@@ -3,6 +3,9 @@
 A check sends its weakest bit the box-plus of all other inputs, and every other bit the box-plus of
 all inputs (Jones and others' approximate min*). Cheaper rules decode nearly as well, but overstate
 what a failed word knows, which misleads a turbo iteration.
+
+Rows run from the last to the first. The short checks at the end are the ones that can recover the
+punctured columns, so the long core checks then have something to work with in the same iteration.
 """
 
 from functools import reduce
@@ -79,7 +82,7 @@ class LdpcDecoder(nn.Module):
         for _ in range(self.iterations):
             word, message = words[active], messages[active]
             count = torch.zeros_like(active)
-            for bits, old in zip(layers, message.split(degrees, 1), strict=True):
+            for bits, old in reversed([*zip(layers, message.split(degrees, 1), strict=True)]):
                 before = word[:, bits]
                 inputs = (before - old).clamp(-LIMIT - 1, LIMIT)
                 count += ((inputs < 0).sum(1) % 2).sum(1)

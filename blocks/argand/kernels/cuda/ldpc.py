@@ -39,8 +39,9 @@ def decode(
         counts[0], counts[1] = 0, 2 * z * len(row_ends)
     cuda.syncthreads()
     for _ in range(iterations):
-        first = unsatisfied = 0
-        for end in row_ends:
+        unsatisfied = 0
+        for row in range(len(row_ends) - 1, -1, -1):
+            first, end = row_ends[row - 1] if row else 0, row_ends[row]
             weakest = rest = waiting = parity = 0
             for e in range(first, end):
                 value = limited(int(posterior[place(e)]) - int(messages[word, e, check]))
@@ -58,7 +59,6 @@ def decode(
                 size = min(rest if abs(value) == weakest else together, MESSAGE_LIMIT)
                 after = limited(before - old + (-size if parity ^ value < 0 else size))
                 posterior[place(e)], messages[word, e, check] = after, old + after - before
-            first = end
             cuda.syncthreads()
         cuda.atomic.add(counts, 0, unsatisfied)
         first = failed = 0

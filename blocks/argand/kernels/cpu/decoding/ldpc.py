@@ -226,8 +226,9 @@ def decode_word(
             _copy(scratch.columns, home[column] + copy, word, column * z, z)
     unsatisfied = 2 * z * len(scratch.row_ends)
     for _ in range(scratch.iterations):
-        first = count = 0
-        for end in scratch.row_ends:
+        count = 0
+        for row in range(len(scratch.row_ends) - 1, -1, -1):
+            first, end = scratch.row_ends[row - 1] if row else 0, scratch.row_ends[row]
             for e in range(first, end):
                 column, shift = edges[e, 0], edges[e, 1]
                 scratch.reads[e - first] = _find(scratch, column, shift)
@@ -237,7 +238,6 @@ def decode_word(
             count += _update_layer(
                 scratch.columns, scratch.reads, scratch.writes, end - first, layer, z
             )
-            first = end
         if _checks_hold(scratch, len(scratch.row_ends) if patient else CORE_ROWS):
             break
         if not patient and 256 * count >= scratch.stalled_256ths * unsatisfied:
