@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from argand.io.zeromq.sources import ZmqSource
+from argand.kernels.twins import describe_synchroniser
 from argand.phy.turbo import Receiver
 from argand.runtime.load import MAX_DELAY_S, LoadShedder
 from argand.runtime.parallel import in_parallel
 from argand.stream import Block, Flowgraph, Packet, Samples, Source
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for, warm_up_synchroniser
+from argand.stream.sync.demodulation import FrameDemodulator
 from argand.stream.transmitting import Transmitter
 from argand.waveform import Waveform
 from argand_sim.channels import ChannelModel
@@ -98,11 +100,18 @@ class Bench:
         self.receiver.warm_up(self.antennas)
         warm_up_synchroniser(waveform, self._device)
 
+    def choices(self) -> dict[str, str]:
+        """How the backend runs each stage, and why, where that is not compiled."""
+        plan = self.receiver.backend.plan(self.waveform.format, self.antennas)
+        synchronisation = describe_synchroniser(self.waveform.layout.fft_size, self._device)
+        return {"synchronisation": synchronisation} | plan.describe()
+
     def stage_ms(self) -> dict[str, float]:
         """CPU time per frame of each stage, on one thread and in a file's batches."""
         spent: dict[str, float] = defaultdict(float)
         blocks = {
-            "synchronise": synchroniser_for(self.waveform, self._device),
+            "synchronise (serial)": synchroniser_for(self.waveform, self._device, raw=True),
+            "demodulate": FrameDemodulator(self.waveform, self._device),
             "estimate, detect and decode": Equaliser(self.receiver),
             "check and deframe": Deframer(self.waveform),
         }
@@ -158,7 +167,7 @@ class Bench:
 
     def _connect(self, graph: Flowgraph, load: LoadShedder) -> Block:
         chain = [
-            synchroniser_for(self.waveform, self._device, load),
+            synchroniser_for(self.waveform, self._device, load, raw=True),
             *in_parallel(Equaliser(self.receiver, load), self.threads - 1),
             Deframer(self.waveform),
         ]

@@ -42,15 +42,18 @@ def bench(
     from argand_sim.bench import Bench
 
     tune_process()
-    cores = default_threads(live=True)
+    threads = threads or default_threads(live=True) + 1  # the last is the synchroniser's
     place = choose_device(device)
     user_classes = load_classes(code)
     model = load_receiver(
         receiver, link, place, rounds=rounds, user_classes=user_classes, packets_only=True
     )
     print(f"{waveform} on {antennas} antennas at {snr_db:g} dB, {receiver}, {place}", flush=True)
-    rig = Bench(link, model, antennas, snr_db, threads or cores, latency_ms / 1e3)
+    rig = Bench(link, model, antennas, snr_db, threads, latency_ms / 1e3)
     gc.freeze()  # as in receive
+    print("\nHow each stage runs:")
+    for name, choice in rig.choices().items():
+        print(f"  {name:<30}{choice}")
     print(f"\nCPU time per frame of {1e3 * link.period_samples / link.sample_rate_hz:.3f} ms:")
     for name, spent_ms in rig.stage_ms().items():
         print(f"  {name:<30}{spent_ms:7.3f} ms")
