@@ -170,7 +170,7 @@ def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
 
 
 def _compare(before: "Score", after: "Score") -> None:
-    print(f"\nOn {before.frames} held-out frames, at the first try:")
+    print(f"\nOn {before.frames} held-out frames, at the first pass:")
     print(f"{'':8}{'bit cross-entropy':>19}{'symbol errors':>15}{'frames decoded':>16}")
     for name, score in (("before", before), ("after", after)):
         print(
