@@ -35,21 +35,40 @@ def delay_reach_samples(layout: FrameLayout) -> float:
     A little over half a prefix, unless the pilots are too far apart to tell such delays apart.
     """
     reach = 0.6 * layout.guard_samples + 1
-    for sends in layout.training != 0:
+    training = layout.training[..., layout.band]
+    for sends in training != 0:
         bins = np.flatnonzero(sends.any(0))
         spacing = np.ptp(bins) / (bins.size - 1) if bins.size > 1 else layout.fft_size
         # Streams that only a cover code across frequency separates share the delay axis.
         sample = bins[bins.size // 2]
-        sharing = layout.training[:, sends[:, sample], sample]
+        sharing = training[:, sends[:, sample], sample]
         cover = sharing.any(1).sum() / np.linalg.matrix_rank(sharing)
         reach = min(reach, 0.48 * layout.fft_size / (spacing * cover))
     return float(reach)
 
 
+def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rising eigenvalues and the eigenvectors of a Hermitian matrix.
+
+    From 26 rows up, NumPy's would wait for BLAS's threads, which takes up to tens of milliseconds
+    while the cores are busy.
+    """
+    values, vectors = torch.linalg.eigh(torch.from_numpy(matrix))
+    return values.numpy(), vectors.numpy()
+
+
 def polynomials(layout: FrameLayout, weight: np.ndarray) -> np.ndarray:
     """[symbol, order]: of rising degree and unit power, and orthogonal under `weight` [symbol]."""
-    powers = np.vander(layout.symbol_times, min(TIME_ORDERS, layout.symbols), increasing=True)
-    r = np.linalg.qr(powers * np.sqrt(weight / weight.max() + 1e-12)[:, None]).R
+    relative = weight.astype(float) / weight.max()
+    return _polynomials(layout.symbol_times.tobytes(), relative.tobytes()).copy()
+
+
+@lru_cache(256)
+def _polynomials(times: bytes, weight: bytes) -> np.ndarray:
+    """Allocations with the same pilot symbols share these, whatever their width."""
+    symbol_times = np.frombuffer(times)
+    powers = np.vander(symbol_times, min(TIME_ORDERS, len(symbol_times)), increasing=True)
+    r = np.linalg.qr(powers * np.sqrt(np.frombuffer(weight) + 1e-12)[:, None]).R
     basis = powers @ np.linalg.inv(r) * np.sign(r.diagonal())
     basis /= np.sqrt(np.mean(basis**2, 0))
     return np.pad(basis, [(0, 0), (0, TIME_ORDERS - basis.shape[1])])
@@ -90,8 +109,8 @@ def tile_shapes(width: int, fft_size: int, reach_samples: float) -> TileShapes:
     roots = [
         part[:, count:] * np.sqrt(broad * (1 + (delays > 0)))[count:] for part in (cosines, sines)
     ]
-    spectra = [np.linalg.eigh(root.T @ root) for root in roots]
-    cutoff = _SHAPE_CUTOFF * spectra[0].eigenvalues[-1]
+    spectra = [eigh(root.T @ root) for root in roots]
+    cutoff = _SHAPE_CUTOFF * max(values[-1] for values, _ in spectra)
     strengths = [values[values > cutoff] / width for values, _ in spectra]
     even, odd = (
         root @ vectors[:, values > cutoff] / np.sqrt(strength)

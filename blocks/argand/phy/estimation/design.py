@@ -16,7 +16,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from argand.phy.estimation.basis import TileShapes, Tiling, polynomials
+from argand.phy.estimation.basis import TileShapes, Tiling, eigh, polynomials
 from argand.waveform import FrameLayout
 
 BROAD_ORDERS = np.array([1, 0.1, 0.01, 0.001])
@@ -51,7 +51,7 @@ def _pattern(tile: TileShapes, coupling: bytes, powers: tuple[float, ...]) -> Pi
     by_bin = np.real_if_close(np.frombuffer(coupling, complex)).reshape(members, members, 1, width)
     gram = ((tile.shapes.T * by_bin) @ tile.shapes).swapaxes(1, 2).reshape(members * shapes, -1)
     root = np.sqrt(np.outer(powers, tile.strength)).reshape(-1, 1)
-    gain, axes = np.linalg.eigh(root * gram * root.T)
+    gain, axes = eigh(root * gram * root.T)
     return PilotPattern(tile, gram, root * axes, gain.clip(0))
 
 
