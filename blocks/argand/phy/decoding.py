@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from argand.fec import Code, Decoded, LdpcCode, TransportBlock
-from argand.fec.ldpc_decoder import LdpcDecoder
+from argand.fec.ldpc_decoder import LIMIT, STEPS_PER_NAT, LdpcDecoder
 from argand.fec.transport_decoder import TransportDecoder
 from argand.waveform import UserFormat
 
 CERTAIN_NATS = 3
 """A prior L leaves its bit the doubt 1 - (L / CERTAIN_NATS)^2, and none from this size up."""
+_LIMIT_NATS = LIMIT / STEPS_PER_NAT  # the detectors are made for priors of the LDPC decoder's range
 
 
 class UserDecoder(Protocol):
     """One user's decoding in a batch, from pass to pass.
 
     `frames` index the batch. LLRs and priors are the whole batch's, [frame, stream, bit, element].
+    Their rows may be padded past the last element.
     """
 
     @property
@@ -55,7 +57,11 @@ class _PlainDecoder:
                 self._payloads[frame] = payload
 
     def extrinsic(self, frames: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._extrinsic[frames])
+        extrinsic = self._extrinsic[frames].clip(-_LIMIT_NATS, _LIMIT_NATS)
+        if (passed := self.crc_ok[frames].all(1)).any():
+            bits = self._code.encode([self._payloads[frame] for frame in frames[passed]])
+            extrinsic[passed] = np.where(bits, -_LIMIT_NATS, _LIMIT_NATS)
+        return torch.from_numpy(extrinsic)
 
     def decoded(self) -> Decoded:
         return Decoded(self._payloads, self.crc_ok)
@@ -94,13 +100,15 @@ class TorchUserDecoder:
 
     def decode(self, frames: np.ndarray, llr: Tensor, patient: np.ndarray) -> None:
         in_order = llr[frames, self._streams, : self._bits].permute(0, 3, 1, 2).flatten(1)
-        self._decoder.decode(frames, in_order[:, self._header_bits :] * self._signs, patient)
+        coded = in_order[:, self._header_bits :][:, : len(self._signs)]
+        self._decoder.decode(frames, coded * self._signs, patient)
 
     def feed_back(self, frames: np.ndarray, prior: Tensor) -> np.ndarray:
         extrinsic = self._decoder.extrinsic(frames).to(prior) * self._signs
         in_order = torch.nn.functional.pad(extrinsic, (self._header_bits, 0))
-        by_element = in_order.view(len(frames), prior.shape[-1], -1, self._bits)
-        prior[frames, self._streams, : self._bits] = by_element.permute(0, 2, 3, 1)
+        streams = self._streams.stop - self._streams.start
+        by_stream = in_order.view(len(frames), -1, streams, self._bits).permute(0, 2, 3, 1)
+        prior[frames, self._streams, : self._bits, : by_stream.shape[-1]] = by_stream
         return (1 - (extrinsic / CERTAIN_NATS) ** 2).relu().sum(1).numpy(force=True)
 
     def decoded(self) -> Decoded:
