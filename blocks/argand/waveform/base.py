@@ -77,7 +77,7 @@ class Waveform(ABC):
 
     @abstractmethod
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
-        """One payload per frame -> data symbols [frame, element, stream]."""
+        """One payload per frame -> data symbols [frame, element, stream]. They have one format."""
 
     @abstractmethod
     def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
@@ -90,7 +90,8 @@ class Waveform(ABC):
     def format_of(self, number: int | None) -> FrameFormat:
         """The format of the frame that has this place in the schedule; None if it has none.
 
-        Its layout must have the prefixes of `layout`, and lie within that one's band.
+        Its layout must have the FFT and prefixes of `layout`, and lie within that one's band. It
+        may lack the last symbols and streams.
         """
         return self.format
 
@@ -142,7 +143,10 @@ class Waveform(ABC):
         frames: list[np.ndarray] = []
         for frame_format, run in self.runs(range(first_frame, first_frame + len(payloads))):
             symbols = self.encode(payloads[run], first_frame + run.start)
-            frames += self.modulate(frame_format.layout.fill(symbols), first_frame + run.start)
+            layout = frame_format.layout
+            grids = np.zeros((len(symbols), *self.layout.known.shape), np.complex64)
+            grids[:, : layout.streams, : layout.symbols] = layout.fill(symbols)
+            frames += self.modulate(grids, first_frame + run.start)
         gain = self.gain
         # Turning a rare peaky frame down is invisible to the receiver; clipping it would not be.
         return [frame * min(gain, PEAK_LEVEL / float(abs(frame).max())) for frame in frames]

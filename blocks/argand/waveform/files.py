@@ -73,9 +73,19 @@ def _find_kind(name: object) -> type[Waveform]:
         raise ArgandError(f"the key kind is missing; a waveform's is one of {', '.join(names)}")
     check_choice("kind", str(name), names)
     try:
-        return kinds[str(name)].load()
-    except (ImportError, AttributeError) as error:
-        raise ArgandError(f"the kind {name} is installed but broken: {error}") from None
+        kind = kinds[str(name)].load()
+        _check_kind(kind)
+    except Exception as error:  # importing another package can raise anything
+        raise ArgandError(f"the kind {name} is installed but broken: {error}") from error
+    return kind
+
+
+def _check_kind(kind: Any) -> None:
+    if not (isinstance(kind, type) and issubclass(kind, Waveform)):
+        raise TypeError(f"{kind!r} is not a Waveform class")
+    if missing := sorted(kind.__abstractmethods__):
+        raise TypeError(f"{kind.__name__} lacks {', '.join(missing)}")
+    inspect.signature(kind, eval_str=True)  # its annotations must name types that exist
 
 
 def _build(table: dict[str, Any], path: Path) -> Waveform:
