@@ -1,18 +1,19 @@
 import numpy as np
 import pytest
 import torch
-from argand.phy.decoding.transport import UserDecoder
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sionna.phy.mapping import qam
+from sionna.phy.mapping import pam, qam
 from sionna.phy.nr.utils import generate_prng_seq
 
 from argand.errors import ArgandError
-from argand.kernels import compiled
+from argand.receivers import decoding_backend
 from argand.waveform import BurstWaveform, Constellation, load_waveform, preset_names
 from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
 from argand.waveform.constellation import MODULATIONS
 from argand.waveform.sequences import gold_bits
+
+BACKEND = decoding_backend("cpu")
 
 
 def certain_llr(waveform, symbols):
@@ -24,7 +25,7 @@ def certain_llr(waveform, symbols):
 @pytest.mark.parametrize("bits", MODULATIONS.values())
 def test_constellations_equal_sionnas(bits):
     constellation = Constellation(bits)
-    np.testing.assert_allclose(constellation.points, qam(bits), atol=1e-6)
+    np.testing.assert_allclose(constellation.points, qam(bits) if bits > 1 else pam(1), atol=1e-6)
     noisy = np.random.default_rng(0).standard_normal(2000).view(complex)
     nearest = constellation.points[abs(noisy[:, None] - constellation.points).argmin(1)]
     assert (constellation.nearest(noisy) == nearest).all()
@@ -36,9 +37,11 @@ def test_gold_sequence_equals_sionnas(seed):
 
 
 def decode(waveform, llr):
-    by_stream = torch.from_numpy(llr).float().movedim(1, -1)
-    words = [(user, compiled(UserDecoder(user))(by_stream).numpy()) for user in waveform.coded]
-    decoded = [user.coding.check(codewords) for user, codewords in words]
+    by_stream = torch.from_numpy(llr).float().movedim(1, -1).contiguous()
+    decoders = [BACKEND.decoder(user, len(llr)) for user in waveform.format.coded_users]
+    for decoder in decoders:
+        decoder.decode(np.arange(len(llr)), by_stream, patient=np.ones(len(llr), bool))
+    decoded = [decoder.decoded() for decoder in decoders]
     return [users[0] for users in waveform.decode(llr, decoded)]
 
 
@@ -51,15 +54,22 @@ def decode(waveform, llr):
     st.integers(0, 2**17),
 )
 def test_bursts_decode_to_what_was_encoded(streams, modulation, rate, payload, number):
+    symbols = 38 if modulation == "bpsk" else 19
     waveform = BurstWaveform(
-        streams=streams, modulation=modulation, code_rate=rate, sample_rate_hz=1e6, data_symbols=19
+        streams=streams,
+        modulation=modulation,
+        code_rate=rate,
+        sample_rate_hz=1e6,
+        data_symbols=symbols,
     )
     (result,) = decode(waveform, 8 * certain_llr(waveform, waveform.encode([payload], number)))
     assert (result.data, result.crc_ok, result.frame) == (payload, True, number % 2**16)
 
 
-def test_header_survives_errors_that_the_payload_does_not():
-    waveform, rng = load_waveform("burst-1x1"), np.random.default_rng(0)
+@pytest.mark.parametrize("modulation", ["bpsk", "qam16"])
+def test_header_survives_errors_that_the_payload_does_not(modulation):
+    waveform = BurstWaveform(streams=1, modulation=modulation, sample_rate_hz=2e6)
+    rng = np.random.default_rng(0)
     llr = certain_llr(waveform, waveform.encode([bytes(100)] * 20))
     results = decode(waveform, llr * np.where(rng.random(llr.shape) < 0.2, -1, 1))
     assert [(r.frame, len(r.data), r.crc_ok) for r in results] == [
