@@ -86,7 +86,7 @@ Gap = Annotated[int | None, Option(help="Silence after each frame. [default: 256
 DeviceName = Annotated[Device, Option(help="auto takes the GPU if there is one.")]
 Rounds = Annotated[
     int | None,
-    Option(min=0, max=MAX_ROUNDS, help="The most turbo iterations. [default: 8; 0 for a pair]"),
+    Option(min=0, max=MAX_ROUNDS, help="The most turbo iterations. [default: 12; 0 for a pair]"),
 ]
 Code = Annotated[
     Path | None, Option(metavar="FILE.py", help="Run this, for networks that you have written.")
@@ -103,7 +103,7 @@ Threads = Annotated[
     Option(
         min=1,
         max=MAX_THREADS,
-        help="That share the signal processing. [default: every core; one less when live]",
+        help="That share the signal processing. [default: the cores, plus one unless live]",
     ),
 ]
 LatencyMs = Annotated[
