@@ -23,6 +23,7 @@ from argand.field import (
     node_pair,
     time_phase,
 )
+from argand.phy.estimation.basis import Tiling
 from argand.phy.estimation.regression import PilotRegression
 from argand.waveform import FrameLayout
 from support import DEADLINE_S, ROOT
@@ -92,15 +93,16 @@ def test_ridge_regression_matches_a_direct_solve(name):
 def test_the_channel_estimator_is_ridge_regression_with_a_spectral_kernel():
     known, data = np.zeros((1, 2, 64), complex), np.zeros((2, 64), bool)
     known[0, 0, 8:56:2], data[1, 8:55] = 1, True
-    regression = PilotRegression(
-        FrameLayout(known=known, data=data, prefix_samples=np.array([8, 8]))
-    )
+    layout = FrameLayout(known=known, data=data, prefix_samples=np.array([8, 8]))
+    regression = PilotRegression(layout)
     basis, y = regression.basis, torch.randn(1, 1, 2, 47, dtype=torch.cdouble)
-    spectra = 30 * torch.rand(1, 1, 1, 4, basis.echoes.shape[1]) * basis.broad
+    spectra = 30 * torch.rand(1, 1, 1, 4, basis.echoes.shape[1]) * regression.broad[0]
     coefficients, _ = regression.fit(regression.match(y), spectra)
     h = basis.response(coefficients, regression.in_time[..., :1])[0, 0, 0, 0]
 
-    kernel, bins = SpectralKernel(basis.frequencies, spectra[0, 0, 0, 0]), line(*range(47))
+    delays = torch.from_numpy(Tiling(layout).tile.delays)
+    kernel = SpectralKernel(-2 * math.pi / layout.fft_size * delays[:, None], spectra[0, 0, 0, 0])
+    bins = line(*range(47))
     expected = fit_ridge(kernel, bins[::2], y[0, 0, 0, ::2], ridge=1)(bins)
     torch.testing.assert_close(h.cdouble(), expected, atol=2e-3, rtol=0)
 

@@ -12,7 +12,7 @@ from scipy import signal
 from argand.errors import ArgandError
 from argand.kernels import compiled
 from argand.phy.frontend.spurs import Spectrum
-from argand.phy.ofdm.demodulator import Demodulator
+from argand.phy.ofdm.demodulator import Demodulator, Rotations
 from argand.stream import Samples
 from argand.stream.frontend.cleaner import Cleaner
 from argand.stream.frontend.resampler import Resampler
@@ -177,12 +177,17 @@ def test_the_demodulator_matches_its_twin_under_drift():
     samples = torch.from_numpy(
         joined(Radio(waveform, 2, Faults(clock_ppm=45, offset_hz=-117e3)).run([x]))
     )
-    turns = torch.from_numpy(waveform.schedule.rotations.conj())
-    arguments = samples, torch.tensor([32]), torch.zeros(1).double(), turns, torch.tensor([0]), 0.0
-    twin, reference = compiled(Demodulator(waveform.layout)), Demodulator(waveform.layout)
-    torch.testing.assert_close(
-        twin.transform(*arguments), reference.transform(*arguments), atol=2e-3, rtol=0
-    )
+    layout = waveform.layout
+    rotations = Rotations(torch.from_numpy(waveform.schedule.rotations.conj()), torch.tensor([0]))
+
+    def demodulate(demodulator):
+        grid = torch.empty(1, 2, layout.symbols, len(layout.subcarriers), dtype=torch.cfloat)
+        cfo = demodulator(samples, torch.tensor([32]), torch.zeros(1).double(), grid, rotations)
+        return grid, cfo
+
+    twin, reference = compiled(Demodulator(layout)), Demodulator(layout)
+    assert type(twin) is not Demodulator
+    torch.testing.assert_close(demodulate(twin), demodulate(reference), atol=2e-3, rtol=0)
 
 
 @every_kind
