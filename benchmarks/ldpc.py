@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from argand.phy.decoding.ldpc import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
 from scipy import optimize, stats
 from sionna.phy.fec.ldpc import LDPC5GDecoder, LDPC5GEncoder
 
 from argand.fec import LdpcCode
+from argand.fec.ldpc_decoder import CHANNEL_LIMIT, STEPS_PER_NAT, LdpcDecoder
 from argand.kernels import compiled
 
 

@@ -9,9 +9,11 @@ from sionna.phy.mimo import MaximumLikelihoodDetector as SionnaSearch
 
 from argand.errors import ArgandError
 from argand.kernels import compiled
+from argand.kernels.cpu.detectors import CompiledDetector
 from argand.models.weights import load_weights
 from argand.nn import bit_cross_entropy
 from argand.phy.detection import LinearDetector, Observation
+from argand.phy.detection.cancellation import CancellingDetector
 from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.detection.soft_bits import soft_symbols
 from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
@@ -21,6 +23,13 @@ from argand_sim.training.losses import bit_signs
 from support import qam_error_rate
 
 DETECTORS = {"lmmse": LinearDetector, "neural": lambda: load_weights().detector}
+WITH_PRIORS = {"cancelling": CancellingDetector, "neural": DETECTORS["neural"]}
+
+
+def kernel_of(detector):
+    twin = compiled(detector)
+    assert type(twin) is CompiledDetector
+    return twin
 
 
 def problem(rng, antennas, bits, snr_db, count, model="rayleigh"):
@@ -56,7 +65,7 @@ def sionnas_llr(detector, seen):
 @pytest.mark.parametrize(("bits", "snr_db"), [(2, 6), (4, 13), (6, 19), (8, 25)])
 def test_error_rate_in_awgn_matches_theory(bits, snr_db, rng):
     measured = error_rate(
-        compiled(LinearDetector()), *problem(rng, 1, [bits], snr_db, 200_000, "awgn")
+        kernel_of(LinearDetector()), *problem(rng, 1, [bits], snr_db, 200_000, "awgn")
     )
     assert measured == pytest.approx(qam_error_rate(bits, 10 ** (snr_db / 10)), rel=0.03)
 
@@ -79,7 +88,7 @@ def test_zero_forcing_over_rayleigh_fading_matches_theory(antennas, streams, bit
 def test_lmmse_soft_bits_equal_sionnas_but_for_the_sign(bits, rng):
     seen, _ = problem(rng, 4, [bits] * 3, 3 * bits, 100)
     peer = sionnas_llr(SionnaDetector("lmmse", "bit", "maxlog", "qam", bits), seen)
-    torch.testing.assert_close(compiled(LinearDetector())(seen).llr, peer, rtol=2e-3, atol=2e-2)
+    torch.testing.assert_close(kernel_of(LinearDetector())(seen).llr, peer, rtol=2e-3, atol=2e-2)
 
 
 @pytest.mark.parametrize(("streams", "bits"), [(1, 8), (2, 4), (3, 2)])
@@ -107,12 +116,17 @@ def test_k_best_decides_as_ml_does_and_ml_refuses_a_hopeless_size(rng):
     [
         (name, *size, False)
         for name in DETECTORS
-        for size in [(1, [8]), (2, [4, 4]), (5, [2, 8, 6]), (16, [2] * 8)]
+        for size in [(1, [8]), (2, [4, 4]), (2, [1, 4]), (5, [2, 8, 6]), (16, [2] * 8)]
     ]
-    + [("neural", 1, [8], True), ("neural", 5, [2, 8, 6], True)],
+    + [
+        (name, *size, True)
+        for name in WITH_PRIORS
+        for size in [(1, [8]), (2, [1, 4]), (5, [2, 8, 6])]
+    ],
 )
 def test_kernels_match_their_twins(name, antennas, bits, prior, rng):
-    kernel, reference = compiled(DETECTORS[name]()), DETECTORS[name]()
+    make = (DETECTORS | WITH_PRIORS)[name]
+    kernel, reference = kernel_of(make()), make()
     for weight in reference.parameters():
         weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.double))
     for count in (1, 15, 16, 17, 250):  # around the vector width
@@ -135,26 +149,34 @@ def test_kernels_stay_finite_on_singular_channels_without_noise(name, rng):
     seen, x = problem(rng, 2, [4, 4], 60, 2000)
     seen.h[:, :, 1] = seen.h[:, :, 0]
     for observation in (seen, with_prior(seen, x, rng, 4)):
-        assert all(part.isfinite().all() for part in compiled(DETECTORS[name]())(observation))
+        assert all(part.isfinite().all() for part in kernel_of(DETECTORS[name]())(observation))
+
+
+def test_the_cancelling_kernel_stays_finite_on_singular_channels_without_noise(rng):
+    seen, x = problem(rng, 2, [4, 4], 60, 2000)
+    seen.h[:, :, 1] = seen.h[:, :, 0]
+    for spread in (0, 4, 20):
+        detection = kernel_of(CancellingDetector())(with_prior(seen, x, rng, spread))
+        assert all(part.isfinite().all() for part in detection)
 
 
 def test_kernels_refuse_shapes_that_they_would_overrun(rng):
     seen, _ = problem(rng, 2, [4, 4], 10, 32)
     with pytest.raises(ValueError, match="does not fit"):
-        compiled(LinearDetector())(seen._replace(y=seen.y[..., :16]))
+        kernel_of(LinearDetector())(seen._replace(y=seen.y[..., :16]))
 
 
 @pytest.mark.parametrize("name", DETECTORS)
 def test_symbols_are_unbiased_and_their_variance_is_honest(name, rng):
     seen, x = problem(rng, 4, [4] * 4, 12, 20_000)
-    symbols, error_var, _ = compiled(DETECTORS[name]())(seen)
+    symbols, error_var, _ = kernel_of(DETECTORS[name]())(seen)
     assert (symbols * x.conj()).real.mean() == pytest.approx(1, abs=0.02)
     assert ((symbols - x).abs() ** 2 / error_var).mean() == pytest.approx(1, abs=0.15)
 
 
 def test_priors_help_and_are_not_repeated(rng):
     seen, x = problem(rng, 4, [4] * 4, 6, 20_000)
-    detector, signs = compiled(load_weights().detector), bit_signs(x, seen.constellations)
+    detector, signs = kernel_of(load_weights().detector), bit_signs(x, seen.constellations)
     helped = with_prior(seen, x, rng)
     llr = detector(helped).llr
     assert bit_cross_entropy(llr, signs) < 0.85 * bit_cross_entropy(detector(seen).llr, signs)
@@ -168,7 +190,7 @@ def test_the_detectors_networks_and_their_complex_layers_matter(rng):
     for network in without_mix.networks:
         network.mix.weight.zero_()
     best, *others = (
-        error_rate(compiled(detector), seen, x)
+        error_rate(kernel_of(detector), seen, x)
         for detector in (trained, without_mix, LearnedEpDetector(), LinearDetector())
     )
     assert best < 0.9 * min(others)

@@ -1,171 +1,309 @@
-"""The compiled estimator and synchronisers against their PyTorch twins."""
+"""The compiled turbo loop's steps against the PyTorch reference's."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from argand.phy.decoding.transport import Collector
 
-from argand.kernels import compiled
-from argand.kernels.cpu.algebra import convolve
-from argand.kernels.cpu.workspace import CompiledFirstTry
-from argand.kernels.lanes import WIDTH
+from argand.errors import ArgandError
+from argand.fec import TransportBlock
+from argand.kernels.cpu.backend import COMPILED
+from argand.kernels.cpu.decoding.transport import CompiledUserDecoder
+from argand.kernels.cpu.workspace import CompiledPlan, CompiledWorkspace
 from argand.models.weights import load_weights
 from argand.nn import power
-from argand.phy.detection import LinearDetector
-from argand.phy.estimation.fitting import ChannelFitter
-from argand.phy.ofdm.demodulator import Demodulator
-from argand.phy.sync.bursts import FrameSearch
-from argand.phy.sync.slots import PilotEvidence
-from argand.phy.turbo import FirstTry
-from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
+from argand.phy.backend import Effort
+from argand.phy.decoding import TorchUserDecoder
+from argand.phy.reference import TorchBackend, TorchPlan
+from argand.phy.turbo import Receiver
+from argand.receivers import make_backend
+from argand.waveform import FrameFormat, FrameLayout
 from argand_sim.channels import ChannelModel, receive_grid
-from argand_sim.datasets.responses import synchronised
-from argand_sim.training.layouts import random_layout
-from support import nr_waveform, payload_of, simulate, wifi_like
+from argand_sim.training.losses import bit_signs
+from twin_support import WAVEFORMS, format_of, received, transmitted, waveform_named
+
+FRAMES = np.arange(3)
+ITERATED = [*list(WAVEFORMS)[:6], "random 502", "random 505"]  # one, two and three streams
 
 
-def grid(seed):
-    layout = random_layout(np.random.default_rng(seed))
-    return GridWaveform(layout=layout, modulation="qam16", sample_rate_hz=5e6)
+class Gaps(NamedTuple):
+    """How far the twin is from the reference, in the frame where it is furthest."""
+
+    symbols: float  # mean square, over the error variance
+    error_var: float  # mean size of the log ratio
+    llr: float  # mean size, over one plus the reference's
+    noise_cov: float  # Frobenius norm, once whitened
+    snr_db: float
+    coupling_db: float
 
 
-WAVEFORMS = {
-    "burst": lambda: load_waveform("burst-2x2"),
-    "wifi": wifi_like,
-    "cover codes": nr_waveform,
-    "one block": lambda: nr_waveform(resource_blocks=1),
-    "tiles": lambda: nr_waveform(resource_blocks=51, user=[NrUser(1, [0], 12), NrUser(2, [2], 12)]),
-    "data beside pilots": lambda: nr_waveform(
-        dmrs_type=2, cdm_groups_without_data=1, dmrs_additional_position=3
-    ),
-} | {f"random {seed}": lambda seed=seed: grid(seed) for seed in range(500, 508)}
+# Each limit is about 1.4 times the largest gap that was measured.
+# The twin interpolates its error variance between a few bins. From about 30 dB up, the ridge that
+# it needs in single precision shows too. So does its noise floor, which follows the power of the
+# pilots and not of the whole grid: at 40 dB, boosted pilots lower a refit's SNR by 0.8 dB.
+FIRST_FIT = {
+    0: Gaps(1e-5, 0.006, 0.004, 0.001, 0.04, 0.009),
+    20: Gaps(1e-4, 0.009, 0.006, 0.004, 0.06, 0.005),
+    35: Gaps(0.034, 0.08, 0.005, 0.09, 0.32, 0.045),
+}
+REFIT = {
+    0: Gaps(1e-5, 0.007, 0.003, 0.003, 0.011, 0.007),
+    20: Gaps(4e-4, 0.009, 2e-4, 0.018, 0.04, 1e-4),
+    35: Gaps(0.053, 0.135, 1e-4, 0.3, 0.67, 0.002),
+}
+WITH_PRIORS = Gaps(7e-5, 0.015, 0.005, 0.005, 0.11, 0.013)
+INTERFERED = Gaps(6e-4, 0.004, 2e-4, 0.012, 0.025, 1e-4)
 
 
-def first_tries(waveform):
-    fitter = ChannelFitter(waveform, load_weights().estimator_for(waveform.layout))
-    twin = compiled(FirstTry(fitter, LinearDetector()))
-    assert isinstance(twin, CompiledFirstTry)
-    return twin, FirstTry(fitter, LinearDetector())
+@cache
+def backends():
+    networks = load_weights()
+    return make_backend(networks), TorchBackend(networks.estimator_for, networks.detector)
 
 
-def received(waveform, snr_db, rng, frames=5):
-    layout = waveform.layout
-    spread_s = 0.04 * layout.guard_samples / waveform.sample_rate_hz
-    paths = ChannelModel(delay_spread_s=spread_s, doppler_hz=20).draw(
-        frames, 4, layout.streams, rng
-    )
-    h = synchronised(paths.on_grid(layout, waveform.sample_rate_hz), layout)
-    x = layout.fill(waveform.encode([payload_of(waveform)(n) for n in range(frames)]))
-    wander = torch.exp(
-        0.01j * torch.randn(frames, layout.streams, layout.symbols, 1, generator=rng).cumsum(2)
-    )
-    x = torch.from_numpy(x[..., layout.band]) * (wander if layout.tracking.any() else 1)
-    return receive_grid(h, x, 10 ** (-snr_db / 10), rng)
+class Pair:
+    """The compiled workspace and the reference's, which take each step together."""
+
+    def __init__(self, workspaces, outputs, elements):
+        self.workspaces, self._outputs, self._elements = workspaces, outputs, elements
+        # Each has a scale of its choosing, which it must then keep.
+        self._scales = [work.noise_cov(FRAMES)[:, :1, :1].real for work in workspaces]
+
+    def detect(self, effort, frames=FRAMES):
+        for work in self.workspaces:
+            work.detect(frames, effort)
+
+    def refit(self, interference, frames=FRAMES):
+        for work in self.workspaces:
+            work.refit(frames, np.full(len(frames), interference))
+
+    def give_prior(self, prior):
+        for work in self.workspaces:
+            work.decode(FRAMES, np.zeros(len(FRAMES), bool))
+            work.feed_back(FRAMES)
+            work.prior[..., : self._elements] = prior
+
+    def detections(self):
+        return [type(out)(*(part[..., : self._elements] for part in out)) for out in self._outputs]
+
+    def assert_within(self, limits):
+        (ours, theirs), (twin, reference) = self.detections(), self.workspaces
+        llr, their_llr = ours.llr.clamp(-30, 30), theirs.llr.clamp(-30, 30)
+        noise, their_noise = (
+            work.noise_cov(FRAMES) / scale
+            for work, scale in zip(self.workspaces, self._scales, strict=True)
+        )
+        change = np.linalg.solve(their_noise, noise - their_noise)
+        by_frame = Gaps(
+            (power(ours.symbols - theirs.symbols) / theirs.error_var).mean((1, 2)),
+            (ours.error_var / theirs.error_var).log().abs().mean((1, 2)),
+            ((llr - their_llr).abs() / (1 + their_llr.abs())).mean((1, 2, 3)),
+            np.sqrt(abs((change * change.mT).sum((1, 2)))),
+            abs(twin.snr_db() - reference.snr_db()),
+            abs(twin.coupling_db(FRAMES) - reference.coupling_db(FRAMES)),
+        )
+        gaps = Gaps(*(float(each.max()) for each in by_frame))
+        assert np.less(gaps, limits).all(), gaps
+
+
+@contextmanager
+def estimated(frame_format, y):
+    plans = [backend.plan(frame_format, y.shape[1]) for backend in backends()]
+    assert [*map(type, plans)] == [CompiledPlan, TorchPlan]
+    outputs = [plan.outputs(len(y)) for plan in plans]
+    with (
+        torch.no_grad(),
+        plans[0].estimate(y, None, outputs[0]) as twin,
+        plans[1].estimate(y, None, outputs[1]) as reference,
+    ):
+        assert type(twin) is CompiledWorkspace
+        assert all(type(decoder) is CompiledUserDecoder for decoder in twin.decoders)
+        yield Pair((twin, reference), outputs, frame_format.layout.data_elements)
+
+
+def scene(name, snr_db, rng, bits=(4,), antennas=4):
+    """A format, the symbols sent [frame, stream, element], and the grids received."""
+    waveform = waveform_named(name)
+    frame_format = format_of(waveform.layout, bits)
+    symbols = transmitted(frame_format, len(FRAMES))[1]
+    y = received(waveform, symbols, snr_db, rng, antennas)
+    return frame_format, torch.from_numpy(symbols).mT, y
+
+
+def noisy_prior(frame_format, x, rng):
+    signs = bit_signs(x, frame_format.constellations)
+    return signs * (2 + 2 * torch.randn(signs.shape, generator=rng))
 
 
 @pytest.mark.parametrize("name", WAVEFORMS)
-def test_the_first_try_matches_its_twin(name, rng):
-    waveform = WAVEFORMS[name]()
-    twin, reference = first_tries(waveform)
-    # The twin's error variance is interpolated, and it works in single precision throughout.
-    for snr_db, scale, limit in ((0, 1e-5, 0.01), (20, 3e4, 0.01), (35, 1, 0.15)):
-        y = scale * received(waveform, snr_db, rng)
-        (ours, our_snr), (theirs, their_snr) = twin(y), reference(y)
-        assert (power(ours.symbols - theirs.symbols) / theirs.error_var).mean() < limit
-        assert (ours.error_var / theirs.error_var).log().abs().mean() < 0.03 + limit
-        torch.testing.assert_close(our_snr, their_snr, atol=0.2 + limit, rtol=0)
+@pytest.mark.parametrize(("snr_db", "scale"), [(0, 1e-5), (20, 3e4), (35, 1)])
+def test_the_first_fit_matches_its_twin(name, snr_db, scale, rng):
+    frame_format, _, y = scene(name, snr_db, rng)
+    with estimated(frame_format, scale * y) as pair:
+        pair.detect(Effort.LINEAR)
+        pair.assert_within(FIRST_FIT[snr_db])
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "antennas", "snr_db"),
+    [
+        ("burst", (1,), 2, 0),
+        ("wifi", (2, 6), 3, 12),
+        ("cover codes", (8, 1), 4, 18),
+        ("data beside pilots", (4,), 7, 5),
+        ("random 502", (1,), 1, 3),
+        ("random 505", (6, 1, 4), 5, 12),
+    ],
+)
+@pytest.mark.parametrize("effort", Effort)
+def test_each_detector_matches_its_twin_with_priors(effort, name, bits, antennas, snr_db, rng):
+    frame_format, x, y = scene(name, snr_db, rng, bits, antennas)
+    with estimated(frame_format, y) as pair:
+        pair.detect(Effort.LINEAR if effort is Effort.CANCELLING else effort)
+        pair.assert_within(WITH_PRIORS)
+        pair.give_prior(noisy_prior(frame_format, x, rng))
+        pair.detect(effort)
+        pair.assert_within(WITH_PRIORS)
+        pair.refit(interference=False)
+        pair.detect(effort)
+        pair.assert_within(WITH_PRIORS)
+
+
+@pytest.mark.parametrize("name", ITERATED)
+@pytest.mark.parametrize("snr_db", REFIT)
+def test_refits_match_their_twins(name, snr_db, rng):
+    frame_format, _, y = scene(name, snr_db, rng, bits=(4, 2))
+    with estimated(frame_format, y) as pair:
+        pair.detect(Effort.FULL)
+        # The frames drift apart: some have been refitted when others have not.
+        for frames, interference in ((FRAMES[::2], False), (FRAMES, [True, False, True])):
+            pair.refit(interference, frames)
+            pair.detect(Effort.FULL, frames)
+            pair.assert_within(REFIT[snr_db])
+
+
+def interference_for(layout, antennas, rng):
+    """In units of the noise: impulses in frames 0 and 2, and a narrowband interferer in 1 and 2."""
+    bins = torch.from_numpy(layout.subcarriers)
+    grids = torch.zeros(3, antennas, layout.symbols, len(bins), dtype=torch.cfloat)
+
+    def random(*shape):
+        return torch.randn(shape, dtype=torch.cfloat, generator=rng)
+
+    for symbol, sample in ((-4, 5), (-2, 40)):
+        impulse = torch.exp(-2j * np.pi * sample / layout.fft_size * bins)
+        grids[::2, :, symbol] += 3 * random(2, antennas, 1) * impulse
+    grids[1:, :, :, 18:21] += 8 * random(2, antennas, 1, 1) * random(2, 1, layout.symbols, 3)
+    return grids
+
+
+@pytest.mark.parametrize("name", ["burst", "cover codes", "tiles", "random 502"])
+@pytest.mark.parametrize("searches", ["-", "+", "++", "+-"])
+def test_refits_match_their_twins_under_interference(name, searches, rng):
+    frame_format, _, y = scene(name, 20, rng, bits=(2,))
+    with estimated(frame_format, y + 0.1 * interference_for(frame_format.layout, 4, rng)) as pair:
+        pair.detect(Effort.FULL)
+        for search in searches:
+            pair.refit(interference=search == "+")
+            pair.detect(Effort.FULL)
+        pair.assert_within(INTERFERED)
+
+
+def test_the_search_finds_both_kinds_of_interference(rng):
+    """Or the test above would compare two searches that do nothing."""
+    frame_format, _, y = scene("burst", 20, rng, bits=(2,))
+    y, snr_db = y + 0.1 * interference_for(frame_format.layout, 4, rng), []
+    for search in (False, True):
+        with estimated(frame_format, y) as pair:
+            pair.detect(Effort.FULL)
+            pair.refit(search)
+            snr_db.append(pair.workspaces[0].snr_db())
+    assert (snr_db[1] > snr_db[0] + 1.5).all()
 
 
 @pytest.mark.parametrize("snr_db", [30, 35, 45])
-def test_the_first_try_does_not_break_down_on_strong_flat_channels(snr_db, rng):
-    waveform = WAVEFORMS["burst"]()
-    layout, (twin, _) = waveform.layout, first_tries(waveform)
-    symbols = waveform.encode([payload_of(waveform)(n) for n in range(8)] * 12)
+def test_the_first_fit_does_not_break_down_on_strong_flat_channels(snr_db, rng):
+    waveform = waveform_named("burst")
+    layout, frame_format = waveform.layout, format_of(waveform.layout, (4,))
+    symbols = np.tile(transmitted(frame_format, 8)[1], (12, 1, 1))
     x = torch.from_numpy(layout.fill(symbols)[..., layout.band])
     h = ChannelModel(name="awgn").draw(len(x), 2, 2, rng).on_grid(layout, 1e7)
-    found = twin(receive_grid(h, x, 10 ** (-snr_db / 10), rng))[0].symbols
-    assert power(found - torch.from_numpy(symbols).mT).mean((1, 2)).max() < 0.6 * 10 ** (
-        -snr_db / 10
-    )
+    backend, noise_var = make_backend(load_weights(), detector="lmmse"), 10 ** (-snr_db / 10)
+    assert type(backend.plan(frame_format, 2)) is CompiledPlan
+    y = receive_grid(h, x, noise_var, rng)
+    found = Receiver(waveform, backend)(y, frame_format=frame_format).symbols
+    assert power(found - torch.from_numpy(symbols)).mean((1, 2)).max() < 0.6 * noise_var
 
 
 @pytest.mark.parametrize("name", ["burst", "cover codes"])
-def test_the_first_try_survives_no_noise_no_signal_and_a_dead_antenna(name, rng):
-    waveform = WAVEFORMS[name]()
-    (twin, reference), y = first_tries(waveform), received(waveform, 200, rng, 3)
+def test_the_steps_survive_no_noise_no_signal_and_a_dead_antenna(name, rng):
+    frame_format, _, y = scene(name, 200, rng)
     y[1, 2], y[2] = 0, 0
-    (ours, snr_db), (theirs, _) = twin(y), reference(y)
-    assert all(part.isfinite().all() for part in (*ours, snr_db))
-    assert (ours.llr[:2].sign() == theirs.llr[:2].sign()).all()
-    assert not ours.llr[2, :, :2].any()
-    with pytest.raises(ValueError, match="grids must be"):
-        twin(y[..., :-1])
+    with estimated(frame_format, y) as pair:
+        for effort in (Effort.LINEAR, Effort.FULL, Effort.FULL):
+            pair.detect(effort)
+            ours, theirs = pair.detections()
+            assert all(part.isfinite().all() for part in (*ours, pair.workspaces[0].snr_db()))
+            assert (ours.llr[:2].sign() == theirs.llr[:2].sign()).all()
+            assert effort is not Effort.LINEAR or not ours.llr[2, :, :2].any()
+            pair.refit(interference=True)
+    with pytest.raises(ArgandError, match="grids must be"):
+        Receiver(waveform_named(name), backends()[0])(y[..., :-1])
 
 
-@pytest.mark.parametrize("name", WAVEFORMS)
-def test_the_demodulator_matches_its_twin(name, rng):
-    waveform = WAVEFORMS[name]()
-    reference = Demodulator(waveform.layout)
-    offset = {"cfo_hz": 1.3 * waveform.spacing_hz, "delay_samples": 9}
-    samples = torch.from_numpy(simulate(waveform, 2, antennas=5, snr_db=10, **offset))
-    arguments = samples, torch.tensor([9, 11]), torch.tensor([1.1, 1.6], dtype=torch.double)
-    twin = compiled(Demodulator(waveform.layout))
-    torch.testing.assert_close(twin(*arguments), reference(*arguments), atol=2e-3, rtol=0)
-    with pytest.raises(ValueError, match="overrun"):
-        twin(samples[: reference.span_samples + 10], *arguments[1:])
+def test_a_compiled_plan_says_that_it_is():
+    plan = backends()[0].plan(waveform_named("cover codes").format, 4)
+    assert plan.describe() == dict.fromkeys(["estimation", "detection", "decoding"], COMPILED)
 
 
-@pytest.mark.parametrize("name", ["burst", "wifi", "random 500", "random 501", "random 502"])
-@pytest.mark.parametrize("snr_db", [0, 30])
-def test_the_search_matches_its_twin(name, snr_db):
-    waveform = WAVEFORMS[name]()
-    offset = {"cfo_hz": -2.4 * waveform.spacing_hz, "delay_samples": 700.3}
-    samples = torch.from_numpy(
-        simulate(waveform, 4, "rayleigh", antennas=4, snr_db=snr_db, **offset)
-    )
-    twin, expected = (
-        compiled(FrameSearch(waveform.layout, 4)),
-        FrameSearch(waveform.layout, 4)(samples),
-    )
-    assert len(expected) >= 4
-    assert (abs(np.subtract(twin(samples), expected)) <= [1, 2e-3, 2e-3]).all()
-    # It has now seen a frame, and tries that offset first, which must not hide one with another.
-    shifted = (
-        samples
-        * torch.exp(2j * np.pi * 3 / waveform.layout.fft_size * torch.arange(len(samples)))[:, None]
-    )
-    for signal, more in ((samples, 0), (shifted, 3)):
-        best = max(twin(signal), key=lambda hit: hit.score)
-        assert best.cfo_subcarriers == pytest.approx(more - 2.4, abs=0.1)
+@pytest.mark.parametrize(
+    ("stages", "known", "reasons"),
+    [
+        ({}, True, {"estimation": "the frames bring their channel"}),
+        ({"estimator": "ls"}, False, {"estimation": "only the neural estimator is compiled"}),
+        (
+            {"detector": "kbest"},
+            False,
+            {"estimation": "the detector is not compiled", "detection": "it has no twin"},
+        ),
+    ],
+)
+def test_a_plan_names_the_reason_for_each_stage_that_is_not_compiled(stages, known, reasons):
+    backend = make_backend(load_weights(), **stages)
+    plan = backend.plan(waveform_named("cover codes").format, 4, known)
+    assert type(plan) is TorchPlan
+    for stage, how in plan.describe().items():
+        assert how == (f"PyTorch on cpu, as {reasons[stage]}" if stage in reasons else COMPILED)
 
 
-def test_the_pilots_evidence_matches_its_twin(rng):
-    stage, grids = (
-        PilotEvidence(np.arange(3, 90, 2), 4),
-        torch.randn(3, 2, 5, 20, dtype=torch.cfloat, generator=rng),
-    )
-    grids[1], grids[2] = grids[1] + 1, 0
-    torch.testing.assert_close(compiled(stage)(grids), stage(grids), rtol=1e-5, atol=0)
+def test_a_plan_says_when_the_band_is_too_narrow_to_compile():
+    known, data = np.zeros((1, 6, 64)), np.zeros((6, 64), bool)
+    known[0, 0, 20:26], data[1:, 20:26] = 1, True
+    layout = FrameLayout(known=known, data=data, prefix_samples=np.full(6, 8))
+    plan = backends()[0].plan(format_of(layout, (8,)), 2)
+    assert type(plan) is TorchPlan
+    assert "as the band has under" in plan.describe()["estimation"]
 
 
-@pytest.mark.parametrize("streams", [1, 2, 3])
-@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
-def test_the_collector_equals_its_twin(rate, streams, rng):
-    link = BurstWaveform(streams=streams, modulation="qam16", sample_rate_hz=1e6, code_rate=rate)
-    (user,), llr = link.coded, 5 * torch.randn(2, streams, 4, 4000, generator=rng)
-    llr[0, 0, :3, 500] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    assert (compiled(Collector(user))(llr) == Collector(user)(llr)).all()
+def test_a_plan_says_when_the_pilots_couple_too_many_unknowns(monkeypatch):
+    monkeypatch.setattr("argand.kernels.cpu.backend._MAX_MODES", 4)
+    plan = make_backend(load_weights()).plan(waveform_named("cover codes").format, 4)
+    assert type(plan) is TorchPlan
+    assert plan.describe()["estimation"].endswith("as the pilots couple over 4 unknowns")
 
 
-@pytest.mark.parametrize("rows", [1, 4, 7])
-@pytest.mark.parametrize("vectors", [1, 2, 3])
-def test_convolve_equals_pytorchs(rows, vectors, rng):
-    weight, values = (
-        torch.randn(rows, 5, 3, generator=rng),
-        torch.randn(5, vectors * WIDTH + 4, generator=rng),
-    )
-    out = np.empty((rows, vectors * WIDTH), np.float32)
-    convolve(out, weight.permute(2, 0, 1).numpy(), values.numpy(), 2)
-    np.testing.assert_allclose(
-        out, torch.nn.functional.conv1d(values, weight, dilation=2), atol=1e-5
-    )
+def test_a_plan_says_when_a_code_has_no_compiled_decoder():
+    class OtherCode(TransportBlock):
+        pass
+
+    layout = waveform_named("random 502").layout
+    (user,) = format_of(layout, (2,)).users
+    code = OtherCode(user.code.payload_bits, 0.5, layout.data_elements, 1, 2)
+    frame_format = FrameFormat(layout, (replace(user, code=code),))
+    stages = backends()[0].plan(frame_format, 2).describe()
+    assert stages["estimation"] == COMPILED != stages["decoding"]
+    assert type(backends()[0].decoder(*frame_format.users, 1)) is TorchUserDecoder
