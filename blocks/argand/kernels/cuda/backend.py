@@ -1,6 +1,7 @@
 """The CUDA backend: PyTorch's, with a graph for the first fit and fused kernels where it can."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from importlib.util import find_spec
 
 import torch
@@ -11,8 +12,8 @@ from argand.kernels.cuda.graphs import GraphedFit
 from argand.kernels.traced.detection import traced_twin
 from argand.phy.backend import Effort, Plan
 from argand.phy.decoding import TorchUserDecoder, UserDecoder
-from argand.phy.reference import TorchBackend, TorchPlan
-from argand.waveform import FrameFormat, FrameLayout, UserFormat
+from argand.phy.reference import KEPT_PLANS, TorchBackend, TorchPlan
+from argand.waveform import Constellation, FrameFormat, FrameLayout, UserFormat
 
 _LARGEST_BATCH = 2**21  # values in the grids that a synchroniser gives at once
 
@@ -28,6 +29,7 @@ class CudaBackend(TorchBackend):
     ) -> None:
         super().__init__(estimator_for, detector, device)
         self._has_kernels = find_spec("numba_cuda") is not None
+        self._graphed_fit = lru_cache(KEPT_PLANS)(self._make_graphed_fit)
         self._fused: set[Effort] = set()
         for effort, module in self.detectors.items():
             if self._has_kernels and (twin := traced_twin(module)):
@@ -37,8 +39,9 @@ class CudaBackend(TorchBackend):
                 self._fused.add(effort)
 
     def make_plan(self, frame_format: FrameFormat, antennas: int, known: bool) -> Plan:
-        graphed = self.device.type == "cuda" and not known
-        return (_GraphedPlan if graphed else TorchPlan)(self, frame_format)
+        if known:
+            return TorchPlan(self, frame_format)
+        return _GraphedPlan(self, frame_format, self._graphed_fit(frame_format.layout))
 
     def decoder(self, user: UserFormat, frames: int) -> UserDecoder:
         if not self._has_kernels:
@@ -55,15 +58,20 @@ class CudaBackend(TorchBackend):
     def describe_detector(self) -> str:
         return self._describe_kernel(Effort.FULL in self._fused)
 
+    def _make_graphed_fit(self, layout: FrameLayout) -> GraphedFit:
+        """The first fit reads no data, so all formats on a layout share its graphs."""
+        anyone = UserFormat(range(layout.streams), Constellation(2))
+        return GraphedFit(self.fitter(FrameFormat(layout, (anyone,))))
+
     def _describe_kernel(self, fused: bool) -> str:
         reason = "it has no twin" if self._has_kernels else "the cuda extra is not installed"
         return "a CUDA kernel" if fused else f"PyTorch on {self.device}, as {reason}"
 
 
 class _GraphedPlan(TorchPlan):
-    def __init__(self, backend: TorchBackend, frame_format: FrameFormat) -> None:
+    def __init__(self, backend: TorchBackend, frame_format: FrameFormat, fit: GraphedFit) -> None:
         super().__init__(backend, frame_format)
-        self.first_fit = GraphedFit(self.fitter)
+        self.first_fit = fit
 
     def prepare(self, y: Tensor) -> None:
         frames = 2

@@ -11,6 +11,8 @@ from argand.errors import ArgandError
 from argand.phy.estimation.fitting import ChannelFit, ChannelFitter
 from argand.phy.reference import map_tensors
 
+_CAPTURING = threading.Lock()  # PyTorch has one stream for all captures, and waits for the device
+
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -30,7 +32,10 @@ class GraphedFit:
         shape = (1 << (len(y) - 1).bit_length(), *y.shape[1:])
         with self._lock:
             if shape not in self._graphs:
-                self._graphs[shape] = self._capture(y[torch.arange(shape[0]) % len(y)])
+                # On noise, as a replay that did nothing could pass for the fit of a silent frame.
+                rng = torch.Generator().manual_seed(0)
+                noise = torch.randn(shape, dtype=y.dtype, generator=rng)
+                self._graphs[shape] = self._capture(noise.to(y.device))
             if (captured := self._graphs[shape]) is None:
                 return self._fitter(y)
             captured.y[: len(y)] = y
@@ -45,8 +50,9 @@ class GraphedFit:
         expected = self._fitter(y)  # this also plans FFTs and solvers, which a capture must not
         graph = torch.cuda.CUDAGraph()
         try:
-            # The outer context puts the stream back, which a failed capture does not.
+            # The stream's context puts the stream back, which a failed capture does not.
             with (
+                _CAPTURING,
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, capture_error_mode="thread_local"),
             ):

@@ -128,7 +128,7 @@ class _Array(Array):
         return f"{self._name}.shape[{axis}]"
 
     def accumulate(self, value: Lanes, *index: Any) -> None:
-        place = ", ".join(map(str, (*index, f"at % {self.size(-1)}")))
+        place = ", ".join(map(str, (*index, f"at % {self.size(len(index))}")))
         self._thread.write(f"cuda.atomic.add({self._name}, ({place}), {value.value})")
 
     def _item(self, index: tuple) -> str:
