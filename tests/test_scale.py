@@ -17,8 +17,11 @@ import zmq
 
 from argand.errors import ArgandError
 from argand.graphs import Graph, block_type
+from argand.io.zeromq import fan_out
+from argand.io.zeromq.raw_frames import pack_raw, unpack_raw
 from argand.models.weights import read_tensors
 from argand.stream import Samples, Source
+from argand.stream.receiving import synchroniser_for
 from argand.waveform import load_waveform
 from argand_sim import evaluation
 from argand_sim.cli.recipes import dataset, evaluate
@@ -32,6 +35,7 @@ from support import (
     Keep,
     add,
     background,
+    nr_waveform,
     packets_of,
     simulate,
     write_recipe,
@@ -39,6 +43,7 @@ from support import (
 
 pytestmark = pytest.mark.xdist_group("scale")
 BURST = load_waveform("burst-2x2")
+KINDS = {"burst": BURST, "nr": nr_waveform()}
 
 
 def contents(folder):
@@ -233,7 +238,7 @@ def test_a_dead_worker_costs_at_most_the_frames_that_it_held_and_they_are_counte
     def die_and_be_replaced():
         with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
             socket.connect(url)
-            socket.send(b"argand worker 1")
+            socket.send(b"argand worker 2")
             for _ in range(2):
                 socket.recv_multipart()
         worker.run()
@@ -242,3 +247,103 @@ def test_a_dead_worker_costs_at_most_the_frames_that_it_held_and_they_are_counte
     front.run()
     assert [p.frame for p in front["Keep"].packets] == [*range(6 * live, 12)]
     assert front.load.orphaned_frames == 6 * live
+
+
+def synchronised(waveform, samples):
+    source = block_type(gives="samples")(lambda: Source([Samples(samples)]))
+    return Graph(waveform).add(source).add("synchroniser")
+
+
+def start_worker(front, waveform, *stages):
+    """A thread that serves a prepared fan-out until its stream ends."""
+    worker = Graph(waveform).add("worker-in", url=front.urls["fan-out"], ends=True)
+    add(worker, *stages, "decoder", "worker-out").prepare()
+    threading.Thread(target=worker.run, daemon=True).start()
+
+
+@pytest.mark.parametrize("stages", [["equaliser"], ["estimator", "detector"]], ids="-".join)
+@pytest.mark.parametrize("kind", KINDS)
+def test_workers_that_demodulate_give_the_same_packets_as_one_process(kind, stages, monkeypatch):
+    waveform, raw_frames = KINDS[kind], []
+    samples = simulate(waveform, 30, "tdl-a", snr_db=20, cfo_hz=41e3, delay_samples=77)
+
+    def counted(parts, link):
+        raw_frames.extend((item := unpack_raw(parts, link)).sample)
+        return item
+
+    monkeypatch.setattr(fan_out, "unpack_raw", counted)
+    front = synchronised(waveform, samples).add("fan-out", url=ANY_PORT).add(Keep)
+    front.prepare()
+    start_worker(front, waveform, *stages)
+    front.run()
+    alone = packets_of(add(synchronised(waveform, samples), *stages, "decoder"))
+    assert front["Keep"].packets == alone
+    assert raw_frames == [packet.sample for packet in alone]
+    assert [packet.crc_ok for packet in alone] == [True] * 30
+
+
+def raw_job(waveform):
+    samples = Samples(simulate(waveform, 10, snr_db=25))
+    item = next(iter(synchroniser_for(waveform, raw=True).run([samples])))
+    return [bytes(part) for part in pack_raw(item, waveform)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_raw_job_that_does_not_fit_is_refused(kind):
+    waveform, other = KINDS[kind], KINDS["nr" if kind == "burst" else "burst"]
+    header, *frames = raw_job(waveform)
+    assert len(unpack_raw([header, *frames], waveform).sample) == len(frames)
+
+    def changed(**fields):
+        return [json.dumps(json.loads(header) | fields).encode(), *frames]
+
+    for parts, cause in [
+        (raw_job(other), "do not fit this worker's waveform"),
+        ([header, *frames[:-1]], "do not fit"),
+        ([header, *frames[:-1], frames[-1][:-8]], "do not fit"),
+        (changed(number=[99] * len(frames)), "do not fit"),
+        (changed(antennas=3), "do not fit"),
+        (changed(antennas=1), "needs 2 to .* antennas"),
+        (changed(cfo="none"), "bad header"),
+        ([header[:-5], *frames], "bad header"),
+    ]:
+        with pytest.raises(ArgandError, match=cause):
+            unpack_raw(parts, waveform)
+
+
+def test_a_worker_with_another_waveform_stops_and_says_why():
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
+        socket.rcvtimeo, socket.linger = 1000 * DEADLINE_S, 0
+        socket.bind(ANY_PORT)
+        worker = Graph(BURST).add("worker-in", url=socket.last_endpoint.decode(), ends=True)
+        add(worker, "equaliser", "decoder", "worker-out").prepare()
+        job = raw_job(KINDS["nr"])
+
+        def hand_out():
+            name = socket.recv_multipart()[0]
+            socket.send_multipart([name, b"key", *job])
+            socket.send_multipart([name, b""])
+
+        (thread := threading.Thread(target=hand_out)).start()
+        with pytest.raises(ArgandError, match="do not fit this worker's waveform"):
+            worker.run()
+        thread.join()
+
+
+def test_a_worker_of_another_version_gets_no_jobs_and_one_warning(caplog):
+    front = synchronised(BURST, simulate(BURST, 6, snr_db=25))
+    front.add("fan-out", url=ANY_PORT).add(Keep).prepare()
+    with zmq.Context() as context, context.socket(zmq.DEALER) as old:
+        old.connect(front.urls["fan-out"])
+        deadline_s = time.monotonic() + DEADLINE_S
+        while not caplog.messages and time.monotonic() < deadline_s:
+            old.send(b"argand worker 1")
+            list(front["fan-out"].flush())
+        old.send(b"argand worker 1")
+        start_worker(front, BURST, "equaliser")
+        front.run()
+        assert not old.poll(0)
+        old.linger = 0
+    assert [packet.frame for packet in front["Keep"].packets] == [*range(6)]
+    (warning,) = caplog.messages
+    assert "another version of Argand" in warning

@@ -2,7 +2,8 @@
 
 A worker's DEALER sockets talk to one ROUTER. It says that it is alive four times a second. While it
 holds fewer than two jobs it gets another, a key and either raw frames or a frame message. It
-answers with the key and the packets.
+answers with the key and the packets. The greeting carries a version, and a worker of another
+version gets no jobs.
 """
 
 import logging
@@ -27,7 +28,8 @@ from argand.runtime.load import LoadShedder
 from argand.stream import Block, Frames, Packet, Source
 from argand.waveform import Waveform
 
-_ALIVE = b"argand worker 1"
+_GREETING = b"argand worker "
+_ALIVE = _GREETING + b"2"  # version 1 cannot read raw frames
 _BEAT_S = 0.25
 _SILENCE_S = 3.0
 _HELD_JOBS = 2
@@ -66,6 +68,7 @@ class FanOut(Block):
         self._unsent: deque[bytes] = deque()
         self._held: dict[bytes, list[bytes]] = {}  # each worker's jobs
         self._heard_s: dict[bytes, float] = {}
+        self._warned_of_version = False
 
     def process(self, item: Frames | RawFrames) -> Iterator[list[Packet]]:
         times = zip(item.sample, item.arrived_s or [], strict=False)
@@ -113,6 +116,8 @@ class FanOut(Block):
             if key == _ALIVE:
                 self._heard_s[sender] = time.monotonic()
                 self._held.setdefault(sender, [])
+            elif key.startswith(_GREETING):
+                self._warn_of_version()
             elif (job := self._jobs.get(key)) and job.worker and job.packets is None and rest:
                 try:
                     job.packets = msgspec.json.decode(rest[0], type=list[Packet])
@@ -120,6 +125,14 @@ class FanOut(Block):
                     self._lose(job)
                 self._held[job.worker].remove(key)
                 job.parts = []
+
+    def _warn_of_version(self) -> None:
+        if not self._warned_of_version:
+            self._warned_of_version = True
+            logging.getLogger("argand").warning(
+                "a worker runs another version of Argand and gets no frames; "
+                "install the fan-out's version on it"
+            )
 
     def _drop_silent_workers(self) -> None:
         now = time.monotonic()
