@@ -8,7 +8,7 @@ from itertools import islice
 
 from argand.errors import ArgandError, check_range
 from argand.graphs.setup import Setup, block_type
-from argand.graphs.stages import equaliser
+from argand.graphs.stages import equaliser, synchroniser
 from argand.io.sigmf.source import SigmfSource
 from argand.io.zeromq.fan_out import WorkSource
 from argand.io.zeromq.sockets import Listener
@@ -30,6 +30,8 @@ def recording(
     if not paths:
         raise ArgandError("path is an empty list")
     source = SigmfSource([setup.path(name) for name in paths], antennas, datatype)
+    if any(reader.maker is synchroniser for reader in setup.readers):
+        source.run_values *= 2  # its cost for each run is serial, and so worth the memory
     for warning in source.warnings:
         logging.getLogger("argand").warning("warning: %s", warning)
     return source.limit(samples).at_rate(sample_rate_hz)

@@ -18,7 +18,6 @@ from argand.runtime.block import SampleSource
 from argand.stream import Samples
 from argand.waveform.layout import MAX_ANTENNAS
 
-_RUN_VALUES = 2**20  # samples times antennas
 _RAW_TYPES = {
     **dict.fromkeys([".cf32", ".fc32", ".cfile"], "cf32_le"),
     **dict.fromkeys([".sc16", ".cs16", ".ci16"], "ci16_le"),
@@ -155,9 +154,11 @@ class SigmfSource(SampleSource):
     Attributes:
         files: everything on disk that is read.
         warnings: what will be left out, and why.
+        run_values: the most samples times antennas that are read at once.
     """
 
     live = False
+    run_values = 2**19
     antennas: int
     samples: int
 
@@ -202,7 +203,7 @@ class SigmfSource(SampleSource):
 
     def runs(self) -> Iterator[Samples]:
         starts = {s.start for r in self._recordings for s in r.segments if s.start < self.samples}
-        most = _RUN_VALUES // max(4, self.antennas)
+        most = self.run_values // max(4, self.antennas)
         with ExitStack() as stack:
             opened = [(r, stack.enter_context(r.data.open())) for r in self._recordings]
             for begin, end in pairwise([*sorted(starts), self.samples]):
