@@ -39,6 +39,13 @@ def test_the_network_and_its_imaginary_parts_matter(snr_db, rng):
     assert broad < error_db(LeastSquaresEstimator(BURST.layout), y, h) - 2
 
 
+# Measured over claimed error, where the pilots cannot rule out a worse channel than this one.
+CAUTIOUS = {
+    12: 0.27,  # four pilots to a symbol, under a cover code, could hide long echoes
+    13: 0.40,  # pilots only at the start could hide movement
+}
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_any_layout_gets_an_estimate_with_an_honest_variance(seed, rng):
     layout = random_layout(np.random.default_rng(1000 + seed))
@@ -48,7 +55,8 @@ def test_any_layout_gets_an_estimate_with_an_honest_variance(seed, rng):
     error = (estimate.h - h).abs().square().mean()
     assert noise.mean() == pytest.approx(0.01, rel=0.15)
     assert error < 0.004
-    assert 0.15 < error / (estimate.error_var.mean((1, 2, 3)) * noise).mean() < 2
+    claimed = (estimate.error_var.mean((1, 2, 3)) * noise).mean()
+    assert (error / claimed).item() == pytest.approx(CAUTIOUS.get(seed, 1), rel=0.15)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -12,6 +12,8 @@ from argand.graphs import Graph
 from argand.inspection.diagnosis import diagnose
 from argand.inspection.levels import Levels
 from argand.io.file_sinks import SigmfSink
+from argand.kernels.cpu.workspace import CompiledWorkspace
+from argand.phy.backend import Effort
 from argand.stream import Samples
 from argand.waveform import BurstWaveform, NrUser, load_waveform
 from support import ANY_PORT, argand, background, nr_waveform, read_packets, sending, simulate
@@ -165,8 +167,17 @@ def test_annotations_mark_each_frame_in_a_copy_and_a_report_is_drawn(tmp_path):
 
 
 @pytest.mark.parametrize("sink", ["report", "packet-log"])
-def test_only_unseen_symbols_come_from_the_quick_detector(tmp_path, sink):
+def test_only_unseen_symbols_come_from_the_quick_detector(tmp_path, monkeypatch, sink):
+    detect, efforts = CompiledWorkspace.detect, set()
+
+    def watched(work, frames, effort):
+        if len(frames):
+            efforts.add(effort)
+        detect(work, frames, effort)
+
     graph = Graph(BURST, threads=1).add("payloads", frames=1).add("transmitter")
     graph.add("synchroniser").add("equaliser").add("decoder")
-    graph.add(sink, path=str(tmp_path / "out.png")).build()
-    assert (graph["equaliser"].receiver.first_try.detector.ep_weights is None) == (sink != "report")
+    graph.add(sink, path=str(tmp_path / "out.png")).prepare()
+    monkeypatch.setattr(CompiledWorkspace, "detect", watched)
+    graph.run()
+    assert efforts == {Effort.FULL if sink == "report" else Effort.LINEAR}
