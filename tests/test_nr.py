@@ -7,9 +7,8 @@ from sionna.phy import config as sionna_config
 from sionna.phy.nr import PUSCHConfig, PUSCHTransmitter
 
 from argand.errors import ArgandError
-from argand.kernels import compiled
-from argand.models.weights import load_weights
-from argand.phy.turbo import Receiver
+from argand.kernels.cpu.backend import COMPILED
+from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import synchroniser_for
 from argand.waveform import NrUser, NrWaveform, load_waveform
@@ -100,11 +99,13 @@ def standard_samples(grid, settings, slot, rate_hz):
 # Sionna picks the base graph by the size with its CRC, and by the rate after rounding. TS 38.212
 # section 6.2.2 says the payload's size and the MCS's rate. These two fall between the two rules.
 BORDERLINE = (5, 95)
+# Their pilots couple more unknowns than the compiled estimator takes.
+MANY_UNKNOWNS = (7, 28, 31, 37, 46, 50, 66, 74, 89, 90, 100)
 
 
 @pytest.mark.parametrize("seed", BORDERLINE)
 def test_the_base_graph_is_the_standards_choice(seed):
-    assert NrWaveform(**random_settings(seed)).coded[0].coding.code.graph == 2
+    assert NrWaveform(**random_settings(seed)).format.users[0].code.ldpc.graph == 2
 
 
 @pytest.mark.parametrize("seed", [n for n in range(102) if n not in BORDERLINE])
@@ -125,10 +126,10 @@ def test_slots_equal_sionnas_and_are_decoded(seed):
     offset = np.exp(2j * np.pi * rng.uniform(-4, 4) / waveform.layout.fft_size * np.arange(len(x)))
     y = np.pad(x @ mixing.T * offset[:, None], [(seed, 0), (0, 0)])
     y += 1e-3 * rng.standard_normal((len(y), 2 * y.shape[1])).view(complex)
-    # The PyTorch detector, as compiling a kernel for each of these shapes would take minutes.
-    networks = load_weights()
-    receiver = Receiver(waveform, networks.estimator_for(waveform.layout), networks.detector)
-    compiled(receiver.decoders)
+    receiver = load_receiver("neural", waveform, rounds=0)
+    stages = receiver.backend.plan(waveform.format, y.shape[1]).describe()
+    assert stages["detection"] == stages["decoding"] == COMPILED
+    assert (stages["estimation"] == COMPILED) == (seed not in MANY_UNKNOWNS)
     packets = receive(waveform, y, receiver)
     assert [(p.payload, p.crc_ok) for p in packets] == [(sent, True) for sent in payloads] * slots
     assert packets[0].frame == slot
