@@ -1,5 +1,6 @@
 """`argand train`, and weights files."""
 
+import hashlib
 import json
 import re
 
@@ -34,10 +35,19 @@ def validation_losses(text, part):
     return [float(loss) for loss in re.findall(rf"{part} [^|]*validation (\S+)", text)]
 
 
-def test_the_shipped_weights_say_that_the_default_command_made_them():
-    recipe = json.loads(read_tensors(SHIPPED)[1]["recipe"])
+@pytest.mark.parametrize(
+    ("part", "commit", "digest"),
+    [("estimator", "242db40", "2f64d597617942c2"), ("detector", "d3b4189", "52ba88d7c885e982")],
+)
+def test_each_shipped_network_is_the_one_that_its_recipe_names(part, commit, digest):
+    """The digest is of the network in that commit's file. New weights need a new recipe."""
+    tensors, about = read_tensors(SHIPPED)
+    recipe = json.loads(about["recipe"])
+    assert recipe.keys() == {name.partition(".")[0] for name in tensors}
     defaults = {"data": [], "steps": WIDE_STEPS, "seed": 0, "learning_rate": 4e-3, "start": None}
-    assert recipe == defaults | {"parts": ["estimator", "detector"]}
+    assert recipe[part] == defaults | {"parts": [part], "commit": commit}
+    values = [tensors[name].numpy().tobytes() for name in sorted(tensors) if name.startswith(part)]
+    assert hashlib.sha256(b"".join(values)).hexdigest()[:16] == digest
 
 
 def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, monkeypatch):
@@ -145,15 +155,15 @@ def test_a_users_own_networks_train_and_then_receive(tmp_path):
 @pytest.mark.parametrize(
     ("role", "body", "cause"),
     [
-        ("estimator", "return self.layer(given[0])", "own.py, line 7: RuntimeError"),
-        ("estimator", "return given[0].abs()", "Own must return a complex tensor"),
-        ("detector", "return given[0].y", "Own must return a Detection"),
-        ("detector", "return (", "own.py: SyntaxError: .* line 7"),
+        ("estimator", "return self.layer(given[0])", "mine.py, line 7: RuntimeError"),
+        ("estimator", "return given[0].abs()", "Mine must return a complex tensor"),
+        ("detector", "return given[0].y", "Mine must return a Detection"),
+        ("detector", "return (", "mine.py: SyntaxError: .* line 7"),
     ],
 )
 def test_a_mistake_in_a_users_network_is_named(tmp_path, role, body, cause):
-    (code := tmp_path / "own.py").write_text(
-        "from torch import nn\nclass Own(nn.Module):\n  def __init__(self):\n"
+    (code := tmp_path / "mine.py").write_text(
+        "from torch import nn\nclass Mine(nn.Module):\n  def __init__(self):\n"
         "    super().__init__()\n    self.layer = nn.Linear(3, 3)\n"
         f"  def forward(self, *given):\n    {body}\n"
     )
@@ -162,8 +172,30 @@ def test_a_mistake_in_a_users_network_is_named(tmp_path, role, body, cause):
             tmp_path / "w.safetensors",
             [str(RECIPES / "indoor-2x2.toml")],
             code=code,
-            **{role: "Own"},
+            **{role: "Mine"},
         )
+
+
+def held_out_scores(printed):
+    """Before and after: the bit cross-entropy, and the frames decoded."""
+    rows = (re.search(rf"\n{row} +(\S+) +\S+ +(\d+)", printed) for row in ("before", "after"))
+    return [(float(row[1]), int(row[2])) for row in rows]
+
+
+def test_fine_tuning_improves_the_shipped_weights_on_held_out_frames(tmp_path, capsys):
+    air, tuned = tmp_path / "air.sigmf-meta", tmp_path / "tuned.safetensors"
+    waveform = Recipe(write_recipe(tmp_path, UPLINK)).waveform
+    site = ChannelModel(name="tdl-c", delay_spread_s=600e-9, doppler_hz=5)
+    samples = simulate(waveform, 60, site, antennas=3, snr_db=9, cfo_hz=3e3)
+    list(SigmfSink(air, 3).run([Samples(samples, sample_rate_hz=waveform.sample_rate_hz)]))
+    train(tuned, [str(air)], waveform=UPLINK, steps=45)
+    (before, decoded_before), (after, decoded_after) = held_out_scores(capsys.readouterr().out)
+    assert after < 0.999 * before
+    assert decoded_after == decoded_before == 15
+    (new, about), shipped = read_tensors(tuned), read_tensors(SHIPPED)[0]
+    assert json.loads(about["recipe"])["start"] == "neural"
+    moved = {name.partition(".")[0] for name in new if not new[name].equal(shipped[name])}
+    assert moved == {"estimator", "detector"}
 
 
 def test_fine_tuning_on_a_recording_helps_on_held_out_frames(tmp_path, capsys):
@@ -176,9 +208,7 @@ def test_fine_tuning_on_a_recording_helps_on_held_out_frames(tmp_path, capsys):
     tuning = {"waveform": UPLINK, "start": str(start), "steps": 45, "learning_rate": 0.01}
     train(tmp_path / "tuned.safetensors", [str(air)], **tuning)
     printed = capsys.readouterr().out
-    before, after = (
-        float(re.search(rf"\n{row} +(\S+)", printed)[1]) for row in ("before", "after")
-    )
+    (before, _), (after, _) = held_out_scores(printed)
     assert "On 15 held-out frames" in printed
     assert after < before
 
