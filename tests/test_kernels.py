@@ -59,7 +59,7 @@ def ones(*shape, dtype=np.float32):
 
 tables = np.array([2]), np.float32([0.5**0.5]), np.zeros((0, 0), np.float32)
 work = DetectorArrays(2 * ones(3), ones(2), *tables, ones(dtype=np.complex64), ones(), ones(2))
-step, arguments = compile_step(detect_stored, 1, lmmse), (ONE_ROW, ONE_ROW, 19, work)
+step, arguments = compile_step(detect_stored, 1, lmmse), (np.array([[0, 0, 19]]), ONE_ROW, work)
 step.compile(signature := tuple(map(typeof, arguments)))
 if WIDTH == 8:
     step(*arguments)

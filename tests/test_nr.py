@@ -99,8 +99,6 @@ def standard_samples(grid, settings, slot, rate_hz):
 # Sionna picks the base graph by the size with its CRC, and by the rate after rounding. TS 38.212
 # section 6.2.2 says the payload's size and the MCS's rate. These two fall between the two rules.
 BORDERLINE = (5, 95)
-# Their pilots couple more unknowns than the compiled estimator takes.
-MANY_UNKNOWNS = (7, 28, 31, 37, 46, 50, 66, 74, 89, 90, 100)
 
 
 @pytest.mark.parametrize("seed", BORDERLINE)
@@ -128,8 +126,7 @@ def test_slots_equal_sionnas_and_are_decoded(seed):
     y += 1e-3 * rng.standard_normal((len(y), 2 * y.shape[1])).view(complex)
     receiver = load_receiver("neural", waveform, rounds=0)
     stages = receiver.backend.plan(waveform.format, y.shape[1]).describe()
-    assert stages["detection"] == stages["decoding"] == COMPILED
-    assert (stages["estimation"] == COMPILED) == (seed not in MANY_UNKNOWNS)
+    assert {*stages.values()} == {COMPILED}
     packets = receive(waveform, y, receiver)
     assert [(p.payload, p.crc_ok) for p in packets] == [(sent, True) for sent in payloads] * slots
     assert packets[0].frame == slot

@@ -24,7 +24,7 @@ from argand.receivers import make_backend
 from argand.waveform import FrameFormat, FrameLayout
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.training.losses import bit_signs
-from twin_support import WAVEFORMS, format_of, received, transmitted, waveform_named
+from twin_support import WAVEFORMS, coded_user, format_of, received, transmitted, waveform_named
 
 FRAMES = np.arange(3)
 ITERATED = [*list(WAVEFORMS)[:6], "random 502", "random 505"]  # one, two and three streams
@@ -184,6 +184,32 @@ def test_refits_match_their_twins(name, snr_db, rng):
             pair.refit(interference, frames)
             pair.detect(Effort.FULL, frames)
             pair.assert_within(REFIT[snr_db])
+
+
+@pytest.mark.parametrize("name", ["burst", "tiles"])
+def test_detecting_only_failed_blocks_covers_them_and_leaves_the_rest(name, rng):
+    waveform = waveform_named(name)
+    layout, header = waveform.layout, 51
+    user = coded_user(range(2), 8, layout.data_elements, 0.9, header)
+    plan = backends()[0].plan(FrameFormat(layout, (user,)), 4)
+    y = received(waveform, np.ones((3, layout.data_elements, 2)), 20, rng)
+    with plan.estimate(y, None, out := plan.outputs(3)) as work:
+        work.detect(FRAMES, Effort.FULL)
+        whole = out.llr.clone()
+        out.llr.fill_(torch.nan)
+        passed = work.decoders[0].crc_ok
+        passed[0, 1:], passed[1, :-1], passed[2, 1:-1] = True, True, True
+        work.detect(FRAMES, Effort.FULL, only_failed=True)
+
+    def by_symbol(llr):
+        return llr[..., : layout.data_elements].permute(0, 3, 1, 2).flatten(1, 2)
+
+    repeated = (by_symbol(out.llr) == by_symbol(whole)).all(2).numpy()
+    wanted = np.repeat(~passed, np.array(user.code.sent_bits) // 8, 1)
+    assert passed.shape[1] > 2
+    assert repeated[:, :header].all()
+    assert repeated[:, header:][wanted].all()
+    assert repeated[:, header:][~wanted].mean() < 0.02
 
 
 def interference_for(layout, antennas, rng):

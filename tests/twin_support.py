@@ -38,6 +38,7 @@ WAVEFORMS = {
     "data beside pilots": lambda: nr_waveform(
         dmrs_type=2, cdm_groups_without_data=1, dmrs_additional_position=3
     ),
+    "three layers": lambda: nr_waveform(user=[NrUser(1, [0, 1, 2], 12)]),
 } | {f"random {seed}": lambda seed=seed: random_grid(seed) for seed in range(500, 508)}
 
 

@@ -149,25 +149,40 @@ def _trace(_: Any, key: Any, frame: Any, row: Any, first: Any, work: Any) -> Any
 
 @cache
 def compile_step(step: Callable[..., None], *settings: Hashable) -> Callable[..., None]:
-    """Compile step(site, work, *settings), to be called as run(frames, rows, length, work).
+    """Compile step(site, work, *settings), to be called as run(spans, rows, work).
 
-    `work` is a named tuple of arrays. The step runs on each frame and row in those lists, at the
-    positions up to `length`, which must be at least WIDTH. If it is no multiple of that, the last
-    positions are done twice.
+    `work` is a named tuple of arrays, and `spans` is [span, (frame, begin, end)]. The step runs on
+    each span and row, at the positions from `begin` up to `end`, which must be at least WIDTH. If
+    they are no whole number of vectors, the last vector overlaps the one before.
     """
     key = " ".join(getattr(part, "__name__", str(part)) for part in (step, *settings))
     _steps[key] = lambda site, work: step(site, work, *settings)
 
-    def run(frames: np.ndarray, rows: np.ndarray, length: int, work: tuple) -> None:
-        for frame in frames:
+    def run(spans: np.ndarray, rows: np.ndarray, work: tuple) -> None:
+        for span in range(len(spans)):
+            frame, begin, end = spans[span, 0], spans[span, 1], spans[span, 2]
             for row in rows:
-                for first in range(0, length, WIDTH):
-                    _trace(key, frame, row, min(first, length - WIDTH), work)
+                for first in range(begin, end, WIDTH):
+                    _trace(key, frame, row, min(first, end - WIDTH), work)
 
     # A cache file for each variant, so that processes compiling different ones do not collide.
     run.__qualname__ = step.__name__
     variant = key + source_digest(Path(step.__code__.co_filename))
     return kernel(run, variant=variant, allocates=False)
+
+
+def whole_spans(frames: np.ndarray, length: int) -> np.ndarray:
+    """The spans that cover these frames."""
+    spans = np.zeros((len(frames), 3), np.intp)
+    spans[:, 0], spans[:, 2] = frames, length
+    return spans
+
+
+def marked_spans(frames: np.ndarray, marks: np.ndarray, length: int) -> np.ndarray:
+    """The spans that cover the vectors for which marks [frame, vector] is true."""
+    place, edges = np.nonzero(np.diff(marks, prepend=False, append=False))
+    edges = np.minimum(WIDTH * edges, length)
+    return np.column_stack([frames[place[::2]], edges.reshape(-1, 2)])
 
 
 ONE_ROW = np.zeros(1, np.intp)

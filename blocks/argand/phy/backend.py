@@ -41,8 +41,11 @@ class Workspace(ABC):
     coded_bits: int
 
     @abstractmethod
-    def detect(self, frames: np.ndarray, effort: Effort) -> None:
-        """Detect under the present fit and prior, into the outputs."""
+    def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
+        """Detect under the present fit and prior, into the outputs.
+
+        With `only_failed`, elements whose blocks have all passed may keep their last outputs.
+        """
 
     @abstractmethod
     def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:

@@ -135,7 +135,7 @@ class _TorchWorkspace(Workspace):
         self.decoders = [plan.backend.decoder(user, len(fit.y)) for user in plan.format.coded_users]
         self.coded_bits = plan.format.coded_bits
 
-    def detect(self, frames: np.ndarray, effort: Effort) -> None:
+    def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
         if len(frames):
             prior = self._take(self.prior, frames) if self._has_prior else None
             seen = self._fitter.observe(self._take(self._fit, frames), prior)

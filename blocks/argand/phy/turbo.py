@@ -179,7 +179,8 @@ class Receiver:
         if self.backend.cancels:
             full[frames] = work.coupling_db(frames) > _COUPLED_DB
         work.feed_back(frames)
-        return _detect_and_decode(work, frames, full[frames], np.zeros(len(frames), bool)), full
+        patient = np.zeros(len(frames), bool)
+        return self._detect_and_decode(work, frames, full[frames], patient), full
 
     def _iterate_coded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
         """Iterate until each frame decodes or is stuck, and count its `rounds`."""
@@ -198,7 +199,7 @@ class Receiver:
                 break
             work.refit(frames, interference=full[frames])
             rounds[frames] += 1
-            frames = _detect_and_decode(work, frames, full[frames], full[frames])
+            frames = self._detect_and_decode(work, frames, full[frames], full[frames])
 
     def _iterate_uncoded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
         """One iteration is all that helps, unless it finds other noise than the pilots had."""
@@ -214,14 +215,13 @@ class Receiver:
             change = _relative_change(before, work.noise_cov(frames))
             frames = frames[change > (_SETTLED if number else _SURPRISE)]
 
-
-def _detect_and_decode(
-    work: Workspace, frames: np.ndarray, full: np.ndarray, patient: np.ndarray
-) -> np.ndarray:
-    """Returns the frames that still have a failed block."""
-    work.detect(frames[~full], Effort.CANCELLING)
-    work.detect(frames[full], Effort.FULL)
-    return frames[~work.decode(frames, patient)]
+    def _detect_and_decode(
+        self, work: Workspace, frames: np.ndarray, full: np.ndarray, patient: np.ndarray
+    ) -> np.ndarray:
+        """Returns the frames that still have a failed block."""
+        work.detect(frames[~full], Effort.CANCELLING, only_failed=self.packets_only)
+        work.detect(frames[full], Effort.FULL, only_failed=self.packets_only)
+        return frames[~work.decode(frames, patient)]
 
 
 def _relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from argand.phy.reference import KEPT_PLANS, TorchBackend, TorchPlan
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
 COMPILED = f"compiled, {WIDTH} floats to a vector"
-_MAX_MODES = 128  # larger systems would not fit the cache, and suit PyTorch's solver better
+_MAX_MODES = 400  # the solver's tables grow as the square of this, to tens of megabytes here
 
 
 class CpuBackend(TorchBackend):

@@ -16,7 +16,7 @@ from argand.kernels.traced.detection import (
 )
 from argand.kernels.traced.equations import DetectorArrays
 from argand.kernels.traced.lmmse import lmmse
-from argand.kernels.tracing import ONE_ROW, compile_step
+from argand.kernels.tracing import ONE_ROW, compile_step, whole_spans
 from argand.phy.detection import Detection, Observation
 
 
@@ -53,7 +53,7 @@ class CompiledDetector(nn.Module):
         )
         y, h = array(seen.y, np.complex64), array(seen.h, np.complex64)
         work = ObservedArrays(y, h, array(seen.noise_var, np.float32), out)
-        everywhere = np.arange(frames), ONE_ROW, length
+        everywhere = whole_spans(np.arange(frames), length), ONE_ROW
         if linear:
             compile_step(detect_observed, streams, detect)(*everywhere, work)
         else:

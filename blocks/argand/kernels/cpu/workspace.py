@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.fec import TransportBlock
 from argand.kernels.cpu import arrays
 from argand.kernels.cpu.estimation.first_fit import finish_fit, fit_pilots
 from argand.kernels.cpu.estimation.impulses import ImpulseTables, cancel_impulses, impulse_tables
@@ -19,10 +20,11 @@ from argand.kernels.cpu.estimation.posterior import posterior_tables
 from argand.kernels.cpu.estimation.response import response_tables
 from argand.kernels.cpu.estimation.smoothing import smooth_channel, smoothing_tables
 from argand.kernels.cpu.estimation.spectrum import SpectrumWeights
+from argand.kernels.lanes import WIDTH
 from argand.kernels.traced import fitting
 from argand.kernels.traced.detection import TracedDetector, constellation_tables, detect_stored
 from argand.kernels.traced.equations import DetectorArrays
-from argand.kernels.tracing import ONE_ROW, compile_step
+from argand.kernels.tracing import ONE_ROW, compile_step, marked_spans, whole_spans
 from argand.kernels.vectors import uninitialised, zeros
 from argand.phy.backend import COUPLING_STRIDE, Effort, Plan, Workspace
 from argand.phy.decoding import UserDecoder
@@ -88,6 +90,23 @@ class CompiledPlan(Plan):
         self.most_frames = shared.most_frames
         self.bits, self.unit = constellation_tables(frame_format.constellations)
 
+    @cached_property
+    def block_vectors(self) -> np.ndarray | None:
+        """[block, vector of elements]: one where a code block has bits, for user after user.
+
+        A header counts as part of every block. None if every pass needs all of the elements.
+        """
+        starts = np.arange(0, arrays.element_row(self.format.layout), WIDTH)
+        rows = []
+        for user in self.format.users:
+            if not isinstance(user.code, TransportBlock):
+                return None
+            symbols = np.cumsum([0, *user.code.sent_bits]) // user.constellation.bits
+            edges = (user.header_symbols + symbols[:, None]) / len(user.streams)
+            rows.append((edges[:-1] < starts + WIDTH) & (starts < edges[1:]) | (starts < edges[0]))
+        cover = np.vstack(rows)
+        return cover.astype(np.float32) if len(cover) > len(rows) else None
+
     def outputs(self, frames: int) -> Detection:
         streams, bits, _ = self.format.llr_shape
         length = arrays.element_row(self.format.layout)
@@ -135,7 +154,7 @@ class CompiledWorkspace(Workspace):
         fit_pilots(grids, work, shared.pilots, plan.network, shared.posterior, shared.response)
         finish_fit(grids, work, shared.phase, shared.design.noise_samples)
 
-    def detect(self, frames: np.ndarray, effort: Effort) -> None:
+    def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
         if not len(frames):
             return
         if effort is not Effort.LINEAR:
@@ -144,7 +163,11 @@ class CompiledWorkspace(Workspace):
             self._run(fitting.observe, stale, self._shared.data_rows)
             self._stale[stale] = False
         step = compile_step(detect_stored, self._streams, self._plan.detectors[effort].detect)
-        step(frames, ONE_ROW, self.llr.shape[-1], self.arrays.detector)
+        spans = whole_spans(frames, length := self.llr.shape[-1])
+        if only_failed and (cover := self._plan.block_vectors) is not None:
+            failed = ~np.hstack([decoder.crc_ok[frames] for decoder in self.decoders])
+            spans = marked_spans(frames, failed.astype(np.float32) @ cover > 0, length)
+        step(spans, ONE_ROW, self.arrays.detector)
 
     def feed_back(self, frames: np.ndarray) -> np.ndarray:
         self._clear_prior(frames)
@@ -190,7 +213,8 @@ class CompiledWorkspace(Workspace):
         return torch.from_numpy(10 * np.log10(snr + 1e-10))
 
     def _run(self, step: Callable[..., None], frames: np.ndarray, rows: np.ndarray) -> None:
-        compile_step(step, self._streams)(frames, rows, self.arrays.trust.shape[1], self.arrays)
+        spans = whole_spans(frames, self.arrays.trust.shape[1])
+        compile_step(step, self._streams)(spans, rows, self.arrays)
 
     def _search_interference(self, frames: np.ndarray) -> dict[int, Tensor]:
         """Cancel impulses. Returns `quiet_bins` for each frame that has a narrowband interferer."""

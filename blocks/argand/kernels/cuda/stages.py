@@ -68,7 +68,7 @@ def run_step(
     work: Any,
     *settings: Hashable,
 ) -> None:
-    """Launch a traced step, as `compile_step`'s result would run it on arrays."""
+    """Launch a traced step, as `compile_step`'s result would run it on whole frames."""
     threads = min(_THREADS, length)
     blocks = -(-length // threads), len(rows), len(frames)
     tensors = (tensor for _, tensor in named_tensors(work))

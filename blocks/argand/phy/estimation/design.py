@@ -56,12 +56,18 @@ def _pattern(tile: TileShapes, coupling: bytes, powers: tuple[float, ...]) -> Pi
 
 
 def _groups(coupling: np.ndarray) -> np.ndarray:
-    """[group, member], from which unknowns touch which. Unequal groups merge into one."""
-    reached = np.linalg.matrix_power(coupling | np.eye(len(coupling), dtype=bool), len(coupling))
+    """[group, member]: the unknowns in the smallest equal groups that part no coupled ones."""
+    count = len(coupling)
+    reached = np.linalg.matrix_power(coupling | np.eye(count, dtype=bool), count)
     labels = reached.argmax(1)
-    sizes = reached.sum(1)
-    order = np.argsort(labels, kind="stable")
-    return order.reshape(-1, sizes[0]) if np.ptp(sizes) == 0 else order[None]
+    coupled = [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
+    for size in (size for size in range(1, count) if count % size == 0):
+        groups: list[list[int]] = [[] for _ in range(count // size)]
+        for members in sorted(coupled, key=len, reverse=True):
+            min(groups, key=len).extend(members)
+        if all(len(group) == size for group in groups):
+            return np.array(groups)
+    return np.arange(count)[None]
 
 
 class PilotDesign:
