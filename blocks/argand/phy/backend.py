@@ -49,7 +49,7 @@ class Workspace(ABC):
 
     @abstractmethod
     def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
-        """As `ChannelFitter.refit`, on `llr` plus `prior`. `interference` is for each frame."""
+        """As `ChannelFitter.refit`, on sharpened `llr` plus `prior`. `interference` is by frame."""
 
     @abstractmethod
     def coupling_db(self, frames: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from argand.phy.decoding import TorchUserDecoder, UserDecoder
 from argand.phy.detection import Detection, LinearDetector
 from argand.phy.detection.cancellation import CancellingDetector
 from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.detection.soft_bits import DECISION_SHARPNESS
 from argand.phy.estimation.fitting import ChannelFit, ChannelFitter, KnownChannel
 from argand.phy.estimation.narrowband import Narrowband
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
@@ -160,10 +161,10 @@ class _TorchWorkspace(Workspace):
 
     def _refit(self, frames: np.ndarray, interference: bool) -> None:
         old = self._take(self._fit, frames)
-        llr, error_var = (
-            self._take(part, frames) for part in (self.llr + self.prior, self._out.error_var)
+        llr, prior, error_var = (
+            self._take(part, frames) for part in (self.llr, self.prior, self._out.error_var)
         )
-        new = self._fitter.refit(old, llr, error_var, interference)
+        new = self._fitter.refit(old, DECISION_SHARPNESS * llr + prior, error_var, interference)
         if new.narrowband or old.narrowband:  # then all frames have one, if only of no power
             self._fit, new = map(_with_narrowband, (self._fit, new))
         self._fit = self._put(self._fit, frames, new, in_place=False)

@@ -26,7 +26,7 @@ from argand.waveform import FrameFormat, Waveform
 Allow = Callable[[int], bool]
 """Says whether there is time to take so many frames through another iteration."""
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
-_STUCK = 0.01  # a full iteration that changes the decoder's doubt by less than this is the last
+_STUCK = 0.04  # a full iteration that changes the decoder's doubt by less than this is the last
 _SLOW = 0.1  # a cheap one that lowers it by less is followed by full ones
 _COUPLED_DB = 2.0  # streams that cost each other more than this need the full detector at once
 
@@ -175,7 +175,7 @@ class Receiver:
             return frames, full
         if not allow(len(frames)):
             return frames[:0], full
-        # A refit on linear soft bits would be biased for good, so a better detector comes first.
+        # A second look with a better detector costs far less than a refit, and often is enough.
         if self.backend.cancels:
             full[frames] = work.coupling_db(frames) > _COUPLED_DB
         work.feed_back(frames)

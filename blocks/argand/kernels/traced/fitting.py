@@ -16,6 +16,7 @@ from argand.kernels.lanes import Complex, Lanes, blend
 from argand.kernels.traced.equations import Equations, EquationSums
 from argand.kernels.traced.site import Site
 from argand.kernels.traced.soft_bits import constellations, soft_symbol
+from argand.phy.detection.soft_bits import DECISION_SHARPNESS
 from argand.phy.estimation.basis import TIME_ORDERS
 
 
@@ -69,7 +70,8 @@ def decide(site: Site, work: Any, streams: int) -> None:
     for s in site.range(streams):
         for constellation in constellations(site, work.detector, s):
             places = [(frame, s, bit, elements) for bit in range(constellation.bits)]
-            llrs = [work.detector.llr[place] + work.detector.prior[place] for place in places]
+            llr, prior = work.detector.llr, work.detector.prior
+            llrs = [DECISION_SHARPNESS * llr[place] + prior[place] for place in places]
             mean, variance = soft_symbol(site, constellation, llrs)
             sent = mean.scaled(is_data) + work.known.planar[symbol, s, :]
             work.sent.planar[frame, symbol, s, :] = sent

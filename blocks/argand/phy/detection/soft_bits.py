@@ -12,6 +12,13 @@ from argand.waveform.constellation import Constellation, gray_signs
 MIN_LOG_WEIGHT = -40.0
 """Of a level against the likeliest. It bounds the LLRs, and keeps clear of slow denormals."""
 
+DECISION_SHARPNESS = 1.25
+"""A refit takes the detector's LLRs times this.
+
+Detectors count the channel's error as noise, and a refit on such cautious decisions finds that
+noise again. Sharper ones let the loop work its way out. Gains are flat from 1.15 to 1.4.
+"""
+
 
 def max_log_llr(
     amplitude: Tensor, precision: Tensor, constellations: Sequence[Constellation]
