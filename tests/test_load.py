@@ -5,7 +5,9 @@ import threading
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 
 from argand.graphs import Graph
 from argand.io.zeromq.sinks import ZmqSampleSink
@@ -35,7 +37,7 @@ class Keep(Block):
 
 @pytest.fixture(scope="module")
 def marginal():
-    """Some of these frames need further rounds."""
+    """Some of these frames need turbo iterations."""
     return simulate(BURST, 24, "tdl-a", snr_db=8, redraw=True)
 
 
@@ -57,6 +59,29 @@ def test_rounds_are_given_up_first_and_frames_second(marginal):
     assert some == (sum(not p.crc_ok for p in hurried), 0)
     assert hurried[0].latency_ms == pytest.approx(500 * LIMIT_S, rel=0.2)
     assert (dropped, every) == ([], (0, 24))
+
+
+def test_the_least_promising_frames_lose_their_turbo_iterations_first():
+    load, promise = LoadShedder(LIMIT_S), np.array([0, 0.002, 0.05, 1])
+    allowed = [
+        load.allows_round(time.monotonic() - share * LIMIT_S, promise).tolist()
+        for share in (0, 0.3, 0.6)
+    ]
+    assert allowed == [[True] * 4, [False, False, True, True], [False] * 4]
+    assert load.hurried_frames == 6
+    assert load.allows_round(None, promise).all()
+
+
+def test_the_frames_that_decode_are_the_promising_ones():
+    samples = simulate(BURST, 60, "tdl-a", snr_db=6, redraw=True)
+    y = torch.cat([frames.grid for frames in synchroniser_for(BURST).run([Samples(samples)])])
+    receiver = load_receiver("neural", BURST, packets_only=True)
+    one_pass, triaged, unhurried = (
+        receiver(y, lambda promise, least=least: promise >= least) for least in (2, 0.003, 0)
+    )
+    passed = [result.decoded[0].crc_ok.all(1).sum() for result in (one_pass, triaged, unhurried)]
+    assert passed[0] + 5 < passed[1] >= passed[2] - 2
+    assert triaged.rounds.sum() < 0.7 * unhurried.rounds.sum()
 
 
 def test_late_samples_are_skipped_until_the_stream_has_caught_up(marginal):

@@ -1,4 +1,4 @@
-"""The default receiver on coded frames: further rounds, invariances and soft bits."""
+"""The default receiver on coded frames: turbo iterations, invariances and soft bits."""
 
 import numpy as np
 import pytest

@@ -23,8 +23,14 @@ from argand.phy.estimation.fitting import ChannelFitter, KnownChannel
 from argand.phy.transfers import download
 from argand.waveform import FrameFormat, Waveform
 
-Allow = Callable[[int], bool]
-"""Says whether there is time to take so many frames through another iteration."""
+Allow = Callable[[np.ndarray], np.ndarray]
+"""Takes frames' promise, and says which of them there is time to take through another pass.
+
+Promise, from 0 to 1, is how sure the decoder is of a frame's bits, divided by _GROWTH for each pass
+after the first. Frames that will decode keep about that pace, and nearly always stay above 0.005.
+"""
+_GROWTH = 3.0
+_UNCODED_PROMISE = 0.01
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
 _STUCK = 0.04  # a full iteration that changes the decoder's doubt by less than this is the last
 _SLOW = 0.1  # a cheap one that lowers it by less is followed by full ones
@@ -90,7 +96,7 @@ class Receiver:
     def __call__(
         self,
         y: Tensor,
-        allow: Allow = lambda frames: True,
+        allow: Allow = lambda promise: np.ones(len(promise), bool),
         known: KnownChannel | None = None,
         frame_format: FrameFormat | None = None,
     ) -> Reception:
@@ -173,12 +179,11 @@ class Receiver:
         frames = frames[~work.decode(frames, patient=full & (not cheap))]
         if not cheap or not len(frames):
             return frames, full
-        if not allow(len(frames)):
-            return frames[:0], full
+        if not len(frames := frames[allow(1 - work.feed_back(frames))]):
+            return frames, full
         # A second look with a better detector costs far less than a refit, and often is enough.
         if self.backend.cancels:
             full[frames] = work.coupling_db(frames) > _COUPLED_DB
-        work.feed_back(frames)
         patient = np.zeros(len(frames), bool)
         return self._detect_and_decode(work, frames, full[frames], patient), full
 
@@ -195,7 +200,8 @@ class Receiver:
             # A rise is movement too: it follows when an iteration has cured false confidence.
             hopeful = ~full[frames] | (abs(progress) > _STUCK)
             full[frames] |= (progress < _SLOW) | (number == self.rounds)
-            if not len(frames := frames[hopeful]) or not allow(len(frames)):
+            frames = frames[hopeful]
+            if not len(frames := frames[allow((1 - doubt[frames]) / _GROWTH**number)]):
                 break
             work.refit(frames, interference=full[frames])
             rounds[frames] += 1
@@ -206,7 +212,7 @@ class Receiver:
         frames = np.arange(len(rounds))
         work.detect(frames, Effort.FULL)
         for number in range(self.rounds):
-            if not len(frames) or not allow(len(frames)):
+            if not len(frames := frames[allow(np.full(len(frames), _UNCODED_PROMISE))]):
                 break
             before = work.noise_cov(frames)
             work.refit(frames, interference=np.ones(len(frames), bool))

@@ -3,9 +3,13 @@
 import threading
 import time
 from collections.abc import Collection
+from typing import Any
+
+import numpy as np
 
 MAX_DELAY_S = 0.25
 MAX_ROUNDS = 50
+_PROMISE_DECADES = (-3, -1)
 
 
 class LoadShedder:
@@ -29,12 +33,17 @@ class LoadShedder:
         self._catching_up = False
         self._lock = threading.Lock()
 
-    def allows_round(self, arrived_s: float | None, frames: int) -> bool:
-        """Whether a turbo iteration may run: the delay is within a quarter of `max_delay_s`."""
-        late = self._is_late(arrived_s, 1 / 4)
+    def allows_round(self, arrived_s: float | None, promise: np.ndarray) -> np.ndarray:
+        """Which frames may take another pass, given each one's promise; see `turbo.Allow`.
+
+        All may until the delay is 1/8 of `max_delay_s`, and none from 1/2. In between, the promise
+        that is asked for rises, so the delay settles where there is time for the best frames.
+        """
+        shares = np.interp(np.log10(promise.clip(1e-9)), _PROMISE_DECADES, (1 / 8, 1 / 2))
+        allowed = ~np.broadcast_to(self._is_late(arrived_s, shares), promise.shape)
         with self._lock:
-            self.hurried_frames += late * frames
-        return not late
+            self.hurried_frames += len(allowed) - int(allowed.sum())
+        return allowed
 
     def allows_frames(self, arrived_s: Collection[float] | None) -> bool:
         """Whether to decode a batch: the delay of its newest frame is within `max_delay_s`."""
@@ -56,5 +65,5 @@ class LoadShedder:
         self.dropped_samples += self._catching_up * samples
         return not self._catching_up
 
-    def _is_late(self, arrived_s: float | None, share: float) -> bool:
+    def _is_late(self, arrived_s: float | None, share: Any) -> Any:
         return arrived_s is not None and time.monotonic() - arrived_s > share * self.max_delay_s
