@@ -53,6 +53,18 @@ class _Path(NamedTuple):
         return self if self.score >= switched else _Path(switched, other.slots)
 
 
+def _likeliest(slots: list[_Slot]) -> list[_Slot]:
+    """Those that have signal, on the best path."""
+    if len(slots) == 1:
+        return slots if slots[0].log_odds > 0 else []
+    absent = present = _Path(0.0, [])
+    for slot in slots:
+        before = present.or_switch_from(absent)
+        absent = absent.or_switch_from(present)
+        present = _Path(before.score + slot.log_odds, [*before.slots, slot])
+    return present.slots if present.score > absent.score else absent.slots
+
+
 def _cuts_of(slots: list[_Slot], run: slice) -> list[Cut]:
     cuts = []
     for _, together in groupby(slots[run], lambda slot: id(slot.cut)):
@@ -101,7 +113,6 @@ class SlotSynchroniser(Synchroniser):
             lock = self._lock
             overdue = lock and not self._group and len(self._doubtful) >= self._window_slots
             if lock and not overdue and self._follow(lock, final, hurried):
-                yield from self._deliver()
                 continue
             end = lock.start(lock.next_slot) if overdue and lock else self._searched + self._look
             unsettled = self._doubtful if lock else self._searched < self.end
@@ -192,12 +203,7 @@ class SlotSynchroniser(Synchroniser):
 
     def _settle(self) -> None:
         """Pass on the doubtful slots that the likeliest pattern of starts and stops includes."""
-        absent = present = _Path(0.0, [])
-        for slot in self._doubtful:
-            before = present.or_switch_from(absent)
-            absent = absent.or_switch_from(present)
-            present = _Path(before.score + slot.log_odds, [*before.slots, slot])
-        kept = present.slots if present.score > absent.score else absent.slots
+        kept = _likeliest(self._doubtful)
         self._ready += kept
         self._delivered = kept[-1].start + self.layout.frame_samples if kept else self._delivered
         self._doubtful = []
