@@ -22,7 +22,7 @@ from argand.waveform import load_waveform
 HERE = Path(__file__).parent
 ARGAND = [sys.executable, "-m", "argand"]
 FRAMES = 60  # whole radio frames, so that slot numbers go on in order when they are repeated
-SYMBOLS_TO_TIME = 2e7
+SYMBOLS_TO_TIME = 1.5e7
 CHANNEL = ["--channel=tdl-b", "--delay-spread-ns=150", "--doppler-hz=60", "--redraw"]
 NR = {
     "kind": "nr-pusch",

@@ -28,7 +28,7 @@ from argand.waveform import Waveform
 _WINDOW_SLOTS, _WINDOW_PAIRS = 16, 96  # the least that a window has
 _SEARCH_SLOTS, _SEARCH_PAIRS = 4, 20_000  # of a wide band's window, a search needs only so much
 _HOLD_WINDOWS = 8
-_PLAIN_PROFILES = 4  # in a group
+_PLAIN_PROFILES = 2  # in a group
 _CONVINCING = 8.0  # log-likelihood ratio of pilots against noise
 _SWITCH_COST = 4.0  # the same, for the signal starting or stopping
 
