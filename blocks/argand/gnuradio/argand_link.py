@@ -126,7 +126,7 @@ class Link:
 
     def _start(self) -> None:
         command = [PYTHON, "-E", "-P", "-m", "argand", "gnuradio", "serve", self.role, self._url]
-        print(f"Starting Argand's {self.role}. A first start takes up to a minute.", flush=True)
+        print(f"Starting Argand's {self.role}. A first start takes a minute or two.", flush=True)
         try:
             # -E, as a PYTHONPATH for GNU Radio would hand it another Python's packages.
             self._process = subprocess.Popen(
