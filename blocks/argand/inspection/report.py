@@ -94,8 +94,8 @@ class Report(Block):
                 axes.hist2d(
                     symbols.real,
                     symbols.imag,
-                    150,
-                    [(-1.5, 1.5)] * 2,
+                    bins=150,
+                    range=[(-1.5, 1.5)] * 2,
                     cmap="magma",
                     norm=PowerNorm(0.5),
                     rasterized=True,
