@@ -152,7 +152,7 @@ class Receiver:
         shape = antennas, layout.streams, layout.symbols, len(layout.subcarriers)
         h = torch.zeros(1, *shape, dtype=torch.cfloat, device=self.device)
         plan, frames = self.backend.plan(self.waveform.format, antennas, known), np.arange(1)
-        cheap = self._saves_effort(coded=bool(self.waveform.format.coded_users))
+        cheap = self._saves_effort and self.waveform.format.coded_users
         with plan.estimate(h[:, :, 0], KnownChannel(h) if known else None, plan.outputs(1)) as work:
             work.detect(frames, Effort.FULL)
             work.decode(frames, np.ones(1, bool))
@@ -165,8 +165,10 @@ class Receiver:
             work.snr_db()
         plan.prepare(h[:, :, 0])
 
-    def _saves_effort(self, coded: bool) -> bool:
-        return coded and self.packets_only and self.rounds > 0
+    @property
+    def _saves_effort(self) -> bool:
+        """Whether coded frames try cheaper detectors first."""
+        return self.packets_only and self.rounds > 0
 
     def _first_pass(self, work: Workspace, allow: Allow) -> tuple[np.ndarray, np.ndarray]:
         """Detect and decode under the pilots' fit.
@@ -174,7 +176,7 @@ class Receiver:
         Returns the frames that may go on, and for every frame whether it needs the full detector.
         """
         frames, full = np.arange(len(work.llr)), np.ones(len(work.llr), bool)
-        cheap = self._saves_effort(coded=True)
+        cheap = self._saves_effort
         work.detect(frames, Effort.LINEAR if cheap else Effort.FULL)
         frames = frames[~work.decode(frames, patient=full & (not cheap))]
         if not cheap or not len(frames):

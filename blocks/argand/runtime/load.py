@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class LoadShedder:
         that is asked for rises, so the delay settles where there is time for the best frames.
         """
         shares = np.interp(np.log10(promise.clip(1e-9)), _PROMISE_DECADES, (1 / 8, 1 / 2))
-        allowed = ~np.broadcast_to(self._is_late(arrived_s, shares), promise.shape)
+        allowed = self._delay_share(arrived_s) <= shares
         with self._lock:
             self.hurried_frames += len(allowed) - int(allowed.sum())
         return allowed
@@ -49,7 +48,7 @@ class LoadShedder:
         """Whether to decode a batch: the delay of its newest frame is within `max_delay_s`."""
         if not arrived_s:
             return True
-        late = self._is_late(max(arrived_s), 1)
+        late = self._delay_share(max(arrived_s)) > 1
         frames = len(arrived_s)
         with self._lock:
             self.dropped_frames += late * frames
@@ -61,9 +60,10 @@ class LoadShedder:
         Skipping starts at a delay of 3/4 of `max_delay_s`, and goes on until it is down to 1/8.
         """
         # Catch up well once started, or what is kept would be too short to hold whole frames.
-        self._catching_up = self._is_late(arrived_s, 1 / 8 if self._catching_up else 3 / 4)
+        self._catching_up = self._delay_share(arrived_s) > (1 / 8 if self._catching_up else 3 / 4)
         self.dropped_samples += self._catching_up * samples
         return not self._catching_up
 
-    def _is_late(self, arrived_s: float | None, share: Any) -> Any:
-        return arrived_s is not None and time.monotonic() - arrived_s > share * self.max_delay_s
+    def _delay_share(self, arrived_s: float | None) -> float:
+        """The time since an arrival, as a share of `max_delay_s`."""
+        return 0.0 if arrived_s is None else (time.monotonic() - arrived_s) / self.max_delay_s
