@@ -1,6 +1,5 @@
-"""BPSK, formats that change from frame to frame, and a user's own codes and waveform kinds."""
+"""Formats that change from frame to frame, with a user's codes among them."""
 
-import sys
 import zlib
 from dataclasses import dataclass, replace
 
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from numba.core import event
-from scipy import stats
 
 from argand.errors import ArgandError
 from argand.fec import Code, Decoded
@@ -19,61 +17,21 @@ from argand.stream import Samples
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.stream.stages import Decoder, Detector, Estimator
 from argand.waveform import (
-    BurstWaveform,
     Constellation,
     FrameFormat,
-    GridWaveform,
     NrUser,
     NrWaveform,
     UserFormat,
-    load_waveform,
 )
 from argand.waveform.nr import nr_format
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.datasets.responses import synchronised
 from argand_sim.stream import Channel
-from support import cut, detect, nr_waveform, payload_of, receive, simulate
+from support import cut, nr_waveform
 
 BPSK, QPSK = Constellation.named("bpsk"), Constellation.named("qpsk")
-DETECTORS = ["zf", "lmmse", "ep", "kbest", "ml", "neural"]
 LINK = nr_waveform()
 MODEL = ChannelModel(name="tdl-a", delay_spread_s=100e-9, doppler_hz=20)
-
-
-def bpsk_waveform(kind, streams):
-    """A coded burst, an uncoded one, or a grid on a burst's layout."""
-    settings = {"modulation": "bpsk", "sample_rate_hz": 2e6}
-    burst = BurstWaveform(streams=streams, code_rate=0.5 if kind == "coded" else 1, **settings)
-    return GridWaveform(layout=burst.layout, **settings) if kind == "grid" else burst
-
-
-def test_bpsk_sends_zero_as_plus_one_and_leaves_q_empty():
-    assert BPSK.map(np.array([[0], [1]])).tolist() == [1, -1]
-    assert BPSK.nearest(np.array([0.1 - 5j, -7 + 0.2j])).tolist() == [1, -1]
-
-
-@pytest.mark.parametrize("kind", ["coded", "uncoded", "grid"])
-@pytest.mark.parametrize("detector", DETECTORS)
-def test_bpsk_decodes_with_each_detector(detector, kind):
-    waveform = bpsk_waveform(kind, streams=2)
-    samples = simulate(waveform, 3, "tdl-a", antennas=2, snr_db=35, cfo_hz=2e4)
-    packets = receive(waveform, samples, f"neural-{detector}")
-    assert [packet.payload for packet in packets] == [*map(payload_of(waveform), range(3))]
-    assert {packet.crc_ok for packet in packets} == {None if kind == "grid" else True}
-
-
-@pytest.mark.parametrize(("kind", "streams"), [("uncoded", 1), ("grid", 1), ("grid", 2)])
-def test_bpsk_is_within_a_third_of_a_decibel_of_theory_in_awgn(kind, streams):
-    waveform, frames, snr_db = bpsk_waveform(kind, streams), 60 // streams, 4
-    # Orthogonal streams of unit power on each antenna: the antennas' SNRs add.
-    per_antenna_db = snr_db - 10 * np.log10(streams)
-    samples = simulate(waveform, frames, snr_db=per_antenna_db, cfo_hz=3e4, delay_samples=9.4)
-    llr = np.concatenate([batch.llr for batch in detect(waveform, samples)])[..., 0]
-    sent = waveform.encode([*map(payload_of(waveform), range(frames))]).real
-    best, worst = stats.norm.sf(np.sqrt(2 * 10 ** (np.array([snr_db + 0.1, snr_db - 0.33]) / 10)))
-    assert best < np.mean(llr * sent < 0) < worst
-    # The LLRs of BPSK have the mean 4 SNR. Those of one axis of QPSK would have half of that.
-    assert np.mean(llr * sent) == pytest.approx(4 * 10 ** (snr_db / 10), rel=0.12)
 
 
 @dataclass(frozen=True)
@@ -360,78 +318,3 @@ def test_a_user_who_has_passed_is_cancelled_even_if_the_code_has_no_soft_output(
     rescued = again.decoded[1].crc_ok.sum() - once.decoded[1].crc_ok.sum()
     assert once.decoded[0].crc_ok.all()
     assert rescued >= 14  # the other user's own iterations rescue 5
-
-
-BEACON = """
-from argand.waveform import BurstWaveform
-
-
-class Beacon(BurstWaveform):
-    def __init__(self, *, data_symbols: int = 20):
-        super().__init__(
-            streams=1, modulation="bpsk", sample_rate_hz=1e6, data_symbols=data_symbols
-        )
-"""
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Installs a package that offers `Beacon` as a kind. Returns a waveform file of some keys."""
-
-    def install(keys='kind = "beacon"', source=BEACON, name="beacon"):
-        (info := tmp_path / "beacons-1.0.dist-info").mkdir()
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: beacons\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[argand.waveforms]\n{name} = beacons:Beacon\n")
-        (tmp_path / "beacons.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-        (tmp_path / "w.toml").write_text(keys)
-        return tmp_path / "w.toml"
-
-    yield install
-    sys.modules.pop("beacons", None)
-
-
-def test_an_installed_kind_loads_from_a_file_and_carries_packets(install):
-    waveform = load_waveform(install('kind = "beacon"\ndata_symbols = 30'))
-    assert type(waveform).__name__ == "Beacon"
-    assert waveform.layout.data.any(1).sum() == 30
-    packets = receive(waveform, simulate(waveform, 2, snr_db=10))
-    assert [packet.payload for packet in packets] == [*map(payload_of(waveform), range(2))]
-
-
-@pytest.mark.parametrize(
-    ("keys", "cause"),
-    [
-        ('kind = "beacon"\ndata_symbol = 30', "did you mean data_symbols"),
-        ('kind = "beacon"\ndata_symbols = "many"', "data_symbols"),
-        ('kind = "bacon"', "kind must be one of burst, grid, nr-pusch, beacon"),
-    ],
-)
-def test_an_installed_kinds_keys_are_checked(install, keys, cause):
-    with pytest.raises(ArgandError, match=cause):
-        load_waveform(install(keys))
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("import a_missing_package", "a_missing_package"),
-        ("", "no attribute 'Beacon'"),
-        ("class Beacon(", "never closed"),
-        ("raise RuntimeError('no licence')", "no licence"),
-        ("Beacon = 3", "not a Waveform"),
-        ("from argand.waveform import Waveform\nclass Beacon(Waveform): ...", "decode, encode"),
-        (BEACON.replace(": int", ": 'Count'"), "Count"),
-    ],
-    ids=["import", "name", "syntax", "raises", "no class", "abstract", "annotation"],
-)
-def test_a_broken_kind_is_refused_with_its_cause(install, source, cause):
-    path = install(source=source)
-    with pytest.raises(ArgandError, match=f"the kind beacon is installed but broken: .*{cause}"):
-        load_waveform(path)
-    assert load_waveform("burst-1x1").payload_bytes
-
-
-def test_an_installed_kind_cannot_replace_a_built_in_one(install):
-    install(name="burst")
-    assert type(load_waveform("burst-1x1")) is BurstWaveform

@@ -1,0 +1,86 @@
+"""Waveform kinds that other packages install."""
+
+import sys
+
+import pytest
+
+from argand.errors import ArgandError
+from argand.waveform import (
+    BurstWaveform,
+    load_waveform,
+)
+from support import payload_of, receive, simulate
+
+BEACON = """
+from argand.waveform import BurstWaveform
+
+
+class Beacon(BurstWaveform):
+    def __init__(self, *, data_symbols: int = 20):
+        super().__init__(
+            streams=1, modulation="bpsk", sample_rate_hz=1e6, data_symbols=data_symbols
+        )
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package that offers `Beacon` as a kind. Returns a waveform file of some keys."""
+
+    def install(keys='kind = "beacon"', source=BEACON, name="beacon"):
+        (info := tmp_path / "beacons-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: beacons\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[argand.waveforms]\n{name} = beacons:Beacon\n")
+        (tmp_path / "beacons.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        (tmp_path / "w.toml").write_text(keys)
+        return tmp_path / "w.toml"
+
+    yield install
+    sys.modules.pop("beacons", None)
+
+
+def test_an_installed_kind_loads_from_a_file_and_carries_packets(install):
+    waveform = load_waveform(install('kind = "beacon"\ndata_symbols = 30'))
+    assert type(waveform).__name__ == "Beacon"
+    assert waveform.layout.data.any(1).sum() == 30
+    packets = receive(waveform, simulate(waveform, 2, snr_db=10))
+    assert [packet.payload for packet in packets] == [*map(payload_of(waveform), range(2))]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ('kind = "beacon"\ndata_symbol = 30', "did you mean data_symbols"),
+        ('kind = "beacon"\ndata_symbols = "many"', "data_symbols"),
+        ('kind = "bacon"', "kind must be one of burst, grid, nr-pusch, beacon"),
+    ],
+)
+def test_an_installed_kinds_keys_are_checked(install, keys, cause):
+    with pytest.raises(ArgandError, match=cause):
+        load_waveform(install(keys))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import a_missing_package", "a_missing_package"),
+        ("", "no attribute 'Beacon'"),
+        ("class Beacon(", "never closed"),
+        ("raise RuntimeError('no licence')", "no licence"),
+        ("Beacon = 3", "not a Waveform"),
+        ("from argand.waveform import Waveform\nclass Beacon(Waveform): ...", "decode, encode"),
+        (BEACON.replace(": int", ": 'Count'"), "Count"),
+    ],
+    ids=["import", "name", "syntax", "raises", "no class", "abstract", "annotation"],
+)
+def test_a_broken_kind_is_refused_with_its_cause(install, source, cause):
+    path = install(source=source)
+    with pytest.raises(ArgandError, match=f"the kind beacon is installed but broken: .*{cause}"):
+        load_waveform(path)
+    assert load_waveform("burst-1x1").payload_bytes
+
+
+def test_an_installed_kind_cannot_replace_a_built_in_one(install):
+    install(name="burst")
+    assert type(load_waveform("burst-1x1")) is BurstWaveform
