@@ -133,8 +133,8 @@ def test_a_replay_gives_the_same_symbols_as_its_file(air, tmp_path):
 @pytest.mark.parametrize(
     ("name", "most_errors"),
     [
-        ("mimo_60_145_try_3", 0.6 * 0.055),
-        ("mimo_60_145_try_5", 0.6 * 0.051),
+        ("mimo_60_145_try_3", 0.055 / 4),
+        ("mimo_60_145_try_5", 0.051 / 4),
         ("rx_mimo_data_08_02", 0),
         ("simo_103_180_145", 0.0009),
     ],

@@ -15,6 +15,7 @@ from numba import config
 from argand.kernels.cuda import compiler
 from argand.kernels.cuda.algebra import fft_sizes, transform
 from argand.kernels.cuda.driver import gpu_for
+from argand.kernels.cuda.hardware import launching
 from argand.kernels.cuda.memory import Binding, Program, borrow
 from argand.kernels.cuda.programs import turbo_programs
 from argand.kernels.cuda.slots import Schema, Source, Step, c64, f32, given
@@ -23,8 +24,9 @@ from argand.kernels.cuda.sync.demodulator import demodulation_program
 from argand.kernels.cuda.sync.slot_meter import meter_program
 from argand.kernels.traced.ep import learned_ep
 from argand.kernels.traced.lmmse import lmmse
+from argand.receivers import load_receiver
 from gpu_simulator import DEVICE
-from support import DEADLINE_S
+from support import DEADLINE_S, nr_waveform
 
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no build for macOS")
 
@@ -45,6 +47,25 @@ def reported(source, architecture):
 @pytest.mark.parametrize(("streams", "architecture"), [(2, 75), (2, 90), (8, 75)])
 def test_every_kernel_compiles_within_what_its_launch_allows(streams, architecture):
     sources = [*every_kernel(streams) - (every_kernel(2) if streams != 2 else set())]
+    assert_within_limits(sources, architecture, may_spill=streams > 2)
+
+
+@needs_nvrtc
+def test_so_do_those_of_the_radios_model(simulated, monkeypatch):
+    sources, traced = set(), launching.step_program
+
+    def noted(*arguments):
+        schema, program = traced(*arguments)
+        sources.update(program.sources)
+        return schema, program
+
+    monkeypatch.setattr(launching, "step_program", noted)
+    load_receiver("neural", nr_waveform(resource_blocks=2), DEVICE).warm_up(2)
+    assert len(sources) == 14
+    assert_within_limits([*sources], 75)
+
+
+def assert_within_limits(sources, architecture, may_spill=False):
     with ThreadPoolExecutor(2) as pool:
         built = pool.map(reported, sources, [architecture] * len(sources))
     for source, (cubin, report) in zip(sources, built, strict=True):
@@ -55,7 +76,7 @@ def test_every_kernel_compiles_within_what_its_launch_allows(streams, architectu
         assert cubin.startswith(b"\x7fELF") and f"for 'sm_{architecture}'" in report
         assert 0 < registers <= min(255, 2**16 // source.threads), source.name
         assert shared <= 48 * 1024, source.name
-        assert streams > 2 or spilt < 256, source.name
+        assert may_spill or spilt < 256, source.name
         assert "double precision" not in report, source.name
 
 

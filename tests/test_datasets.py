@@ -106,7 +106,9 @@ def test_sionnas_channels_are_seeded_move_and_fit_the_receiver(model, tmp_path):
     recipe = Recipe(
         write_recipe(tmp_path, UPLINK, "antennas = 4", f'model = "{model}"\ndoppler_hz = 200')
     )
-    first, again = (recipe.pick(12, torch.Generator().manual_seed(0), False) for _ in range(2))
+    first, again = (
+        recipe.pick(12, torch.Generator().manual_seed(0), False).examples for _ in range(2)
+    )
     assert (first.h == again.h).all()
     assert 0.5 < power(first.h).mean() < 2
     assert 0.01 < power(first.h[..., -1, :] - first.h[..., 0, :]).mean() < 0.4
@@ -150,9 +152,9 @@ def test_a_wrong_recipe_is_refused_with_its_cause(tmp_path, settings, channel, c
     assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
 
 
-@pytest.mark.parametrize("name", ["indoor-2x2", "urban-uplink"])
+@pytest.mark.parametrize("name", ["indoor-2x2", "urban-uplink", "hot-amplifiers"])
 def test_the_shipped_recipes_draw_frames(name, rng):
-    assert Recipe(RECIPES / f"{name}.toml").pick(3, rng, False).y.isfinite().all()
+    assert Recipe(RECIPES / f"{name}.toml").pick(3, rng, False).examples.y.isfinite().all()
 
 
 def test_a_sweeps_intervals_hold_the_theory(tmp_path):

@@ -304,7 +304,7 @@ def test_simulate_takes_faults_and_names_a_mistyped_one(tmp_path):
 
 def test_a_recipe_can_ask_for_faults(tmp_path):
     def misfit(settings):
-        y, x, h, noise = Recipe(write_recipe(tmp_path, settings=settings, snr_db=40)).pick(
+        (y, x, h, noise), _ = Recipe(write_recipe(tmp_path, settings=settings, snr_db=40)).pick(
             32, generator(1), False
         )
         return (y - (h * x[:, None]).sum(2)).abs().square().mean((1, 2, 3)) / noise

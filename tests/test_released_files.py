@@ -18,6 +18,7 @@ from argand.stream import Source
 from argand.waveform import load_waveform
 from argand_sim.cli.recipes import dataset, evaluate
 from argand_sim.cli.train import train
+from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
 from support import DATA, add, packets_of, read_packets
 
@@ -128,11 +129,20 @@ def test_a_data_set_gives_every_frame_and_obeys_its_model(release):
 def test_weights_load_as_stored_and_receive(release):
     path, kind = release / "weights.safetensors", RECIPE_KINDS[release.name]
     networks = load_weights(path)
-    torch.testing.assert_close(dict(networks.state_dict()), load_file(path), rtol=0, atol=0)
+    whole = load_weights().state_dict() | load_file(path)  # with the networks that it lacks
+    torch.testing.assert_close(dict(networks.state_dict()), dict(whole), rtol=0, atol=0)
     design = networks.design
     assert (design.estimator, design.detector, design.width) == ("kernel", "ep", 4)
     packets = received(release / f"{kind}.toml", release / f"{kind}.sigmf-meta", str(path))
     assert_as_released(as_logged(packets), release, kind)
+
+
+def test_version_2_weights_and_a_recipes_transmitters_open():
+    path = RELEASED / "0.5.0" / "weights.safetensors"
+    networks = load_weights(path)
+    torch.testing.assert_close(dict(networks.state_dict()), load_file(path), rtol=0, atol=0)
+    (family,) = Recipe(path.with_name("recipe.toml")).settings.transmitter
+    assert (family.amplifier, family.backoff_db, family.image_db) == ("saleh", (2, 6), -30)
 
 
 def test_a_checkpoint_resumes_on_its_data_set_to_the_releases_weights(release, monkeypatch, capsys):

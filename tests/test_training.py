@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from argand.errors import ArgandError
 from argand.io.sigmf.sinks import SigmfSink
+from argand.models.networks import PARTS
 from argand.models.weights import SHIPPED, load_weights, read_tensors
 from argand.nn import nmse
 from argand.phy.estimation.denoising import Cnn, Mlp
@@ -35,19 +36,13 @@ def validation_losses(text, part):
     return [float(loss) for loss in re.findall(rf"{part} [^|]*validation (\S+)", text)]
 
 
-@pytest.mark.parametrize(
-    ("part", "commit", "digest"),
-    [("estimator", "242db40", "2f64d597617942c2"), ("detector", "d3b4189", "52ba88d7c885e982")],
-)
-def test_each_shipped_network_is_the_one_that_its_recipe_names(part, commit, digest):
-    """The digest is of the network in that commit's file. New weights need a new recipe."""
+def test_the_shipped_weights_are_from_one_run_of_the_plain_command():
+    """New weights need a new digest, and so a look at whether their recipe is true."""
     tensors, about = read_tensors(SHIPPED)
-    recipe = json.loads(about["recipe"])
-    assert recipe.keys() == {name.partition(".")[0] for name in tensors}
-    defaults = {"data": [], "steps": WIDE_STEPS, "seed": 0, "learning_rate": 4e-3, "start": None}
-    assert recipe[part] == defaults | {"parts": [part], "commit": commit}
-    values = [tensors[name].numpy().tobytes() for name in sorted(tensors) if name.startswith(part)]
-    assert hashlib.sha256(b"".join(values)).hexdigest()[:16] == digest
+    defaults = {"steps": WIDE_STEPS, "seed": 0, "learning_rate": 4e-3, "start": None, "batches": 1}
+    assert json.loads(about["recipe"]) == defaults | {"data": [], "parts": [*PARTS]}
+    values = [tensors[name].numpy().tobytes() for name in sorted(tensors)]
+    assert hashlib.sha256(b"".join(values)).hexdigest()[:16] == "08cf25a8515d9b29"
 
 
 def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, monkeypatch):
@@ -101,7 +96,7 @@ def test_plain_estimators_learn_to_beat_least_squares(name, tmp_path, rng):
     path, output = write_recipe(tmp_path, UPLINK, snr_db=0), tmp_path / "w.safetensors"
     train(output, [str(path)], estimator=name, width=32, steps=50, learning_rate=0.02)
     recipe = Recipe(path)
-    y, _, h, _ = recipe.pick(16, rng, True)
+    y, _, h, _ = recipe.pick(16, rng, True).examples
     trained, plain = (
         nmse(load_receiver(receiver, recipe.waveform).fitter.estimator(y).h, h)
         for receiver in (str(output), "ls-lmmse")
@@ -177,8 +172,8 @@ def test_a_mistake_in_a_users_network_is_named(tmp_path, role, body, cause):
 
 
 def held_out_scores(printed):
-    """Before and after: the bit cross-entropy, and the frames decoded."""
-    rows = (re.search(rf"\n{row} +(\S+) +\S+ +(\d+)", printed) for row in ("before", "after"))
+    """Before and after: the bit cross-entropy, and the frames that the default receiver decodes."""
+    rows = (re.search(rf"\n{row} +(\S+) +\S+ +\d+ +(\d+)", printed) for row in ("before", "after"))
     return [(float(row[1]), int(row[2])) for row in rows]
 
 
@@ -195,7 +190,7 @@ def test_fine_tuning_improves_the_shipped_weights_on_held_out_frames(tmp_path, c
     (new, about), shipped = read_tensors(tuned), read_tensors(SHIPPED)[0]
     assert json.loads(about["recipe"])["start"] == "neural"
     moved = {name.partition(".")[0] for name in new if not new[name].equal(shipped[name])}
-    assert moved == {"estimator", "detector"}
+    assert moved == {*PARTS}
 
 
 def test_fine_tuning_on_a_recording_helps_on_held_out_frames(tmp_path, capsys):

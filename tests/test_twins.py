@@ -296,7 +296,8 @@ def test_the_steps_survive_no_noise_no_signal_and_a_dead_antenna(name, device, r
 
 def test_a_compiled_plan_says_that_it_is():
     plan = backends()[0].plan(waveform_named("cover codes").format, 4)
-    assert plan.describe() == dict.fromkeys(["estimation", "detection", "decoding"], COMPILED)
+    stages = "estimation", "detection", "decoding", "the radios' model"
+    assert plan.describe() == dict.fromkeys(stages, COMPILED)
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,12 @@ from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
 from argand.phy.estimation.kernel_estimator import KernelEstimator, SpectrumNetwork
 from argand.phy.estimation.least_squares import LeastSquaresEstimator
+from argand.phy.hardware.fitting import CLASSICAL, HardwareNetworks
 from argand.phy.reference import TorchBackend
 from argand.phy.turbo import Receiver
 from argand.waveform import FrameLayout, Waveform
 
-ROUNDS = 12
+ROUNDS = 16
 _ESTIMATORS: dict[str, Callable[[FrameLayout], nn.Module]] = {
     "ls": LeastSquaresEstimator,
     "kernel": partial(KernelEstimator, network=None),
@@ -48,13 +49,15 @@ def make_backend(
     device = torch.device(device)
     is_compiled = estimator == "neural" and type(networks.estimator) is SpectrumNetwork
     network = cast(SpectrumNetwork, networks.estimator) if is_compiled else None
+    is_neural = estimator == "neural"
+    hardware = HardwareNetworks(networks.amplifier, networks.beams) if is_neural else CLASSICAL
     if gpu := gpu_for(device):
         from argand.kernels.cuda.backend import CudaBackend
 
-        return CudaBackend(gpu, estimator_for, module, network)
+        return CudaBackend(gpu, estimator_for, module, network, hardware)
     if device.type != "cpu":
-        return TorchBackend(estimator_for, module, device)
-    return CpuBackend(estimator_for, module, network)
+        return TorchBackend(estimator_for, module, device, hardware)
+    return CpuBackend(estimator_for, module, network, hardware)
 
 
 def decoding_backend(device: torch.device | str) -> TorchBackend:

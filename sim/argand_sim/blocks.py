@@ -25,6 +25,16 @@ def payloads(
 
 
 @block_type(takes="samples", gives="samples")
+def amplifiers(setup: Setup, faults: dict[str, Any]) -> Block:
+    """A transmitting radio with faults: compression, AM/PM, memory, an I/Q image and leakage."""
+    from argand_sim.radio.amplifiers import TransmitterFaults
+    from argand_sim.radio.transmitter import Amplifiers
+
+    settings = convert_settings(faults, inspect.signature(TransmitterFaults).parameters)
+    return Amplifiers(_streams(setup), TransmitterFaults(**settings), _period_samples(setup))
+
+
+@block_type(takes="samples", gives="samples")
 def channel(
     setup: Setup,
     model: str = "tdl-a",
@@ -44,9 +54,7 @@ def channel(
     from argand_sim.stream import Channel
 
     waveform = setup.waveform
-    streams = setup.waveform.layout.streams
-    check_range("the number of channels in its input", setup.antennas or streams, streams, streams)
-    period = getattr(setup.feed, "period_samples", waveform.period_samples)
+    streams = _streams(setup)
     return Channel(
         waveform,
         ChannelModel(
@@ -60,7 +68,7 @@ def channel(
         snr_db=snr_db,
         cfo_hz=cfo_hz,
         delay_samples=delay_samples,
-        redraw_samples=period if redraw else None,
+        redraw_samples=_period_samples(setup) if redraw else None,
         seed=seed,
     )
 
@@ -72,3 +80,14 @@ def radio(setup: Setup, faults: dict[str, Any]) -> Block:
 
     checked = Faults(**convert_settings(faults, inspect.signature(Faults).parameters))
     return Radio(setup.waveform, setup.antennas or setup.waveform.layout.streams, checked)
+
+
+def _streams(setup: Setup) -> int:
+    """The waveform's, which a block's input must have."""
+    streams = setup.waveform.layout.streams
+    check_range("the number of channels in its input", setup.antennas or streams, streams, streams)
+    return streams
+
+
+def _period_samples(setup: Setup) -> int:
+    return getattr(setup.feed, "period_samples", setup.waveform.period_samples)

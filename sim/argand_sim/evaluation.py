@@ -12,6 +12,7 @@ from scipy import stats
 from torch import Tensor
 
 from argand.nn import power
+from argand.phy.hardware.facts import FrameFacts
 from argand.phy.turbo import Receiver, Reception
 from argand.waveform import Waveform
 from argand_sim.datasets.recipes import Recipe, Sent, generator
@@ -80,6 +81,7 @@ class Sweep:
         seed, device = recipe.settings.seed, receivers[0].device
         with simulating_on(device):
             sent = recipe.draw(count, generator(seed, _STREAM, first, device=device), first)
+        facts = FrameFacts(np.arange(count), range(first, first + count))
         measured = np.zeros((len(receivers), len(self.snrs_db), len(METRICS) + 1, count))
         for column, snr_db in enumerate(self.snrs_db):
             noise = generator(seed, _STREAM + 1, first, device=device)
@@ -88,7 +90,7 @@ class Sweep:
             for figures, receiver in zip(measured[:, column], receivers, strict=True):
                 on_device = y.to(receiver.device)
                 start = time.process_time()
-                result = receiver(on_device)
+                result = receiver(on_device, facts=facts)
                 figures[_CPU_SECONDS] = (time.process_time() - start) / count
                 h = receiver.fitter.estimator(on_device).h.to(sent.h.device)
                 figures[:_CPU_SECONDS] = _errors(recipe.waveform, sent, h, result)

@@ -31,3 +31,10 @@ class Examples(NamedTuple):
         return Examples(
             y.to(device), x.to(device), *(None if p is None else p.to(device) for p in truth)
         )
+
+
+class Picked(NamedTuple):
+    """Frames for one training step, and each one's count from the start of the schedule."""
+
+    examples: Examples
+    numbers: list[int]

@@ -90,7 +90,7 @@ Gap = Annotated[int | None, Option(help="Silence after each frame. [default: 256
 DeviceName = Annotated[Device, Option(help="auto takes the GPU if there is one.")]
 Rounds = Annotated[
     int | None,
-    Option(min=0, max=MAX_ROUNDS, help="The most turbo iterations. [default: 12; 0 for a pair]"),
+    Option(min=0, max=MAX_ROUNDS, help="The most turbo iterations. [default: 16; 0 for a pair]"),
 ]
 Code = Annotated[
     Path | None, Option(metavar="FILE.py", help="Run this, for networks that you have written.")

@@ -47,7 +47,7 @@ def _load(
     from argand.models.user_code import load_classes
     from argand.receivers import load_receiver
 
-    return load_receiver(
+    receiver = load_receiver(
         str(setup.input(name)) if name.endswith(".safetensors") else name,
         setup.waveform,
         device or _device(setup),
@@ -55,6 +55,8 @@ def _load(
         user_classes=load_classes(setup.input(code) if code else None),
         packets_only=setup.feeds_only("symbols", decoder),
     )
+    receiver.surveys = "symbols" in setup.graph.tapped  # by a report, which draws the amplifiers
+    return receiver
 
 
 def _rehearse(setup: Setup, block: Block) -> Block:
@@ -111,7 +113,8 @@ def equaliser(
 
     load = partial(_load, setup, receiver, code, rounds)
     block = Equaliser(load(), setup.graph.load, partial(load, "cpu") if _has_gpu(setup) else None)
-    warm_up = partial(block.receiver.warm_up, _antennas(setup))
+    # A recording can wait for the kernels of the radios' model, if it turns out to need them.
+    warm_up = partial(block.receiver.warm_up, _antennas(setup), hardware=setup.graph.source.live)
     setup.graph.before_start += [warm_up, block.demodulator.warm_up]
     if "samples" not in setup.upstream or isinstance(setup.feed, Estimator):
         setup.graph.before_start.append(partial(warm_up, known=True))

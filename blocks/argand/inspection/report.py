@@ -22,7 +22,10 @@ _TIME_BINS = 400
 
 
 class Report(Block):
-    """Draws a run: its spectrum and errors throughout, and its last constellations and channel."""
+    """Draws a run: its spectrum and errors throughout, and its last constellations and channel.
+
+    If the receiver has learnt the transmitters' amplifiers, it draws their curves too.
+    """
 
     inline = True
 
@@ -38,6 +41,7 @@ class Report(Block):
         self._symbols: deque[np.ndarray] = deque(
             maxlen=1 + _SYMBOLS // waveform.layout.data_elements
         )
+        self._amplifiers: np.ndarray | None = None
         self._times: dict[int, np.ndarray] = {}  # packets, failures and summed SNR in each bin
         self._bin_samples = waveform.period_samples
 
@@ -59,7 +63,8 @@ class Report(Block):
         self._frames = item
 
     def see_symbols(self, item: Symbols) -> None:
-        """Keep the latest soft symbols, for the constellations."""
+        """Keep the latest soft symbols, for the constellations, and the latest amplifiers."""
+        self._amplifiers = self._amplifiers if item.amplifiers is None else item.amplifiers
         self._symbols.extend(frame.copy() for frame in item.values[-(self._symbols.maxlen or 1) :])
 
     def process(self, item: list[Packet]) -> Iterable[None]:
@@ -79,9 +84,10 @@ class Report(Block):
         """Draw the picture, and write it to the file."""
         streams = self._waveform.layout.streams
         rows = -(-streams // 4)
-        figure = Figure(figsize=(12, 6.2 + 3 * rows), layout="constrained")
-        parts: Any = figure.subfigures(3, height_ratios=[3.1, 3 * rows, 3.1])
-        top, middle, bottom = parts
+        heights = [3.1, 3 * rows, 3.1] + [3.1] * (self._amplifiers is not None)
+        figure = Figure(figsize=(12, sum(heights)), layout="constrained")
+        parts: Any = figure.subfigures(len(heights), height_ratios=heights)
+        top, middle, bottom, *rest = parts
         spectrum, history = top.subplots(1, 2)
         self._draw_spectrum(spectrum)
         self._draw_history(history)
@@ -101,6 +107,8 @@ class Report(Block):
                     rasterized=True,
                 )
         self._draw_channel(*bottom.subplots(1, 2))
+        if self._amplifiers is not None:
+            _draw_amplifiers(self._amplifiers, *rest[0].subplots(1, 2))
         for axes in figure.get_axes():
             if not axes.has_data():
                 axes.text(0.5, 0.5, "nothing came", ha="center", transform=axes.transAxes)
@@ -151,3 +159,16 @@ class Report(Block):
             phase.plot(frequencies, np.degrees(np.unwrap(np.angle(response))), **style)
         if len(magnitude.lines) <= 8:
             magnitude.legend(fontsize="x-small", ncols=2)
+
+
+def _draw_amplifiers(gains: np.ndarray, am_am: Any, am_pm: Any) -> None:
+    """`gains` is `Symbols.amplifiers`."""
+    from argand.phy.hardware.transmitter import CURVE_AMPLITUDES
+
+    am_am.set(title="Learnt amplifier: AM/AM", xlabel="input over its RMS", ylabel="output")
+    am_pm.set(title="Learnt amplifier: AM/PM", xlabel="input over its RMS", ylabel="degrees")
+    am_am.plot(CURVE_AMPLITUDES, CURVE_AMPLITUDES, ":", color="grey", label="linear")
+    for stream, gain in enumerate(gains):
+        am_am.plot(CURVE_AMPLITUDES, CURVE_AMPLITUDES * abs(gain), label=f"stream {stream}")
+        am_pm.plot(CURVE_AMPLITUDES, np.degrees(np.angle(gain)))
+    am_am.legend(fontsize="small")

@@ -172,17 +172,24 @@ class Complex:
     @classmethod
     def load(cls, builder: Any, address: Any) -> "Complex":
         """From two vectors in memory that hold real and imaginary parts in turn."""
-        halves = [builder.load(builder.gep(address, [INT(half)]), align=4) for half in (0, 1)]
-        masks = (INTS([*range(part, 2 * WIDTH, 2)]) for part in (0, 1))
-        return cls(*(Lanes(builder, builder.shuffle_vector(*halves, mask)) for mask in masks))
+        halves = (builder.load(builder.gep(address, [INT(half)]), align=4) for half in (0, 1))
+        return cls.unwoven(*(Lanes(builder, half) for half in halves))
 
     def store(self, address: Any) -> None:
         """The reverse of `load`."""
-        woven = [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)]
         builder = self.re.builder
-        for half, order in enumerate((woven[:WIDTH], woven[WIDTH:])):
-            vector = self.re._shuffle(order, self.im).value
-            builder.store(vector, builder.gep(address, [INT(half)]), align=4)
+        for half, vector in enumerate(self.woven()):
+            builder.store(vector.value, builder.gep(address, [INT(half)]), align=4)
+
+    @classmethod
+    def unwoven(cls, first: Lanes, second: Lanes) -> "Complex":
+        """From two vectors that hold real and imaginary parts in turn."""
+        return cls(*(first._shuffle([*range(part, 2 * WIDTH, 2)], second) for part in (0, 1)))
+
+    def woven(self) -> list[Lanes]:
+        """The reverse of `unwoven`."""
+        order = [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)]
+        return [self.re._shuffle(half, self.im) for half in (order[:WIDTH], order[WIDTH:])]
 
     def __add__(self, other: "Complex") -> "Complex":
         return Complex(self.re + other.re, self.im + other.im)

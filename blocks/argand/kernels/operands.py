@@ -61,6 +61,23 @@ class Operand:
         return Lanes.everywhere(self.builder, self.builder.load(self.item(*index)))
 
 
+def load_masked(builder: Any, address: Any, mask: Any) -> Lanes:
+    """Lanes that the mask leaves out touch no memory, and are zero."""
+    arguments = [address, INT(4), mask, VECTOR(None)]
+    return Lanes(builder, _masked(builder, "load", VECTOR, arguments))
+
+
+def store_masked(value: Lanes, address: Any, mask: Any) -> None:
+    """The reverse of `load_masked`."""
+    _masked(value.builder, "store", ir.VoidType(), [value.value, address, INT(4), mask])
+
+
+def _masked(builder: Any, access: str, result: Any, arguments: list) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in arguments])
+    name = f"llvm.masked.{access}.v{VECTOR.count}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
 def opaque(builder: Any, index: Any) -> Any:
     """An index that LLVM cannot follow.
 

@@ -12,10 +12,20 @@ import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from argand.kernels.lanes import INTS, VECTOR, WIDTH, Complex, Lanes
-from argand.kernels.operands import Operand, integer, opaque, rolled_range
-from argand.kernels.target import kernel, source_digest
+from argand.kernels.lanes import INT, INTS, VECTOR, WIDTH, Complex, Lanes
+from argand.kernels.operands import (
+    Operand,
+    integer,
+    load_masked,
+    opaque,
+    rolled_range,
+    store_masked,
+)
+from argand.kernels.target import VECTOR_BYTES, kernel, source_digest
 from argand.kernels.traced.site import Array, Elements, Site
+
+SHORTEST_ROW = 1 if VECTOR_BYTES == 64 else WIDTH
+"""Only AVX-512 is wider than a resource block, and it masks loads and stores at no cost."""
 
 _steps: dict[str, Callable[[Site, Any], None]] = {}
 
@@ -31,6 +41,7 @@ class _Site(Site):
     def __init__(self, context: Any, builder: Any, frame: Any, row: Any, first: Any) -> None:
         self.context, self.builder = context, builder
         self.frame, self.row, self.first = frame, row, first
+        self.length: Any = None  # of the rows, if they may be shorter than a vector
 
     def constant(self, number: float) -> Lanes:
         return Lanes(self.builder, VECTOR([float(number)] * WIDTH))
@@ -101,6 +112,36 @@ class _Memory(Operand, Array):
         )
 
 
+class _ShortRows(_Memory):
+    """Lanes past the end of a row load zeros, and store nothing."""
+
+    def __init__(self, site: _Site, kind: Any, value: Any) -> None:
+        super().__init__(site, kind, value)
+        self._is_complex = kind.dtype == types.complex64
+        self._length = site.builder.trunc(site.length, INT)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not tuple or not isinstance(index[-1], slice):
+            return super().__getitem__(index)
+        halves = [load_masked(self.builder, *half) for half in self._halves(index)]
+        return Complex.unwoven(*halves) if self._is_complex else halves[0]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        halves = value.woven() if self._is_complex else [value]
+        for half, place in zip(halves, self._halves(index), strict=True):
+            store_masked(half, *place)
+
+    def _halves(self, index: tuple) -> Iterator[tuple[Any, Any]]:
+        """The address of each vector of the site's values, and which lanes are in the row."""
+        builder, parts = self.builder, 1 + self._is_complex
+        address = self.vector(*index[:-1], self._first)
+        length = builder.insert_element(INTS(None), self._length, INT(0))
+        length = builder.shuffle_vector(length, length, INTS(None))
+        for half in range(parts):
+            positions = INTS([(half * WIDTH + lane) // parts for lane in range(WIDTH)])
+            yield builder.gep(address, [INT(half)]), builder.icmp_signed("<", positions, length)
+
+
 class _Local(Array):
     """On the stack, or in registers if all of its indices are constants."""
 
@@ -133,18 +174,20 @@ class _Local(Array):
 def _view(site: _Site, kind: Any, value: Any) -> Any:
     """An array, or a named tuple of such things, as a step sees it."""
     if isinstance(kind, types.Array):
-        return _Memory(site, kind, value)
+        return (_Memory if site.length is None else _ShortRows)(site, kind, value)
     members = zip(kind.fields, kind, cgutils.unpack_tuple(site.builder, value), strict=True)
     return SimpleNamespace(**{name: _view(site, *member) for name, *member in members})
 
 
 @intrinsic(prefer_literal=True)
-def _trace(_: Any, key: Any, frame: Any, row: Any, first: Any, work: Any) -> Any:
+def _trace(_: Any, key: Any, frame: Any, row: Any, first: Any, work: Any, length: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         site = _Site(context, builder, values[1], values[2], opaque(builder, values[3]))
+        if length != types.none and SHORTEST_ROW < WIDTH:
+            site.length = values[5]
         _steps[key.literal_value](site, _view(site, work, values[4]))
 
-    return types.void(key, types.intp, types.intp, types.intp, work), emit
+    return types.void(key, types.intp, types.intp, types.intp, work, length), emit
 
 
 @cache
@@ -155,16 +198,42 @@ def compile_step(step: Callable[..., None], *settings: Hashable) -> Callable[...
     each span and row, at the positions from `begin` up to `end`, which must be at least WIDTH. If
     they are no whole number of vectors, the last vector overlaps the one before.
     """
-    key = " ".join(getattr(part, "__name__", str(part)) for part in (step, *settings))
-    _steps[key] = lambda site, work: step(site, work, *settings)
+    key = _register(step, settings)
 
     def run(spans: np.ndarray, rows: np.ndarray, work: tuple) -> None:
         for span in range(len(spans)):
             frame, begin, end = spans[span, 0], spans[span, 1], spans[span, 2]
             for row in rows:
                 for first in range(begin, end, WIDTH):
-                    _trace(key, frame, row, min(first, end - WIDTH), work)
+                    _trace(key, frame, row, min(first, end - WIDTH), work, None)
 
+    return _compiled(run, step, key)
+
+
+def compile_everywhere(step: Callable[..., None], *settings: Hashable) -> Callable[..., None]:
+    """As `compile_step`, to be called as run(work, (frames, rows, positions)), by kernels too.
+
+    There must be at least SHORTEST_ROW positions.
+    """
+    key = _register(step, settings)
+
+    def run(work: tuple, sites: tuple[int, int, int]) -> None:
+        frames, rows, end = sites
+        for frame in range(frames):
+            for row in range(rows):
+                for first in range(0, end, WIDTH):
+                    _trace(key, frame, row, max(0, min(first, end - WIDTH)), work, end)
+
+    return _compiled(run, step, key)
+
+
+def _register(step: Callable[..., None], settings: tuple[Hashable, ...]) -> str:
+    key = " ".join(getattr(part, "__name__", str(part)) for part in (step, *settings))
+    _steps[key] = lambda site, work: step(site, work, *settings)
+    return key
+
+
+def _compiled(run: Callable[..., None], step: Callable[..., None], key: str) -> Any:
     run.__name__ = run.__qualname__ = step.__name__
     variant = key + source_digest(Path(step.__code__.co_filename))
     return kernel(run, variant=variant, allocates=False)

@@ -8,13 +8,16 @@ from torch import nn
 
 from argand.errors import ArgandError, check_range
 from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.estimation.beams import BeamNetwork
 from argand.phy.estimation.denoising import Cnn, Denoiser, DenoisingEstimator, Mlp
 from argand.phy.estimation.kernel_estimator import KernelEstimator, SpectrumNetwork
+from argand.phy.hardware.amplifier import AmplifierNetwork
 from argand.waveform import FrameLayout
 
 Classes = Mapping[str, Callable[..., nn.Module]]
 """Networks by name. Each is made with no argument, or with `width` if the design has one."""
 
+PARTS = "estimator", "detector", "amplifier", "beams"
 _ESTIMATORS: Classes = {
     "kernel": SpectrumNetwork,
     "mlp": Mlp,
@@ -34,7 +37,7 @@ class Design(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Networks(nn.Module):
-    """The channel estimator's network and the detector that a `Design` names, untrained.
+    """The estimator and detector that a `Design` names, and the other two `PARTS`, untrained.
 
     `user_classes` holds any networks that it names which are not built in.
     """
@@ -53,6 +56,8 @@ class Networks(nn.Module):
         self.detector = _make(
             "detector", design.detector, {**(user_classes or {}), **_DETECTORS}, {}
         )
+        self.amplifier = AmplifierNetwork()
+        self.beams = BeamNetwork()
 
     def estimator_for(self, layout: FrameLayout) -> nn.Module:
         """A channel estimator for this layout, which shares this module's network."""

@@ -16,7 +16,8 @@ from argand.outputs import replace_file
 
 SHIPPED = Path(__file__).parent.parent / "weights" / "neural.safetensors"
 _VERSION_KEY = "argand_weights"
-_VERSION = "1"
+_VERSION = "2"
+_SINCE_VERSION_2 = "amplifier.", "beams."
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -39,6 +40,12 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise ArgandError(f"cannot read {path}: {error}") from None
 
 
+def with_later_networks(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights of format 1 have only an estimator and a detector, so they get the shipped others."""
+    shipped = read_tensors(SHIPPED)[0].items()
+    return {name: each for name, each in shipped if name.startswith(_SINCE_VERSION_2)} | tensors
+
+
 def save_weights(networks: Networks, path: Path, recipe: dict[str, object]) -> None:
     """Write the networks with their design, and the `recipe` that says how they were trained."""
     about = {"design": networks.design, "recipe": recipe}
@@ -54,8 +61,12 @@ def load_weights(path: Path = SHIPPED, user_classes: Classes | None = None) -> N
     tensors, metadata = read_tensors(path)
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise ArgandError(f"{path} does not hold Argand weights")
-    if version != _VERSION:
-        raise ArgandError(f"{path} has weights format {version}; this Argand reads {_VERSION}")
+    if version == "1":
+        tensors = with_later_networks(tensors)
+    elif version != _VERSION:
+        raise ArgandError(
+            f"{path} has weights format {version}; this Argand reads 1 and {_VERSION}"
+        )
     try:
         networks = Networks(
             msgspec.json.decode(metadata.get("design", "{}"), type=Design), user_classes

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from argand.phy.decoding import UserDecoder, UserResults
-from argand.phy.detection import Detection
+from argand.phy.detection import Detection, Observation
 from argand.phy.estimation.fitting import ChannelFitter, KnownChannel
-from argand.waveform import FrameFormat, UserFormat
+from argand.phy.hardware.fitting import HardwareModel
+from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
 COUPLING_STRIDE = 13
 
@@ -52,6 +53,14 @@ class Workspace(ABC):
 
         `phase` [frame, stream, symbol] complex is the unit factor that each stream has in `y`.
         """
+
+    @abstractmethod
+    def replace_grids(self, frames: np.ndarray, y: Tensor) -> None:
+        """Have later refits take y, on the scale of the grids that these frames came with."""
+
+    @abstractmethod
+    def channel(self, frame: int) -> KnownChannel:
+        """One frame's fit, with its phases and on the scale of its grid, as a batch of one."""
 
     @abstractmethod
     def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
@@ -173,3 +182,11 @@ class Backend(ABC):
     @abstractmethod
     def fitter(self, frame_format: FrameFormat) -> ChannelFitter:
         """The PyTorch form of the estimation, on the device."""
+
+    @abstractmethod
+    def hardware(self, layout: FrameLayout) -> HardwareModel:
+        """The model of the radios, on the device."""
+
+    @abstractmethod
+    def detect(self, seen: Observation) -> Detection:
+        """Run the chosen detector outside any workspace."""

@@ -5,11 +5,13 @@
     an offset is an alias of the pilots  the data's fourth power turns  with that turning
     the first pilots are spoiled         they differ from later ones    without them
     the first data are spoiled           their power is off             with them erased
+    what is remembered no longer holds   the frame fails                without it
 
 A sign only says which reading to try. Of several, the one that passes the most CRCs is kept.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,9 +21,11 @@ from torch import Tensor
 
 from argand.fec import Decoded
 from argand.phy.estimation.user_offsets import UserOffsets, cover_bins
+from argand.phy.hardware.facts import FrameFacts
 from argand.phy.head import FrameHead
+from argand.phy.iterations import Allow
 from argand.phy.reference import KEPT_PLANS
-from argand.phy.turbo import Allow, Receiver, Reception, StreamPhases
+from argand.phy.turbo import Receiver, Reception, StreamPhases
 from argand.waveform import FrameFormat, FrameLayout
 
 _RETRY_PROMISE = 0.003
@@ -70,10 +74,15 @@ class Recovery:
     """Reads one batch: grids y [frame, rx, symbol, bin] over the waveform's band."""
 
     def __init__(
-        self, receiver: Receiver, y: Tensor, frame_format: FrameFormat, allow: Allow
+        self,
+        receiver: Receiver,
+        y: Tensor,
+        frame_format: FrameFormat,
+        allow: Allow,
+        facts: FrameFacts,
     ) -> None:
         self._receiver, self._format, self._allow = receiver, frame_format, allow
-        self._y = y
+        self._y, self._facts = y, facts
         self._window = receiver.window(frame_format)
         link = receiver.waveform.layout, receiver.waveform.sample_rate_hz
         self._checks = _checks(frame_format, *link, y.device)
@@ -108,10 +117,12 @@ class Recovery:
         others = np.setdiff1d(every, spared.frames[passed.all(1) & passed.any(1)])
         if not len(others):
             return spared
-        return _best([self._read(others, self._format, offsets[others]), spared])
+        return best_of([self._read(others, self._format, offsets[others]), spared])
 
-    def retry(self, first: Reading) -> Reading:
+    def retry(self, first: Reading, pilot_cfo_hz: Sequence[float] | None) -> Reading:
         """The same, with other readings of the frames that failed, where those do better."""
+        if self._facts.lesson:
+            return best_of([first, self._afresh(first, pilot_cfo_hz)])
         by_user = [user.crc_ok for user in first.reception.decoded]
         # A spoiled head fails the first code block, and a wrong offset most of them.
         headless = np.flatnonzero(np.any([~blocks[:, 0] for blocks in by_user], 0))
@@ -125,7 +136,16 @@ class Recovery:
             )
             if (some := change.any(1)).any():
                 readings.append(self._read(failed[some], self._format, (offsets + change)[some]))
-        return _best(readings)
+        return best_of(readings)
+
+    def _afresh(self, first: Reading, pilot_cfo_hz: Sequence[float] | None) -> Reading:
+        """Read the failed frames as if nothing were remembered, so that memory never loses one."""
+        failed = np.flatnonzero(~first.reception.passed.all(1))
+        facts = replace(self._facts.take(failed), lesson=None)
+        forgetful = Recovery(self._receiver, self._y[failed], self._format, self._allow, facts)
+        pilot_cfo_hz = pilot_cfo_hz and [pilot_cfo_hz[frame] for frame in failed.tolist()]
+        reading = forgetful.retry(forgetful.first_reading(pilot_cfo_hz), pilot_cfo_hz)
+        return reading._replace(frames=failed)
 
     def _probe(self, places: Tensor) -> Tensor:
         return self._y.flatten(2).index_select(2, places)
@@ -148,7 +168,10 @@ class Recovery:
     def _read(self, frames: np.ndarray, frame_format: FrameFormat, offsets: np.ndarray) -> Reading:
         y = self._y if len(frames) == len(self._y) else self._y[frames]
         phases = self._phases(frames, offsets)
-        return Reading(frames, self._receiver(y, self._allow, None, frame_format, phases), offsets)
+        reception = self._receiver(
+            y, self._allow, None, frame_format, phases, self._facts.take(frames)
+        )
+        return Reading(frames, reception, offsets)
 
     def _phases(self, frames: np.ndarray, offsets: np.ndarray) -> StreamPhases | None:
         if not (self._users and offsets.any()):
@@ -161,7 +184,7 @@ def _coming_down(values: Tensor) -> Tensor:
     return values.to("cpu", non_blocking=True)
 
 
-def _best(readings: Sequence[Reading]) -> Reading:
+def best_of(readings: Sequence[Reading]) -> Reading:
     """Each frame's first reading, unless a later one passes more CRCs, or else has more SNR."""
     if len(readings) == 1:
         return readings[0]
@@ -171,17 +194,22 @@ def _best(readings: Sequence[Reading]) -> Reading:
         each.passed.sum(1) if each.decoded else each.snr_db.numpy() - place * _CLEARLY_BETTER_DB
         for place, each in enumerate(receptions)
     ]
-    order = np.lexsort([-np.concatenate(merits), frames])
-    chosen = order[np.r_[True, np.diff(frames[order]) > 0]]
-    symbols, error_var, llr, by_reading, snr_db, rounds = zip(*receptions, strict=True)
-    decoded = [
-        Decoded([user.payloads[n] for n in chosen], user.crc_ok[chosen])
-        for user in map(Decoded.joined, zip(*by_reading, strict=True))
-    ]
+    merit = np.concatenate(merits)
+
+    def choose(has_passed: np.ndarray) -> np.ndarray:
+        order = np.lexsort([-merit, ~has_passed, frames])
+        return order[np.r_[True, np.diff(frames[order]) > 0]]
+
+    symbols, error_var, llr, by_reading, snr_db, rounds, lessons = zip(*receptions, strict=True)
+    decoded = []
+    # A payload that has passed in any reading is kept.
+    for user in map(Decoded.joined, zip(*by_reading, strict=True)):
+        its_best = choose(np.asarray(user.crc_ok.all(1)))
+        decoded.append(Decoded([user.payloads[n] for n in its_best], user.crc_ok[its_best]))
+    chosen = choose(np.ones(len(frames), bool))
     symbols, error_var, llr, snr_db, rounds = (
         torch.cat(parts)[chosen] for parts in (symbols, error_var, llr, snr_db, rounds)
     )
+    reception = Reception(symbols, error_var, llr, decoded, snr_db, rounds, sum(lessons, ()))
     offsets = np.concatenate([each.offsets for each in readings])[chosen]
-    return Reading(
-        frames[chosen], Reception(symbols, error_var, llr, decoded, snr_db, rounds), offsets
-    )
+    return Reading(frames[chosen], reception, offsets)

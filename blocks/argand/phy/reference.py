@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from argand.nn import power
 from argand.phy.backend import COUPLING_STRIDE, Backend, Effort, Plan, UserByUser, Workspace
 from argand.phy.decoding import TorchUserDecoder, UserDecoder
-from argand.phy.detection import Detection, LinearDetector
+from argand.phy.detection import Detection, LinearDetector, Observation
 from argand.phy.detection.cancellation import CancellingDetector
 from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.detection.soft_bits import DECISION_SHARPNESS
 from argand.phy.estimation.fitting import ChannelFit, ChannelFitter, KnownChannel
 from argand.phy.estimation.narrowband import Narrowband
+from argand.phy.hardware.fitting import CLASSICAL, HardwareModel, HardwareNetworks
+from argand.phy.hardware.operations import Operations
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
 KEPT_PLANS = 64
@@ -42,6 +44,7 @@ class TorchBackend(Backend):
     Args:
         estimator_for: makes a layout's estimator; see `ChannelFitter`.
         detector: see `argand.phy.detection`. It is moved to the device.
+        hardware: what models the radios.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class TorchBackend(Backend):
         estimator_for: Callable[[FrameLayout], nn.Module],
         detector: nn.Module,
         device: torch.device | str = "cpu",
+        hardware: HardwareNetworks = CLASSICAL,
     ) -> None:
         self.device = torch.device(device)
         self.cancels = isinstance(detector, LearnedEpDetector)
@@ -59,6 +63,8 @@ class TorchBackend(Backend):
         }
         self._estimator_for = lru_cache(KEPT_PLANS)(estimator_for)
         self._fitter = lru_cache(KEPT_PLANS)(self._make_fitter)
+        self._hardware_networks = hardware
+        self._hardware = lru_cache(KEPT_PLANS)(self._place_hardware)
         self._plan = lru_cache(KEPT_PLANS)(self.make_plan)
 
     def plan(self, frame_format: FrameFormat, antennas: int, known: bool = False) -> Plan:
@@ -66,6 +72,20 @@ class TorchBackend(Backend):
 
     def fitter(self, frame_format: FrameFormat) -> ChannelFitter:
         return self._fitter(frame_format)
+
+    def hardware(self, layout: FrameLayout) -> HardwareModel:
+        return self._hardware(layout)
+
+    def detect(self, seen: Observation) -> Detection:
+        return self.detectors[Effort.FULL](seen)
+
+    def make_hardware(self, layout: FrameLayout, networks: HardwareNetworks) -> HardwareModel:
+        """A model that `hardware` does not have."""
+        return HardwareModel(layout, networks, Operations())
+
+    def _place_hardware(self, layout: FrameLayout) -> HardwareModel:
+        with torch.inference_mode(False):
+            return self.make_hardware(layout, self._hardware_networks).to(self.device).eval()
 
     def make_plan(self, frame_format: FrameFormat, antennas: int, known: bool) -> Plan:
         """A plan that `plan` does not have."""
@@ -82,11 +102,16 @@ class TorchBackend(Backend):
         """How the chosen detector runs."""
         return f"PyTorch on {self.device}"
 
+    def describe_hardware(self, layout: FrameLayout) -> str:
+        """How the model of the radios runs."""
+        return f"PyTorch on {self.device}"
+
     def describe(self, frame_format: FrameFormat, estimation: str) -> dict[str, str]:
         """As `Plan.describe`, for a plan that estimates in this way."""
         decoding = dict.fromkeys(map(self.describe_decoder, frame_format.coded_users))
         stages = {"estimation": estimation, "detection": self.describe_detector()}
-        return stages | {"decoding": "; ".join(decoding) or "none"}
+        stages["decoding"] = "; ".join(decoding) or "none"
+        return stages | {"the radios' model": self.describe_hardware(frame_format.layout)}
 
     def _make_fitter(self, frame_format: FrameFormat) -> ChannelFitter:
         with torch.inference_mode(False):  # its tables outlive the batch that asked for it
@@ -117,7 +142,8 @@ class TorchPlan(Plan):
     def estimate(
         self, y: Tensor, known: KnownChannel | None, out: Detection
     ) -> Iterator[Workspace]:
-        yield _TorchWorkspace(self, self.fitter.given(y, known) if known else self.fitter(y), out)
+        fit = self.fitter.given(y, known) if known else self.fitter(y)
+        yield _TorchWorkspace(self, y, fit, out)
 
     def describe(self) -> dict[str, str]:
         reason = f", as {self._reason}" if self._reason else ""
@@ -125,7 +151,8 @@ class TorchPlan(Plan):
 
 
 class _TorchWorkspace(UserByUser):
-    def __init__(self, plan: TorchPlan, fit: ChannelFit, out: Detection) -> None:
+    def __init__(self, plan: TorchPlan, y: Tensor, fit: ChannelFit, out: Detection) -> None:
+        self._rms = (power(y).mean((1, 2, 3), keepdim=True) + 1e-30).sqrt()
         self._fitter, self._detectors = plan.fitter, plan.backend.detectors
         self._fit, self._out = fit, out
         self._has_prior = False
@@ -133,8 +160,16 @@ class _TorchWorkspace(UserByUser):
         super().__init__(out.llr, torch.zeros_like(out.llr), decoders, plan.format.coded_bits)
 
     def rotate(self, y: Tensor, phase: Tensor) -> None:
-        y = y * (power(y).mean((1, 2, 3), keepdim=True) + 1e-30).rsqrt()
+        y = y / self._rms
         self._fit = self._fit._replace(y=y, clean=y, phase=self._fit.phase * phase[..., None])
+
+    def replace_grids(self, frames: np.ndarray, y: Tensor) -> None:
+        y = self._put(self._fit.y, frames, y / self._rms[frames], in_place=False)
+        self._fit = self._fit._replace(y=y)
+
+    def channel(self, frame: int) -> KnownChannel:
+        frames = np.array([frame])
+        return self._take(self._fit, frames).channel(self._rms[frames])
 
     def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
         if len(frames):

@@ -3,9 +3,8 @@
     estimate -> detect -> decode -> feed back -> refit -> detect -> decode -> ...
 
 The first pass is iteration zero. In each later one, the decoder's extrinsic soft bits are priors
-for the detector, and with the detector's own they make pilots of the data. Effort follows need: a
-block that passes its CRC is done, and a frame gets the costly detector only if the cheap one
-stalls.
+for the detector, and with the detector's own they make pilots of the data.
+`argand.phy.iterations` says which frames take which steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,22 +21,13 @@ from argand.phy.backend import Backend, Effort, Workspace
 from argand.phy.detection import Detection
 from argand.phy.estimation.design import pilot_design
 from argand.phy.estimation.fitting import ChannelFitter, KnownChannel
+from argand.phy.hardware.facts import FrameFacts
+from argand.phy.hardware.fitting import Lesson
+from argand.phy.hardware.radios import Radios
+from argand.phy.iterations import Allow, Policy, allow_all
 from argand.phy.transfers import download, upload
 from argand.waveform import FrameFormat, FrameLayout, Waveform
 
-Allow = Callable[[np.ndarray], np.ndarray]
-"""Takes frames' promise, and says which of them there is time to take through another pass.
-
-Promise, from 0 to 1, is how sure the decoder is of a frame's bits, divided by _GROWTH for each pass
-after the first. Frames that will decode keep about that pace, and nearly always stay above 0.005.
-"""
-_GROWTH = 3.0
-_UNCODED_PROMISE = 0.01
-_SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself
-_STUCK = 0.04  # a full iteration that changes the decoder's doubt by less than this is the last
-_SLOW = 0.1  # a cheap one that lowers it by less is followed by full ones
-_COUPLED_DB = 2.0  # streams that cost each other more than this need the full detector at once
-_ALIKE = 1.5  # a refit diverges on streams that send the same, as unscrambled padding does
 _FEW_NOISE_SAMPLES = 12  # pilots that leave the noise fewer degrees of freedom cannot give the SNR
 _SNR_REFITS = 2
 
@@ -64,6 +54,7 @@ class Reception(NamedTuple):
         decoded: for each coded user, the payloads.
         snr_db: [frame]; per stream and antenna.
         rounds: [frame]; how many turbo iterations each took after the first pass.
+        lessons: for later frames, each with its own frame's ordinal.
     """
 
     symbols: Tensor
@@ -72,6 +63,7 @@ class Reception(NamedTuple):
     decoded: list[Decoded]
     snr_db: Tensor
     rounds: Tensor
+    lessons: tuple[tuple[int, Lesson], ...] = ()
 
     @classmethod
     def of(
@@ -87,11 +79,6 @@ class Reception(NamedTuple):
         """[frame, coded user] bool: whether the payload has passed its CRC."""
         by_user = [user.crc_ok.all(1) for user in self.decoded]
         return np.array(by_user, bool).reshape(-1, len(self.rounds)).T
-
-
-def allow_all(promise: np.ndarray) -> np.ndarray:
-    """The `Allow` of a source that can wait."""
-    return np.ones(len(promise), bool)
 
 
 def measure_snr_db(work: Workspace, layout: FrameLayout) -> Tensor:
@@ -113,7 +100,12 @@ class Receiver:
         rounds: the most turbo iterations for one frame.
         packets_only: nobody will look at the symbols. So coded frames try cheaper detectors first,
             and a GPU gives only what `Workspace.brief` says.
+
+    Attributes:
+        surveys: learn the radios from a frame now and then, even if it has no need of that.
     """
+
+    surveys = False
 
     def __init__(
         self, waveform: Waveform, backend: Backend, rounds: int = 0, packets_only: bool = False
@@ -140,6 +132,7 @@ class Receiver:
         known: KnownChannel | None = None,
         frame_format: FrameFormat | None = None,
         phases: StreamPhases | None = None,
+        facts: FrameFacts | None = None,
     ) -> Reception:
         """Receive frames of one format, by default the waveform's usual one.
 
@@ -148,19 +141,25 @@ class Receiver:
             known: the channel on those same bins, if it need not be estimated.
         """
         frame_format = frame_format or self.waveform.format
-        iterate = partial(self._iterate_coded, allow=allow)
-        if not frame_format.coded_users:
-            elements = frame_format.layout.data_elements
-            iterate = partial(self._iterate_uncoded, allow=allow, elements=elements)
-        return self._receive(y, frame_format, iterate, known, phases)
+        policy = Policy(
+            most_rounds=self.rounds,
+            allow=allow,
+            saves_effort=self._saves_effort,
+            cancels=self.backend.cancels,
+            packets_only=self.packets_only,
+            surveys=self.surveys and self.rounds > 0,
+        )
+        uncoded = partial(policy.iterate_uncoded, elements=frame_format.layout.data_elements)
+        iterate = policy.iterate_coded if frame_format.coded_users else uncoded
+        return self._receive(y, frame_format, iterate, known, phases, facts)
 
     def equalise(
         self, y: Tensor, frame_format: FrameFormat, phases: StreamPhases | None = None
     ) -> Reception:
         """Only estimate the channel and apply LMMSE. Nothing is decoded."""
 
-        def detect(work: Workspace, rounds: np.ndarray) -> None:
-            work.detect(np.arange(len(rounds)), Effort.LINEAR)
+        def detect(radios: Radios, rounds: np.ndarray) -> None:
+            radios.work.detect(np.arange(len(rounds)), Effort.LINEAR)
 
         return self._receive(y, frame_format, detect, phases=phases, needs_symbols=True)
 
@@ -173,8 +172,8 @@ class Receiver:
     ) -> Reception:
         """Take one pass, in which the decoders are told nothing of the first data `elements`."""
 
-        def decode(work: Workspace, rounds: np.ndarray) -> None:
-            frames = np.arange(len(rounds))
+        def decode(radios: Radios, rounds: np.ndarray) -> None:
+            work, frames = radios.work, np.arange(len(rounds))
             work.detect(frames, Effort.FULL)
             erased = work.llr[..., :elements]
             kept = erased.clone()  # a header may lie there, and stands far more harm
@@ -189,15 +188,17 @@ class Receiver:
         self,
         y: Tensor,
         frame_format: FrameFormat,
-        steps: Callable[[Workspace, np.ndarray], None],
+        steps: Callable[[Radios, np.ndarray], None],
         known: KnownChannel | None = None,
         phases: StreamPhases | None = None,
+        facts: FrameFacts | None = None,
         needs_symbols: bool = False,
     ) -> Reception:
         """Fit each workspace's frames to their pilots, and take them through `steps`."""
         face = self.waveform.layout.symbols, len(self.waveform.layout.subcarriers)
         if y.ndim != 4 or y.shape[2:] != face:
             raise ArgandError(f"grids must be [frame, rx, {face[0]}, {face[1]}], got {[*y.shape]}")
+        window = ..., slice(None), slice(None)
         if frame_format.layout is not self.waveform.layout:
             window = self.window(frame_format)
             y, known = y[window], known and known.within(window)
@@ -206,13 +207,18 @@ class Receiver:
         count, elements = len(y), frame_format.layout.data_elements
         outputs, rounds = plan.outputs(count), np.zeros(count, np.int32)
         snr_db, decoded, briefs = [], [], []
+        lessons: dict[int, Lesson] = {}
+        facts = facts or FrameFacts(np.arange(count))
         for first in range(0, count, plan.most_frames):
             some = slice(first, first + plan.most_frames)
             grids, *out = (part[some] for part in (fitted, *outputs))
             with plan.estimate(grids, known and known.take(some), Detection(*out)) as work:
                 if phases:
                     work.rotate(y[some], phases.phase[some])
-                steps(work, rounds[some])
+                link = self.backend, self.waveform, frame_format, window[2]
+                radios = Radios(work, *link, y[some], Detection(*out), facts.take(some))
+                steps(radios, rounds[some])
+                lessons |= radios.lessons
                 snr_db.append(measure_snr_db(work, frame_format.layout))
                 decoded.append([decoder.decoded() for decoder in work.decoders])
                 if self.packets_only and not needs_symbols:
@@ -222,7 +228,8 @@ class Receiver:
         else:
             outputs = Detection(*(part[..., :elements] for part in outputs))
         by_user = [Decoded.joined(parts) for parts in zip(*decoded, strict=True)]
-        return Reception.of(outputs, by_user, _joined(snr_db), torch.from_numpy(rounds))
+        reception = Reception.of(outputs, by_user, _joined(snr_db), torch.from_numpy(rounds))
+        return reception._replace(lessons=tuple(lessons.items()))
 
     def window(self, frame_format: FrameFormat) -> tuple[Any, slice, slice]:
         """The index of a format's symbols and bins, in grids over the waveform's band."""
@@ -235,17 +242,23 @@ class Receiver:
         return ..., slice(layout.symbols), slice(first, first + len(layout.subcarriers))
 
     @torch.no_grad()
-    def warm_up(self, antennas: int, known: bool = False) -> None:
+    def warm_up(self, antennas: int, known: bool = False, hardware: bool = True) -> None:
         """Take every step once, so that kernels compile now rather than while a live source waits.
 
-        With `known`, that is for frames that bring their channel.
+        Args:
+            known: for frames that bring their channel.
+            hardware: take the steps of the radios' model too, which most signals never need.
         """
         layout = self.waveform.layout
         shape = antennas, layout.streams, layout.symbols, len(layout.subcarriers)
-        h = upload(torch.zeros(1, *shape, dtype=torch.cfloat), self.device)
+        noise = torch.randn(
+            1, *shape, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0)
+        )
+        h = upload(noise, self.device)
         plan, frames = self.backend.plan(self.waveform.format, antennas, known), np.arange(1)
         cheap = self._saves_effort and self.waveform.format.coded_users
-        with plan.estimate(h[:, :, 0], KnownChannel(h) if known else None, plan.outputs(1)) as work:
+        y, out = h[:, :, 0], plan.outputs(1)
+        with plan.estimate(y, KnownChannel(h) if known else None, out) as work:
             work.detect(frames, Effort.FULL)
             work.decode(frames, np.ones(1, bool))
             if self.rounds:
@@ -255,91 +268,15 @@ class Receiver:
                 work.detect(frames, Effort.CANCELLING)
                 work.detect(frames, Effort.LINEAR)
             work.snr_db()
+            if hardware and self.rounds:
+                link = self.backend, self.waveform, self.waveform.format, slice(None)
+                Radios(work, *link, y, out, FrameFacts(frames)).warm_up()
 
     @property
     def _saves_effort(self) -> bool:
         """Whether coded frames try cheaper detectors first."""
         return self.packets_only and self.rounds > 0
 
-    def _first_pass(self, work: Workspace, allow: Allow) -> tuple[np.ndarray, np.ndarray]:
-        """Detect and decode under the pilots' fit.
-
-        Returns the frames that may go on, and for every frame whether it needs the full detector.
-        """
-        frames, full = np.arange(work.frames), np.ones(work.frames, bool)
-        cheap = self._saves_effort
-        work.detect(frames, Effort.LINEAR if cheap else Effort.FULL)
-        frames = frames[~work.decode(frames, patient=full & (not cheap))]
-        if not cheap or not len(frames):
-            return frames, full
-        if not len(frames := frames[allow(1 - work.feed_back(frames))]):
-            return frames, full
-        # A second look with a better detector costs far less than a refit, and often is enough.
-        if self.backend.cancels:
-            full[frames] = work.coupling_db(frames) > _COUPLED_DB
-        patient = np.zeros(len(frames), bool)
-        return self._detect_and_decode(work, frames, full[frames], patient), full
-
-    def _iterate_coded(self, work: Workspace, rounds: np.ndarray, allow: Allow) -> None:
-        """Iterate until each frame decodes or is stuck, and count its `rounds`."""
-        frames, full = self._first_pass(work, allow)
-        doubt = np.full(len(rounds), np.inf)
-        for number in range(1, self.rounds + 1):
-            if not len(frames):
-                break
-            left = work.feed_back(frames)
-            progress = (doubt[frames] - left) / (left + 1e-9)
-            doubt[frames] = left
-            # A rise is movement too: it follows when an iteration has cured false confidence.
-            hopeful = ~full[frames] | (abs(progress) > _STUCK)
-            full[frames] |= (progress < _SLOW) | (number == self.rounds)
-            frames = frames[hopeful]
-            if not len(frames := frames[allow((1 - doubt[frames]) / _GROWTH**number)]):
-                break
-            work.refit(frames, interference=full[frames])
-            rounds[frames] += 1
-            frames = self._detect_and_decode(work, frames, full[frames], full[frames])
-
-    def _iterate_uncoded(
-        self, work: Workspace, rounds: np.ndarray, allow: Allow, elements: int
-    ) -> None:
-        """One iteration is all that helps, unless it finds other noise than the pilots had."""
-        frames = np.arange(len(rounds))
-        work.detect(frames, Effort.FULL)
-        if self.rounds:
-            frames = frames[_stream_likeness(work.llr[:, :, 0, :elements]) < _ALIKE]
-        for number in range(self.rounds):
-            if not len(frames := frames[allow(np.full(len(frames), _UNCODED_PROMISE))]):
-                break
-            before = work.noise_cov(frames)
-            work.refit(frames, interference=np.ones(len(frames), bool))
-            work.detect(frames, Effort.FULL)
-            rounds[frames] += 1
-            change = _relative_change(before, work.noise_cov(frames))
-            frames = frames[change > (_SETTLED if number else _SURPRISE)]
-
-    def _detect_and_decode(
-        self, work: Workspace, frames: np.ndarray, full: np.ndarray, patient: np.ndarray
-    ) -> np.ndarray:
-        """Returns the frames that still have a failed block."""
-        work.detect(frames[~full], Effort.CANCELLING, only_failed=self.packets_only)
-        work.detect(frames[full], Effort.FULL, only_failed=self.packets_only)
-        return frames[~work.decode(frames, patient)]
-
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([*parts])
-
-
-def _stream_likeness(llr: Tensor) -> np.ndarray:
-    """How many streams' worth of LLRs [frame, stream, element] agree in sign, beyond chance."""
-    signs = llr[..., :: 1 + llr.shape[2] // 512].sign().numpy(force=True)
-    _, streams, count = signs.shape
-    strongest = np.linalg.eigvalsh(np.nan_to_num(signs @ signs.mT))[:, -1] / count
-    return strongest - 3 * (streams / count) ** 0.5
-
-
-def _relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """The Frobenius norm of the change in covariances [frame, rx, rx], once it is whitened."""
-    change = np.linalg.solve(before.astype(complex), after - before)
-    return np.sqrt(abs((change * change.mT).sum((1, 2))))

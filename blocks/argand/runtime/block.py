@@ -1,8 +1,9 @@
 """The two interfaces of a flowgraph. Neither knows of threads, so tests can call them directly."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -122,6 +123,10 @@ class Block:
 
     def process(self, item: Any) -> Iterable[Any]:
         raise NotImplementedError
+
+    def in_turn(self, item: Any) -> Callable[[], Iterable[Any]]:
+        """Called in the items' order when threads share the block. Gives the work that is left."""
+        return partial(self.process, item)
 
     def join(self, first: Any, second: Any) -> Any:
         """One item that stands for two that are waiting, if that is less work; or else None."""

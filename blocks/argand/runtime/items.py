@@ -1,7 +1,7 @@
 """What flows between blocks. Items are shared between readers, so no block changes one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -107,6 +107,13 @@ class Frames:
     format: FrameFormat | None = None
     pilot_cfo_hz: Sequence[float] | None = None
 
+    def take(self, frames: slice) -> "Frames":
+        """A run of them."""
+        by_frame = {name: part for name, part in vars(self).items() if name != "format"}
+        return replace(
+            self, **{name: part[frames] for name, part in by_frame.items() if part is not None}
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Symbols:
@@ -120,6 +127,8 @@ class Symbols:
         snr_db: each frame's, per stream and antenna.
         rounds: how many turbo iterations each frame took.
         user_cfo_hz: [frame, coded user]; what to add to `cfo_hz`, where users have their own.
+        amplifiers: [stream, amplitude] complex; the curves that `amplifier_gains` gives, if one of
+            these frames has shown them.
     """
 
     values: np.ndarray
@@ -134,6 +143,7 @@ class Symbols:
     arrived_s: list[float] | None = None
     format: FrameFormat | None = None
     user_cfo_hz: np.ndarray | None = None
+    amplifiers: np.ndarray | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

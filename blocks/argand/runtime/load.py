@@ -44,7 +44,7 @@ class LoadShedder:
             watcher(loss)
 
     def allows_round(self, arrived_s: float | None, promise: np.ndarray) -> np.ndarray:
-        """Which frames may take another pass, given each one's promise; see `turbo.Allow`.
+        """Which frames may take another pass, given each one's promise; see `iterations.Allow`.
 
         All may until the delay is 1/8 of `max_delay_s`, and none from 1/2. In between, the promise
         that is asked for rises, so the delay settles where there is time for the best frames.

@@ -1,4 +1,4 @@
-"""Running a block that keeps no state between items on several cores, with its output in order."""
+"""Running a block that threads may share on several cores, with its output in order."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +20,8 @@ class _Scatter(Block):
         self._pool = ThreadPoolExecutor(threads)
 
     def process(self, item: Any) -> Iterator[_Job]:
-        results = self._pool.submit(lambda: list(self._block.process(item)))
+        work = self._block.in_turn(item)
+        results = self._pool.submit(lambda: list(work()))
         yield _Job(results, getattr(item, "arrived_s", None))
 
     def close(self, failed: bool = False) -> None:

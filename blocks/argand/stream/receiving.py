@@ -12,12 +12,16 @@ from torch import Tensor
 
 from argand.kernels.cuda.driver import hand_over, own_stream
 from argand.phy.estimation.fitting import KnownChannel
-from argand.phy.recovery import Reading, Recovery
+from argand.phy.hardware.facts import FrameFacts
+from argand.phy.hardware.transmitter import amplifier_gains
+from argand.phy.recovery import Reading
 from argand.phy.transfers import upload
-from argand.phy.turbo import Allow, Receiver, Reception
+from argand.phy.turbo import Receiver, Reception
 from argand.runtime.block import Block
 from argand.runtime.items import Frames, Packet, RawFrames, Samples, Symbols
 from argand.runtime.load import LoadShedder
+from argand.stream.memory import Memory
+from argand.stream.reading import BlindReader
 from argand.stream.symbol_phases import SymbolPhaseTrial
 from argand.stream.sync.demodulation import FrameDemodulator
 from argand.stream.sync.synchroniser import Synchroniser
@@ -77,7 +81,9 @@ class _Parts(NamedTuple):
 
 
 class Equaliser(Block):
-    """`Frames` or `RawFrames` -> `Symbols`, by a `Receiver`'s turbo loop. Threads may share one.
+    """`Frames` or `RawFrames` -> `Symbols`, by a `Receiver`'s turbo loop.
+
+    It keeps a `Memory` of its stream. Threads may share one.
 
     Args:
         make_spare: gives the receiver that takes over if this one's GPU runs out of memory.
@@ -93,6 +99,7 @@ class Equaliser(Block):
     ) -> None:
         self.load, self._make_spare = load or LoadShedder(), make_spare and cache(make_spare)
         self.max_delay_s = self.load.max_delay_s
+        self._memory = Memory()
         self._use(receiver)
 
     @property
@@ -138,52 +145,58 @@ class Equaliser(Block):
         return None
 
     def process(self, item: Frames | RawFrames) -> Iterator[Symbols]:
-        if not self.load.allows_frames(item.arrived_s):
-            return
-        allow = partial(self.load.allows_round, item.arrived_s[-1] if item.arrived_s else None)
-        try:
-            symbols = self._receive(item, allow)
-        except (RuntimeError, MemoryError) as error:
-            if not self._make_spare:
-                raise
-            hand_over(error)
-            self._use(self._make_spare())
-            symbols = self._receive(item, allow)
-        yield symbols
+        yield from self.in_turn(item)()
 
-    def _receive(self, item: Frames | RawFrames, allow: Allow) -> Symbols:
+    def in_turn(self, item: Frames | RawFrames) -> Callable[[], list[Symbols]]:
+        return partial(self._process, item, self._memory.count(len(item.sample)))
+
+    def close(self, failed: bool = False) -> None:
+        self._memory = Memory()
+
+    def _process(self, item: Frames | RawFrames, ordinals: range) -> list[Symbols]:
+        try:
+            if not self.load.allows_frames(item.arrived_s):
+                return []
+            try:
+                return [self._receive(item, ordinals)]
+            except (RuntimeError, MemoryError) as error:
+                if not self._make_spare:
+                    raise
+                hand_over(error)
+                self._use(self._make_spare())
+                return [self._receive(item, ordinals)]
+        finally:
+            self._memory.close(ordinals)
+
+    def _receive(self, item: Frames | RawFrames, ordinals: range) -> Symbols:
         receiver, demodulator, phase_trial = self._parts
+        allow = partial(self.load.allows_round, item.arrived_s[-1] if item.arrived_s else None)
         with torch.inference_mode(), own_stream(receiver.device):
             if isinstance(item, RawFrames):
                 item = demodulator.start(item)
             grid, known = placed_frames(item, receiver.device)
             if known:
-                return symbols_of(item, receiver(grid, allow, known, item.format))
-            return _blindly(receiver, phase_trial, replace(item, grid=grid), allow)
+                facts = FrameFacts(np.arange(len(grid)), item.number, item.cfo_hz)
+                return symbols_of(item, receiver(grid, allow, known, item.format, facts=facts))
+            reader = BlindReader(receiver, phase_trial, self._memory, allow)
+            return _with_findings(receiver, item, *reader.read(replace(item, grid=grid), ordinals))
 
 
-def _blindly(
-    receiver: Receiver, phase_trial: SymbolPhaseTrial | None, item: Frames, allow: Allow
+def _with_findings(
+    receiver: Receiver, item: Frames, cfo_hz: list[float], reading: Reading
 ) -> Symbols:
-    """Receive frames that do not bring their channel, by whichever reading does best."""
-    waveform = receiver.waveform
-    frame_format = item.format or waveform.format
-
-    def read(frames: Frames) -> Reading:
-        return Recovery(receiver, frames.grid, frame_format, allow).first_reading(
-            frames.pilot_cfo_hz
+    """The symbols, with what the reading has found of the transmitters."""
+    waveform, reception = receiver.waveform, reading.reception
+    symbols = symbols_of(replace(item, cfo_hz=cfo_hz), reception)
+    if reading.offsets.any():
+        symbols = replace(symbols, user_cfo_hz=reading.offsets * waveform.spacing_hz)
+    if beliefs := [lesson.transmitter for _, lesson in reception.lessons if lesson.transmitter]:
+        model = receiver.backend.hardware((item.format or waveform.format).layout)
+        gains = amplifier_gains(
+            model.amplifier, torch.from_numpy(beliefs[-1].mean).to(receiver.device)
         )
-
-    if phase_trial and frame_format.coded_users and None not in item.number:
-        item, reading = phase_trial.read(item, read)
-    else:
-        reading = read(item)
-    if not reading.reception.passed.all():
-        reading = Recovery(receiver, item.grid, frame_format, allow).retry(reading)
-    symbols = symbols_of(item, reading.reception)
-    if not reading.offsets.any():
-        return symbols
-    return replace(symbols, user_cfo_hz=reading.offsets * waveform.spacing_hz)
+        symbols = replace(symbols, amplifiers=gains.numpy(force=True))
+    return symbols
 
 
 def _antennas(item: Frames | RawFrames) -> int:

@@ -29,11 +29,16 @@ class SymbolPhaseTrial:
         self._are_left_out = False
         self._passed_frames = self._failed_frames = 0
 
-    def read(self, item: Frames, read: Callable[[Frames], Reading]) -> tuple[Frames, Reading]:
-        """The frames as the transmitter seems to send them, and what `read` makes of those."""
+    def read(
+        self, item: Frames, read: Callable[[Frames, bool], Reading]
+    ) -> tuple[Frames, bool, Reading]:
+        """The frames as they seem to be sent, whether they lack the phases, and their reading.
+
+        `read` takes the first two.
+        """
         left_out = self._are_left_out
         frames = self._without_phases(item) if left_out else item
-        reading = read(frames)
+        reading = read(frames, left_out)
         passed = np.asarray(reading.reception.passed.any(1))
         in_a_row = int(np.r_[passed[::-1], True].argmax())
         self._failed_frames = in_a_row + self._failed_frames * (not passed.any())
@@ -41,13 +46,13 @@ class SymbolPhaseTrial:
             self._passed_frames = 0
         if self._passed_frames < _PROOF_FRAMES and _merit(reading) < 2 * reading.offsets.size:
             other = item if left_out else self._without_phases(item)
-            second = read(other)
+            second = read(other, not left_out)
             # Where the phases hardly matter, the two differ only by chance.
             if _merit(second) > 1.25 * _merit(reading):
-                frames, reading = other, second
-                self._are_left_out, self._failed_frames = not left_out, 0
+                frames, left_out, reading = other, not left_out, second
+                self._are_left_out, self._failed_frames = left_out, 0
         self._passed_frames += int(reading.reception.passed.any(1).sum())
-        return frames, reading
+        return frames, left_out, reading
 
     def _without_phases(self, item: Frames) -> Frames:
         """Put back the phases that were taken out, and let the pilots mend the offset afresh."""

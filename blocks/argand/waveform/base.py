@@ -111,6 +111,12 @@ class Waveform(ABC):
             begin, end = end, end + len(list(run))
             yield frame_format, slice(begin, end)
 
+    def rotations(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
+        """[frame, symbol, bin of the band]: the schedule's factors on these frames, or ones."""
+        if self.schedule:
+            return self.schedule.rotations.take(numbers, 0, mode="wrap")
+        return np.ones((len(numbers), *self.layout.data[:, self.layout.band].shape), np.complex64)
+
     @property
     def layout(self) -> FrameLayout:
         """That of `format`."""
@@ -142,8 +148,7 @@ class Waveform(ABC):
     @property
     def gain(self) -> float:
         """The amplitude that `transmit` gives a unit-power element."""
-        used_bins = (self.layout.data | self.layout.pilots).any(0).sum()
-        return float(RMS_LEVEL * (self.layout.fft_size / used_bins) ** 0.5)
+        return float(RMS_LEVEL * (self.layout.fft_size / self.layout.used_bins) ** 0.5)
 
     def transmit(self, payloads: Sequence[bytes], first_frame: int = 0) -> list[np.ndarray]:
         """One payload per frame -> each frame's samples [time, stream], never above PEAK_LEVEL."""

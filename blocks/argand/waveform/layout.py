@@ -109,6 +109,11 @@ class FrameLayout:
         return np.asarray(self.known.any(0))
 
     @cached_property
+    def used_bins(self) -> int:
+        """How many carry pilots or data."""
+        return int((self.pilots | self.data).any(0).sum())
+
+    @cached_property
     def band(self) -> slice:
         """The bins from the lowest to the highest in use. Received grids hold only these."""
         used = np.flatnonzero((self.pilots | self.data).any(0))

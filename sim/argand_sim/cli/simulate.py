@@ -43,7 +43,15 @@ def simulate(
     faults: Annotated[
         list[str] | None,
         Option(
-            "--fault", metavar="KEY=VALUE", help="Of the radio, such as clock_ppm=50 or dc_db=0."
+            "--fault", metavar="KEY=VALUE", help="Of the receiver, such as clock_ppm=50 or dc_db=0."
+        ),
+    ] = None,
+    transmitter_faults: Annotated[
+        list[str] | None,
+        Option(
+            "--transmitter",
+            metavar="KEY=VALUE",
+            help="Its faults, such as amplifier=saleh or backoff_db=4.",
         ),
     ] = None,
     gap_samples: options.Gap = None,
@@ -71,6 +79,9 @@ def simulate(
     else:
         graph.add(blocks.payloads, message=message, frames=frames, seed=seed)
     graph.add("transmitter", gap_samples=gap_samples)
+    if transmitter_faults:
+        settings = dict(map(parse_setting, transmitter_faults))
+        graph.add(blocks.amplifiers, faults={"seed": seed} | settings)
     graph.add(
         blocks.channel,
         model=channel,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from argand.cli import options
-from argand.errors import ArgandError, check_range
+from argand.errors import ArgandError, check_choice, check_range
 
 if TYPE_CHECKING:
     from argand_sim.training.loop import Trainer
@@ -60,6 +60,10 @@ def train(
         int | None,
         Option(min=1, max=4096, help="In each step, over all processes. [default: one for each]"),
     ] = None,
+    parts: Annotated[
+        list[str] | None,
+        Option("--part", help="Train only these: estimator, detector, amplifier, beams."),
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Finish the same command, after a stop.")
     ] = False,
@@ -68,17 +72,17 @@ def train(
 ) -> None:
     """Train or fine-tune a receiver's networks. With only -o, it trains like the shipped ones.
 
-    Name one of --estimator and --detector to train that alone, beside the shipped other.
+    Name networks with --estimator, --detector or --part to train those alone.
     """
     import torch
 
     from argand.devices import choose_device
-    from argand.models.networks import Design, Networks
+    from argand.models.networks import PARTS, Design, Networks
     from argand.models.user_code import load_classes
     from argand.models.weights import SHIPPED, load_weights, save_weights
     from argand.outputs import check_outputs
     from argand_sim.training import processes
-    from argand_sim.training.loop import Plan, Trainer
+    from argand_sim.training.loop import Plan, Trainer, parts_in
     from argand_sim.training.sources import open_material
 
     if output.suffix != ".safetensors":
@@ -90,9 +94,17 @@ def train(
             "fine-tuning keeps the networks of --start; "
             "leave out --estimator, --detector and --width"
         )
+    checkpoint = output.with_suffix(".checkpoint")
+    if resume and not checkpoint.exists():
+        raise ArgandError(f"there is no {checkpoint} to resume from")
+    for part in parts or ():
+        check_choice("--part", part, PARTS)
+    chosen = [part for part in PARTS if part in {*named, *(parts or ())}]
+    # One recipe or data set is too narrow to teach the last two from nothing.
+    usual = [*PARTS[: 2 if data and not start else None]]
     plan = Plan(
         data=data or [],
-        parts=named or ["estimator", "detector"],
+        parts=chosen or (parts_in(checkpoint) if resume else None) or usual,
         steps=steps or (_TUNING_STEPS if start else _DATA_STEPS if data else WIDE_STEPS),
         seed=seed,
         learning_rate=(1e-3 if start else 4e-3) if learning_rate is None else learning_rate,
@@ -103,10 +115,7 @@ def train(
         raise ArgandError(f"--batches must be a multiple of the {processes.count()} processes")
     check_range("--learning-rate", plan.learning_rate, 1e-9, 1)
     first = SHIPPED if start in (None, "neural") else Path(str(start))
-    checkpoint = output.with_suffix(".checkpoint")
     picture = output.with_suffix(".png")
-    if resume and not checkpoint.exists():
-        raise ArgandError(f"there is no {checkpoint} to resume from")
     if checkpoint.exists() and not (resume or force):
         raise ArgandError(
             f"{checkpoint} is an unfinished run; add --resume, or start again with --force"
@@ -122,9 +131,9 @@ def train(
         networks = load_weights(first, user_classes)
     else:
         networks = Networks(Design(estimator or "kernel", detector or "ep", width), user_classes)
-        if plan.parts == ["detector"] and width:
+        if "estimator" not in plan.parts and width:
             raise ArgandError("--width is the estimator's; give --estimator too")
-        for part in {"estimator", "detector"} - set(plan.parts):
+        for part in set(PARTS) - (set(plan.parts) & set(usual)):
             setattr(networks, part, getattr(load_weights(), part))
     with processes.joined(place) as place:
         material, recordings = open_material(plan.data, waveform, networks.to(place), place)
@@ -170,13 +179,18 @@ def _run(trainer: "Trainer", checkpoint: Path, picture: Path) -> None:
 
 
 def _compare(before: "Score", after: "Score") -> None:
-    print(f"\nOn {before.frames} held-out frames, at the first pass:")
-    print(f"{'':8}{'bit cross-entropy':>19}{'symbol errors':>15}{'frames decoded':>16}")
+    print(f"\nOn {before.frames} held-out frames:")
+    print(f"{'':8}{'at the first pass':^44}{'by default':^21}")
+    print(f"{'':8}{'bit cross-entropy':>19}{'symbol errors':>15}{'decoded':>10}", end="")
+    print(f"{'decoded':>9}{'iterations':>12}")
     for name, score in (("before", before), ("after", after)):
         print(
             f"{name:8}{score.bit_cross_entropy:>19.5f}{score.symbol_error_rate:>15.3%}"
-            f"{score.frames_decoded:>16}"
+            f"{score.decoded_at_once:>10}{score.decoded:>9}{score.rounds:>12.2f}"
         )
-    is_surer = after.bit_cross_entropy < before.bit_cross_entropy
-    if not is_surer or after.frames_decoded < before.frames_decoded:
+
+    def merit(score: "Score") -> tuple[float, ...]:
+        return score.decoded, -score.rounds, -score.bit_cross_entropy
+
+    if merit(after) <= merit(before):
         print("Fine-tuning did not help here; keep the weights that you started from.")

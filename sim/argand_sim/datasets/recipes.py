@@ -15,7 +15,8 @@ from argand.waveform import FrameLayout, load_waveform, preset_names
 from argand.waveform.layout import MAX_ANTENNAS
 from argand_sim.channels import receive_grid
 from argand_sim.datasets.responses import ChannelFamily, Span, draw_from, ends, synchronised
-from argand_sim.examples import Examples
+from argand_sim.datasets.transmitters import TransmitterFamily, radiate
+from argand_sim.examples import Examples, Picked
 from argand_sim.placing import CPU
 from argand_sim.radio.grids import fault_channels, fault_grids
 
@@ -29,6 +30,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     antennas: int | None = None
     normalise: bool = False
     radio_faults: bool = False
+    transmitter: list[TransmitterFamily] = []
     frames: int = 1000
     frames_per_shard: int = 250
     seed: int = 0
@@ -46,13 +48,15 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Sent(NamedTuple):
-    """Frames before the noise. `x` and `h` are as in `Examples`. `models` names each channel.
+    """Frames before the noise. `x` and `h` are as in `Examples`.
 
-    `faulty` is the layout, if radio faults are to be added with the noise.
+    `radiated` is x as its transmitters distort it, and `models` names each channel. `faulty` is the
+    layout, if radio faults are to be added with the noise.
     """
 
     payloads: list[bytes]
     x: Tensor
+    radiated: Tensor
     h: Tensor
     snr_db: Tensor
     models: list[str]
@@ -61,7 +65,7 @@ class Sent(NamedTuple):
     def received(self, rng: Generator) -> Examples:
         """Form y = H x + n at each frame's SNR, and add any radio faults."""
         noise_power = (10 ** (-self.snr_db / 10)).float()
-        y = receive_grid(self.h, self.x, noise_power[:, None, None, None], rng)
+        y = receive_grid(self.h, self.radiated, noise_power[:, None, None, None], rng)
         y = fault_grids(y, self.faulty, rng) if self.faulty else y
         return Examples(y, self.x, self.h, noise_power)
 
@@ -108,21 +112,23 @@ class Recipe:
         choice = torch.randint(len(families), (count,), generator=rng)
         shape = (self.antennas, layout.streams, layout.symbols, layout.subcarriers.size)
         h = torch.empty(count, *shape, dtype=torch.cfloat)
-        numbers, counts = choice.unique(return_counts=True)
-        for number, frames in zip(numbers.tolist(), counts.tolist(), strict=True):
+        chosen, counts = choice.unique(return_counts=True)
+        for number, frames in zip(chosen.tolist(), counts.tolist(), strict=True):
             h[choice == number] = families[number].draw(waveform, frames, self.antennas, rng)
         if self.settings.normalise:
             for user_h in h.split(waveform.user_streams, 2):
                 user_h *= (power(user_h).mean((1, 2, 3, 4), keepdim=True) + 1e-30).rsqrt()
         data = torch.randint(256, (count, waveform.payload_bytes), generator=rng, dtype=torch.uint8)
         payloads = [row.tobytes() for row in data.numpy(force=True)]
-        x = layout.fill(waveform.encode(payloads, first_frame))[..., layout.band]
+        x = torch.as_tensor(layout.fill(waveform.encode(payloads, first_frame))[..., layout.band])
         snr_db = draw_from(self.settings.snr_db, count, rng)
         models = [families[n].model for n in choice.tolist()]
         faulty = layout if self.settings.radio_faults else None
         h = synchronised(fault_channels(h, layout, rng) if faulty else h, layout)
-        return Sent(payloads, torch.as_tensor(x), h, snr_db, models, faulty)
+        numbers = np.arange(first_frame, first_frame + count)
+        radiated = radiate(x, waveform, numbers, self.settings.transmitter, rng)
+        return Sent(payloads, x, radiated, h, snr_db, models, faulty)
 
-    def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+    def pick(self, count: int, rng: Generator, held_out: bool) -> Picked:
         """Draw fresh frames for training. None is ever reused, so `held_out` has no effect."""
-        return self.draw(count, rng).received(rng)
+        return Picked(self.draw(count, rng).received(rng), [*range(count)])

@@ -21,7 +21,7 @@ from argand.io.sigmf.writing import write_metadata
 from argand.settings import read_toml
 from argand.waveform import Waveform, load_waveform
 from argand_sim.datasets.recipes import Recipe, Sent, generator
-from argand_sim.examples import Examples
+from argand_sim.examples import Examples, Picked
 from argand_sim.placing import CPU
 
 WAVEFORM_FILE = "waveform.toml"
@@ -57,21 +57,12 @@ def write_waveform(waveform: Waveform, folder: Path) -> None:
     )
 
 
-def _rotations(waveform: Waveform, numbers: np.ndarray) -> Tensor:
-    """NR's pilot sequence and symbol phases, as factors on the grid: [frame, 1, symbol, bin]."""
-    if waveform.schedule is None:
-        return torch.ones(())
-    return torch.from_numpy(
-        waveform.schedule.rotations[numbers % len(waveform.schedule.rotations), None]
-    )
-
-
 def _samples(waveform: Waveform, sent: Sent, first_frame: int, rng: Generator) -> list[Tensor]:
     """Each frame and the gap after it: [time, antenna]."""
     layout = waveform.layout
     gap = waveform.default_gap_samples
     grids = np.zeros((*sent.h.shape[:2], *layout.data.shape), np.complex64)
-    grids[..., layout.band] = (sent.h * sent.x[:, None]).sum(2).numpy()
+    grids[..., layout.band] = (sent.h * sent.radiated[:, None]).sum(2).numpy()
     frames = [
         torch.from_numpy(np.pad(frame, [(0, gap), (0, 0)]))
         for frame in waveform.modulate(grids, first_frame)
@@ -101,7 +92,8 @@ def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
         for start in range(first, last, recipe.batch_frames):
             numbers = np.arange(start, min(last, start + recipe.batch_frames))
             sent = recipe.draw(len(numbers), rng, start)
-            x_file.write((sent.x * _rotations(waveform, numbers)).movedim(1, -1).numpy().tobytes())
+            x = sent.x * torch.from_numpy(waveform.rotations(numbers))[:, None]
+            x_file.write(x.movedim(1, -1).numpy().tobytes())
             h_file.write(sent.h.movedim((1, 2), (-2, -1)).numpy().tobytes())
             for n, samples in enumerate(_samples(waveform, sent, start, rng)):
                 y_file.write(samples.numpy().tobytes())
@@ -234,11 +226,13 @@ class DataSet:
         y = torch.fft.fft(bodies, norm="ortho")[..., layout.subcarriers]
         x = load("-x", *grid, layout.streams).movedim(-1, 1)
         h = load("-h", *grid, self.antennas, layout.streams).movedim((-2, -1), (1, 2))
-        back = _rotations(self.waveform, np.array([frame.number for frame in frames])).conj()
+        numbers = [frame.number for frame in frames]
+        back = torch.from_numpy(self.waveform.rotations(numbers))[:, None].conj()
         noise_power = torch.tensor([frame.noise_power for frame in frames])
-        return Examples((y * back).contiguous(), (x * back).contiguous(), h, noise_power)
+        y, x = ((grid * back).contiguous() for grid in (y, x))
+        return Examples(y, x, h, noise_power)
 
-    def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+    def pick(self, count: int, rng: Generator, held_out: bool) -> Picked:
         """Read `count` random frames, from the held-out tenth or from the rest."""
         if len(self) < 2:
             raise ArgandError("a data set needs two frames to train on one and validate on another")
@@ -246,4 +240,4 @@ class DataSet:
         span = (split, len(self)) if held_out else (0, split)
         frames = torch.randint(*span, (count,), generator=rng).tolist()
         with CPU:  # where the files are
-            return self.read(frames)
+            return Picked(self.read(frames), [self._frames[n].number for n in frames])

@@ -12,7 +12,7 @@ from argand.stream.frontend.resampler import Interpolator
 from argand.waveform import Waveform
 from argand.waveform.base import RMS_LEVEL, USUAL_CARRIER_HZ
 
-_PASS_EDGE, _STOP_EDGE = 0.46, 0.54
+PASS_EDGE, STOP_EDGE = 0.46, 0.54  # of a radio's filters, in cycles per sample
 
 # Each random process has a separate generator, so one fault does not change another's draws.
 _LOCAL_OSCILLATOR, _TONE, _INTERFERER, _NOISE, _DIRECTIONS = range(5)
@@ -96,7 +96,7 @@ class Radio(Block):
         self._centre_hz = waveform.carrier_frequency_hz and carrier_hz - faults.offset_hz
 
         ratio = waveform.sample_rate_hz / self._rate_hz * (1 + 1e-6 * faults.clock_ppm)
-        edges = (edge / max(1, ratio) for edge in (_PASS_EDGE, _STOP_EDGE))
+        edges = (edge / max(1, ratio) for edge in (PASS_EDGE, STOP_EDGE))
         self._clock = Interpolator(ratio, *edges) if ratio != 1 else None
         self._skews = self._each(faults.skew_samples) - min(faults.skew_samples)
         self._history = np.zeros((self._skews.max(), antennas), np.complex64)

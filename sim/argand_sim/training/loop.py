@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from argand.errors import ArgandError
-from argand.models.networks import Networks
-from argand.models.weights import read_tensors, write_tensors
+from argand.models.networks import PARTS, Networks
+from argand.models.weights import read_tensors, with_later_networks, write_tensors
 from argand_sim.placing import simulating_on
 from argand_sim.training import processes
 from argand_sim.training.material import Material
@@ -23,7 +23,7 @@ _WARM_UP_STEPS = 100
 _REPORTS = 10
 _MOST_STEPS_UNREPORTED = 500
 _VALIDATION_BATCHES = 24
-_DETECTOR_SPEED = 2.5  # its learning rate over the estimator's
+_SPEEDS = {"estimator": 1, "detector": 2.5, "amplifier": 2.5, "beams": 2}  # of the learning rate
 
 
 class Plan(NamedTuple):
@@ -47,6 +47,11 @@ class Report(NamedTuple):
     step: int
     training: dict[str, float]
     validation: dict[str, float]
+
+
+def parts_in(checkpoint: Path) -> list[str] | None:
+    """The parts that a stopped run was training."""
+    return json.loads(read_tensors(checkpoint)[1].get("run", "{}")).get("parts")
 
 
 class Trainer:
@@ -108,7 +113,7 @@ class Trainer:
             else:
                 number, name = name.split(".")
                 adam["state"].setdefault(int(number), {})[name] = value
-        self.networks.load_state_dict(weights)
+        self.networks.load_state_dict(with_later_networks(weights))
         self.optimiser.load_state_dict(adam)
         self.history = [Report(*report) for report in json.loads(about["history"])]
 
@@ -117,7 +122,8 @@ class Trainer:
         return json.dumps({**design, **self.plan._asdict(), **self.material.about})
 
     def _loss(self, part: str, number: int, held_out: bool, batch: int = 0) -> Tensor:
-        entropy = [self.plan.seed, number, held_out, 2 * batch + (part == "detector")]
+        place = PARTS.index(part)
+        entropy = [self.plan.seed, number, held_out, 2 * batch + place % 2] + [1] * (place // 2)
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         self.parts[part].train(not held_out)
         with torch.random.fork_rng(devices=[]), simulating_on(self._device):
@@ -140,8 +146,7 @@ class Trainer:
             losses[-1].sum().backward()
         groups = self.optimiser.param_groups
         for (name, part), group in zip(self.parts.items(), groups, strict=True):
-            speed = _DETECTOR_SPEED if name == "detector" else 1
-            group["lr"] = share * self.plan.learning_rate * speed
+            group["lr"] = share * self.plan.learning_rate * _SPEEDS[name]
             if not torch.nn.utils.clip_grad_norm_(part.parameters(), 0.5).isfinite():
                 part.zero_grad()
         self.optimiser.step()

@@ -13,9 +13,10 @@ from argand.models.networks import Networks
 from argand.nn import bit_cross_entropy
 from argand.phy.turbo import Receiver
 from argand.receivers import ROUNDS, make_backend
+from argand.stream import Frames
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import load_waveform
-from argand_sim.examples import Examples
+from argand_sim.examples import Examples, Picked
 from argand_sim.training.losses import bit_signs
 
 _MAX_VALUES = 2**26  # of grids in memory; the rest of a long recording is not read
@@ -25,14 +26,18 @@ _BATCH_VALUES = 2**18
 
 
 class Score(NamedTuple):
-    """A receiver's results on the held-out frames, without turbo iterations.
+    """A receiver's results on the held-out frames.
 
-    Cross-entropy and symbol errors cover the frames that have labels. The counts cover them all.
+    Cross-entropy and symbol errors are those of the first pass, on the frames that have labels. The
+    rest cover all frames: how many decode at the first pass, how many the default receiver decodes,
+    and the mean of its turbo iterations.
     """
 
     bit_cross_entropy: float
     symbol_error_rate: float
-    frames_decoded: int
+    decoded_at_once: int
+    decoded: int
+    rounds: float
     frames: int
 
 
@@ -54,9 +59,10 @@ class LabelledRecordings:
         if len({source.antennas for source in sources}) > 1:
             raise ArgandError("the recordings differ in their number of antennas")
         receiver = Equaliser(self._receiver(networks, ROUNDS))
-        grids = []
+        batches: list[Frames] = []
         sent = []
         labelled = []
+        self._numbers: list[int] = []
         for frames in (batch for source in sources for batch in synchroniser_for(link).run(source)):
             packets = next(Deframer(link).process(next(receiver.process(frames))))
             if packets[0].crc_ok is None:
@@ -64,12 +70,11 @@ class LabelledRecordings:
             users = len(link.user_streams)
             for frame_packets in (packets[n : n + users] for n in range(0, len(packets), users)):
                 labelled.append(all(packet.crc_ok for packet in frame_packets))
-                symbols = link.encode(
-                    [b"".join(packet.payload for packet in frame_packets)],
-                    frame_packets[0].frame or 0,
-                )
+                self._numbers.append(frame_packets[0].frame or 0)
+                payload = b"".join(packet.payload for packet in frame_packets)
+                symbols = link.encode([payload], self._numbers[-1])
                 sent.append(link.layout.fill(symbols)[0, ..., link.layout.band].copy())
-            grids.append(frames.grid)
+            batches.append(frames)
             if len(sent) * frames.grid[0].numel() > _MAX_VALUES:
                 break
         self._split = round((1 - _HELD_OUT) * len(sent))
@@ -83,13 +88,21 @@ class LabelledRecordings:
                 f"{len(good)} of {len(sent)} frames passed their CRC; fine-tuning needs "
                 f"{_LEAST_LABELLED} in the first three quarters and {_LEAST_LABELLED} in the last"
             )
-        self.examples = Examples(torch.cat(grids), torch.from_numpy(np.stack(sent)))
+        self.examples = Examples(
+            torch.cat([batch.grid for batch in batches]), torch.from_numpy(np.stack(sent))
+        )
+        ends = np.cumsum([len(batch.sample) for batch in batches]).tolist()
+        self._held_out_batches = [
+            batch.take(slice(self._split - end, None))
+            for batch, end in zip(batches, ends, strict=True)
+            if end > self._split
+        ]
 
-    def pick(self, count: int, rng: Generator, held_out: bool) -> Examples:
+    def pick(self, count: int, rng: Generator, held_out: bool) -> Picked:
         """Choose `count` random labelled frames, from the held-out quarter or from the rest."""
         frames = self.held_out if held_out else self.training
-        chosen = torch.randint(len(frames), (count,), generator=rng)
-        return self.examples.take(frames[chosen.cpu()])
+        chosen = frames[torch.randint(len(frames), (count,), generator=rng).cpu()]
+        return Picked(self.examples.take(chosen), [self._numbers[n] for n in chosen.tolist()])
 
     def score(self, networks: Networks) -> Score:
         """Receive the held-out frames with these networks."""
@@ -109,8 +122,19 @@ class LabelledRecordings:
             for n in torch.isin(frames, self.held_out).nonzero()[:, 0]:
                 losses.append(bit_cross_entropy(result.llr[n], signs[n]).item())
                 errors.append(np.mean(link.nearest(result.symbols[n].numpy()) != x[n].T.numpy()))
-        return Score(float(np.mean(losses)), float(np.mean(errors)), decoded, len(every))
+        first_pass = float(np.mean(losses)), float(np.mean(errors)), decoded
+        return Score(*first_pass, *self._by_default(networks), len(every))
 
-    def _receiver(self, networks: Networks, rounds: int) -> Receiver:
+    def _by_default(self, networks: Networks) -> tuple[int, float]:
+        """The frames that `argand receive` would decode, and their mean of turbo iterations."""
+        equaliser = Equaliser(self._receiver(networks, ROUNDS, packets_only=True))
+        decoded, rounds = 0, []
+        for symbols in equaliser.run(self._held_out_batches):
+            payloads = self.waveform.decode(symbols.llr, symbols.decoded)
+            decoded += sum(all(user.crc_ok for user in frame) for frame in payloads)
+            rounds += symbols.rounds
+        return decoded, float(np.mean(rounds))
+
+    def _receiver(self, networks: Networks, rounds: int, packets_only: bool = False) -> Receiver:
         snapshot = copy.deepcopy(networks).cpu().eval()
-        return Receiver(self.waveform, make_backend(snapshot), rounds)
+        return Receiver(self.waveform, make_backend(snapshot), rounds, packets_only)

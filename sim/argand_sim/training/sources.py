@@ -24,7 +24,8 @@ def open_material(
         if not names:
             raise ArgandError("--waveform goes with recordings to fine-tune on, and none is named")
         air = LabelledRecordings(names, waveform, networks)
-        return FrameMaterial(networks, device, air.waveform, air.pick, {"waveform": waveform}), air
+        link = air.waveform, air.pick, {"waveform": waveform}
+        return FrameMaterial(networks, device, *link, may_be_distorted=True), air
     if not names:
         return WideMaterial(networks, device), None
     path = Path(names[0])
@@ -36,4 +37,5 @@ def open_material(
         )
     source = DataSet(path) if path.is_dir() else Recipe(path)
     about = {"data_recipe": source.table}
-    return FrameMaterial(networks, device, source.waveform, source.pick, about), None
+    is_distorted = "transmitter" in (source.table or ())
+    return FrameMaterial(networks, device, source.waveform, source.pick, about, is_distorted), None

@@ -11,13 +11,18 @@ import torch
 from torch import Generator, Tensor, nn
 
 from argand.models.networks import Networks
+from argand.nn import power
 from argand.phy.detection import Observation
+from argand.phy.estimation.beams import BeamRefiner
+from argand.phy.estimation.noise import noise_covariance, scatter_matrix
 from argand.waveform import Constellation, FrameLayout
 from argand_sim.channels import ChannelModel, receive_grid
 from argand_sim.radio.grids import fault_channels, fault_grids
+from argand_sim.training.arrays import correction, error_loss, fit_to_decisions, random_site
 from argand_sim.training.layouts import random_layout
 from argand_sim.training.losses import channel_loss, detector_loss
 from argand_sim.training.material import Material
+from argand_sim.training.transmitters import random_amplifiers_loss, soften
 
 _LAYOUTS = 200
 _FRAMES = 8
@@ -42,11 +47,7 @@ class WideMaterial(Material):
         self._cases: dict[int, tuple[FrameLayout, nn.Module]] = {}
 
     def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor:
-        number = _pick(list(range(_LAYOUTS)), rng)
-        if number not in self._cases:
-            layout = random_layout(np.random.default_rng(number))
-            self._cases[number] = layout, self.networks.estimator_for(layout).to(self.device)
-        layout, estimator = self._cases[number]
+        layout, estimator = self._case(rng)
         antennas = max(layout.streams, _pick([1, 2, 2, 2, 2, 4, 4, 4, 8], rng))
         users = layout.streams if _pick([0, 0, 1], rng) else 1
         h = torch.cat(
@@ -77,6 +78,41 @@ class WideMaterial(Material):
         y = receive_grid(h, x, noise_var[:, None], rng)
         seen = Observation(y, h, noise_var, [constellation] * streams)
         return detector_loss(self.networks.detector, seen, x, rng)
+
+    def amplifier_loss(self, rng: Generator, held_out: bool) -> Tensor:
+        return random_amplifiers_loss(self.networks.amplifier, rng)
+
+    def beams_loss(self, rng: Generator, held_out: bool) -> Tensor:
+        layout, estimator = self._case(rng)
+        antennas = max(layout.streams, _pick([1, 2, 2, 4, 4, 8, 8, 16], rng))
+        refiner = BeamRefiner(layout, self.networks.beams).to(self.device)
+        site, other = (random_site(layout, antennas, rng) for _ in range(2))
+        snr_db = float(_between(-4, 24, rng)) - 8 * math.log10(antennas)
+        h = site.channel(layout, rng) * 10 ** (snr_db / 20)
+        is_data = torch.as_tensor(layout.data[:, layout.band])
+        x = torch.randn(h.shape[1:], dtype=torch.cfloat, generator=rng) * is_data
+        x = x + torch.as_tensor(layout.known[..., layout.band]).to(torch.cfloat)
+        y = receive_grid(h[None], x[None], 1.0, rng)
+        # A decoder is in doubt only where the noise can explain that.
+        doubt = _between(0, 1, rng) / (1 + antennas * 10 ** (snr_db / 10)) ** 0.5
+        prior_var = (doubt * is_data).expand(x.shape)
+        prior = soften(x, prior_var, rng)
+        fit, (x,), (x_var,) = fit_to_decisions(estimator, y, prior[None], prior_var[None])
+        scatter = scatter_matrix(y - (fit.h * x).sum(2))
+        noise_cov = noise_covariance(scatter, y[0, 0].numel(), power(y).mean((2, 3)))
+        # Earlier frames may be none, or from this site, or from before the transmitter moved.
+        earlier = [None, None, site, site, other][_pick([0, 1, 2, 3, 4], rng)]
+        usual = earlier and refiner.profile(earlier.channel(layout, rng).mean(2).transpose(0, 1))
+        added = correction(refiner, y[0], fit.h[0], x, x_var, noise_cov[0], usual)
+        return error_loss(fit.h[0] + added - h)
+
+    def _case(self, rng: Generator) -> tuple[FrameLayout, nn.Module]:
+        """A random layout, and the estimator for it."""
+        number = _pick(list(range(_LAYOUTS)), rng)
+        if number not in self._cases:
+            layout = random_layout(np.random.default_rng(number))
+            self._cases[number] = layout, self.networks.estimator_for(layout).to(self.device)
+        return self._cases[number]
 
 
 def _channels(layout: FrameLayout, antennas: int, streams: int, rng: Generator) -> Tensor:

@@ -9,6 +9,7 @@ from argand.fec import TransportBlock
 from argand.kernels.cpu.decoding.transport import CompiledUserDecoder
 from argand.kernels.cpu.detectors import CompiledDetector
 from argand.kernels.cpu.estimation.spectrum import spectrum_weights
+from argand.kernels.cpu.hardware.fitting import CompiledModel
 from argand.kernels.cpu.workspace import CompiledPlan, LayoutPlan
 from argand.kernels.lanes import WIDTH
 from argand.kernels.traced.detection import traced_twin
@@ -16,6 +17,7 @@ from argand.phy.backend import Effort, Plan
 from argand.phy.decoding import UserDecoder
 from argand.phy.estimation.design import pilot_design
 from argand.phy.estimation.kernel_estimator import SpectrumNetwork
+from argand.phy.hardware.fitting import CLASSICAL, HardwareModel, HardwareNetworks
 from argand.phy.reference import KEPT_PLANS, TorchBackend, TorchPlan
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
@@ -35,8 +37,9 @@ class CpuBackend(TorchBackend):
         estimator_for: Callable[[FrameLayout], nn.Module],
         detector: nn.Module,
         network: SpectrumNetwork | None = None,
+        hardware: HardwareNetworks = CLASSICAL,
     ) -> None:
-        super().__init__(estimator_for, detector)
+        super().__init__(estimator_for, detector, "cpu", hardware)
         self._weights = cache(partial(spectrum_weights, network)) if network else None
         self._layout_plan = lru_cache(KEPT_PLANS)(LayoutPlan)
         self._twins = {
@@ -45,6 +48,11 @@ class CpuBackend(TorchBackend):
             if (twin := traced_twin(module))
         }
         self.detectors |= {effort: CompiledDetector(twin) for effort, twin in self._twins.items()}
+
+    def make_hardware(self, layout: FrameLayout, networks: HardwareNetworks) -> HardwareModel:
+        if CompiledModel.takes(layout):
+            return CompiledModel(layout, networks)
+        return super().make_hardware(layout, networks)
 
     def make_plan(self, frame_format: FrameFormat, antennas: int, known: bool) -> Plan:
         layout = frame_format.layout
@@ -75,3 +83,8 @@ class CpuBackend(TorchBackend):
 
     def describe_detector(self) -> str:
         return COMPILED if Effort.FULL in self._twins else "PyTorch on cpu, as it has no twin"
+
+    def describe_hardware(self, layout: FrameLayout) -> str:
+        if CompiledModel.takes(layout):
+            return COMPILED
+        return "PyTorch on cpu, as the band is too narrow or the FFT size is not compiled"

@@ -20,6 +20,7 @@ from argand.kernels.cpu.estimation.posterior import posterior_tables
 from argand.kernels.cpu.estimation.response import response_tables
 from argand.kernels.cpu.estimation.smoothing import smooth_channel, smoothing_tables
 from argand.kernels.cpu.estimation.spectrum import SpectrumWeights
+from argand.kernels.cpu.hardware.channel import whole_channel
 from argand.kernels.lanes import WIDTH
 from argand.kernels.traced import fitting
 from argand.kernels.traced.detection import TracedDetector, constellation_tables, detect_stored
@@ -146,6 +147,7 @@ class CompiledWorkspace(UserByUser):
         self._stale = np.ones(len(grids), bool)  # the frames whose equations are not their fit's
         self._zeroed = np.zeros(len(grids), bool)  # the frames whose prior has been cleared
         self._altered: dict[int, np.ndarray | None] = {}  # those cleaned, and any channel as it was
+        self._replaced: dict[int, np.ndarray] = {}
         symbols, error_var, llr = (part.numpy() for part in out)
         prior = uninitialised(np.float32, *llr.shape)
         weights = plan.detectors[Effort.FULL].weights
@@ -166,6 +168,18 @@ class CompiledWorkspace(UserByUser):
         parts[:, :, 0], parts[:, :, 1] = rotated.real, rotated.imag
         for frame, grid in enumerate(self._grids):
             whiten_grid(grid, frame, self.arrays)
+
+    def replace_grids(self, frames: np.ndarray, y: Tensor) -> None:
+        self._restore(frames.tolist())
+        for frame, grid in zip(frames.tolist(), _whole_rows(y), strict=True):
+            self._replaced[frame] = grid
+            whiten_grid(grid, frame, self.arrays)
+
+    def channel(self, frame: int) -> KnownChannel:
+        self._restore([frame])
+        self._stale[frame] = True
+        parts = whole_channel(frame, self.arrays, self._shared.bins)
+        return KnownChannel._make(map(torch.from_numpy, parts))
 
     def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
         if not len(frames):
@@ -250,6 +264,6 @@ class CompiledWorkspace(UserByUser):
     def _restore(self, frames: list[int]) -> None:
         """Undo what was done about interference, which each refit measures afresh."""
         for frame in self._altered.keys() & frames:
-            whiten_grid(self._grids[frame], frame, self.arrays)
+            whiten_grid(self._replaced.get(frame, self._grids[frame]), frame, self.arrays)
             if (parts := self._altered.pop(frame)) is not None:
                 self.arrays.parts[frame] = parts

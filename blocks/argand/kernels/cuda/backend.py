@@ -9,6 +9,7 @@ from argand.fec import TransportBlock
 from argand.kernels.cuda.decoding.arrays import decoder_constants
 from argand.kernels.cuda.driver import Gpu
 from argand.kernels.cuda.estimation.arrays import layout_constants, network_constants
+from argand.kernels.cuda.hardware.operations import CudaOperations
 from argand.kernels.cuda.memory import Constants
 from argand.kernels.cuda.programs import TurboArrays, turbo_programs
 from argand.kernels.cuda.stages import CudaDetector, CudaUserDecoder, detector_constants
@@ -18,6 +19,7 @@ from argand.phy.backend import Effort, Plan
 from argand.phy.decoding import UserDecoder
 from argand.phy.estimation.impulses import impulse_threshold
 from argand.phy.estimation.kernel_estimator import SpectrumNetwork
+from argand.phy.hardware.fitting import CLASSICAL, HardwareModel, HardwareNetworks
 from argand.phy.reference import KEPT_PLANS, TorchBackend, TorchPlan
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
@@ -37,8 +39,9 @@ class CudaBackend(TorchBackend):
         estimator_for: Callable[[FrameLayout], nn.Module],
         detector: nn.Module,
         network: SpectrumNetwork | None = None,
+        hardware: HardwareNetworks = CLASSICAL,
     ) -> None:
-        super().__init__(estimator_for, detector, gpu.device)
+        super().__init__(estimator_for, detector, gpu.device, hardware)
         self._gpu = gpu
         self._network = network and cache(partial(network_constants, gpu, TurboArrays, network))
         self._layout = lru_cache(KEPT_PLANS)(partial(layout_constants, gpu, TurboArrays))
@@ -47,6 +50,9 @@ class CudaBackend(TorchBackend):
         self.detectors |= {
             effort: CudaDetector(gpu, twin) for effort, twin in twins.items() if twin
         }
+
+    def make_hardware(self, layout: FrameLayout, networks: HardwareNetworks) -> HardwareModel:
+        return HardwareModel(layout, networks, CudaOperations(self._gpu))
 
     def make_plan(self, frame_format: FrameFormat, antennas: int, known: bool) -> Plan:
         gpu, users = self._gpu, frame_format.coded_users
@@ -81,3 +87,6 @@ class CudaBackend(TorchBackend):
 
     def describe_detector(self) -> str:
         return IN_A_GRAPH if self._twin else f"PyTorch on {self.device}, as it has no twin"
+
+    def describe_hardware(self, layout: FrameLayout) -> str:
+        return "CUDA kernels, launched one by one between PyTorch's FFTs"

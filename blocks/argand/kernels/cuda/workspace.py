@@ -16,6 +16,7 @@ from torch import Tensor
 
 from argand.kernels.cuda.decoding.arrays import UserBlocks
 from argand.kernels.cuda.driver import Gpu
+from argand.kernels.cuda.hardware.channel import FIT_ARRAYS, whole_channel
 from argand.kernels.cuda.memory import Arena, Binding, Constants, borrow
 from argand.kernels.cuda.programs import LIST_OF, Programs, TurboArrays
 from argand.kernels.cuda.slots import Place
@@ -64,10 +65,11 @@ class CudaPlan(Plan):
         self, y: Tensor, known: KnownChannel | None, out: Detection
     ) -> Iterator[Workspace]:
         prior = self.gpu.empty(*out.llr.shape, dtype=torch.float)
-        arena = borrow(self.gpu, self.binding(len(y)), y=_packed(y), prior=prior, **out._asdict())
+        y = _packed(y)
+        arena = borrow(self.gpu, self.binding(len(y)), y=y, prior=prior, **out._asdict())
         for program in self.programs:  # so that the first iteration does not wait for its graph
             arena.prepare(program)
-        yield CudaWorkspace(self, arena, out, prior)
+        yield CudaWorkspace(self, arena, y, out, prior)
         arena.give_back()
 
     def describe(self) -> dict[str, str]:
@@ -94,7 +96,10 @@ def _packed(y: Tensor) -> Tensor:
 class CudaWorkspace(Workspace):
     """Making one lists the fit to its grids' pilots."""
 
-    def __init__(self, plan: CudaPlan, arena: Arena, out: Detection, prior: Tensor) -> None:
+    def __init__(
+        self, plan: CudaPlan, arena: Arena, y: Tensor, out: Detection, prior: Tensor
+    ) -> None:
+        self._grids = y
         self._plan, self._arena, self._out, self._prior = plan, arena, out, prior
         self.frames = len(prior)
         users = plan.format.coded_users
@@ -118,10 +123,30 @@ class CudaWorkspace(Workspace):
 
     def rotate(self, y: Tensor, phase: Tensor) -> None:
         self._run()
-        self._arena.give(y=_packed(y))
+        self._grids = _packed(y)
+        self._arena.give(y=self._grids)
         parts = self._arena.tensor("phase", torch.float)
         parts.copy_(torch.view_as_real(torch.complex(*parts.unbind(2)) * phase).mT)
         self._stale[:] = True
+
+    def replace_grids(self, frames: np.ndarray, y: Tensor) -> None:
+        self._run()
+        self._grids = self._grids.index_copy(0, torch.from_numpy(frames).to(y.device), y)
+        self._arena.give(y=self._grids)
+        self._stale[frames] = True
+        self._lists["stale"] = frames  # so that they are whitened before the next refit
+        self._run()
+
+    def channel(self, frame: int) -> KnownChannel:
+        self._run()
+        frames = [frame]
+        types = {np.float32: torch.float, np.int32: torch.int}
+        root = torch.from_numpy(self._arena["root"][frames]).to(self._grids.device)
+        fit = (
+            self._arena.tensor(name, types[getattr(TurboArrays, name).dtype])[frames]
+            for name in FIT_ARRAYS[1:]
+        )
+        return whole_channel(self._plan.format.layout, root, *fit)
 
     def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
         if effort is Effort.CANCELLING and "fresh" in self._lists:  # a first pass has no priors

@@ -59,6 +59,11 @@ class ChannelFit(NamedTuple):
     estimated: bool = True
     narrowband: Narrowband | None = None
 
+    def channel(self, rms: Tensor) -> KnownChannel:
+        """With its phases, for grids of the level `rms` [frame, 1, 1, 1]."""
+        h, error_var, noise_cov, *_ = self.estimate
+        return KnownChannel(h * (self.phase * rms)[:, None], error_var, noise_cov * rms[:, 0] ** 2)
+
     def snr_db(self) -> Tensor:
         """[frame]: per stream and antenna."""
         noise = self.estimate.noise_cov.diagonal(dim1=1, dim2=2).real.mean(1)
@@ -74,6 +79,7 @@ class ChannelFitter(Tables):
     """
 
     known: Tensor
+    is_data: Tensor
     data_index: Tensor
     tracking_bins: Tensor
     tracking_rows: Tensor
@@ -88,6 +94,7 @@ class ChannelFitter(Tables):
         tracking = layout.tracking[:, layout.band]
         self.keep(
             known=layout.known[..., layout.band].astype(np.complex64),
+            is_data=layout.data[:, layout.band].astype(np.float32),
             data_index=np.flatnonzero(layout.data[:, layout.band]),
             tracking_bins=np.flatnonzero(tracking.any(0)),
             tracking_rows=np.flatnonzero(tracking.any(1)),
@@ -129,9 +136,7 @@ class ChannelFitter(Tables):
 
     def export(self, y: Tensor) -> KnownChannel:
         """The channel that `forward` finds, on the scale of y."""
-        fit, scale = self(y), power(y).mean((1, 2, 3))[:, None, None]
-        h = fit.estimate.h * (fit.phase * scale.sqrt()[..., None])[:, None]
-        return KnownChannel(h, fit.estimate.error_var, fit.estimate.noise_cov * scale)
+        return self(y).channel(power(y).mean((1, 2, 3), keepdim=True).sqrt())
 
     def refit(
         self, fit: ChannelFit, llr: Tensor, error_var: Tensor, interference: bool = True
@@ -149,8 +154,7 @@ class ChannelFitter(Tables):
         whiten = whitener(estimate.noise_cov)
         energy = power(self.data(mix_antennas(whiten, estimate.h))).sum(1)
         variance = variance / (energy * error_var).clamp(min=1)
-        known = self.known.expand(len(y), -1, -1, -1)
-        x, x_var = self._fill(known, mean) * phase, self._fill(0 * known.real, variance)
+        x, x_var = self.fill(self.known, mean) * phase, self.fill(None, variance)
         trust = fit.narrowband.trust() if fit.narrowband else y.real.new_ones(1, 1, 1, 1)
         rotation, residual = self._track(
             y * trust, estimate.h * (x * trust)[:, None], estimate.noise_cov
@@ -192,8 +196,11 @@ class ChannelFitter(Tables):
         """[..., symbol, bin] -> [..., element]"""
         return grid.flatten(-2).index_select(-1, self.data_index)
 
-    def _fill(self, grid: Tensor, data: Tensor) -> Tensor:
-        return grid.flatten(2).index_copy(2, self.data_index, data).view_as(grid)
+    def fill(self, known: Tensor | None, data: Tensor) -> Tensor:
+        """The reverse of `data` on [frame, stream, element], with `known` or zeros elsewhere."""
+        shape = len(data), *self.known.shape
+        grid = data.new_zeros(shape) if known is None else known.expand(shape)
+        return grid.flatten(2).index_copy(2, self.data_index, data).view(shape)
 
     def _track(self, y: Tensor, signal: Tensor, noise_cov: Tensor) -> tuple[Tensor, Tensor]:
         """The rotation [frame, stream, symbol, 1] that each h x needs, and the residual then."""

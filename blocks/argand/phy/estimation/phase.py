@@ -64,10 +64,10 @@ class PhaseTracker(Tables):
         # Streams from one radio move together, and that shared part is measured far better.
         information = gram.sum((-2, -1)).real + 0.5
         shared = (matched.sum((-2, -1)) / information)[:, None]
-        shared = self._smooth(shared, 1 / information.median(1, keepdim=True).values)
-        return (1 + shared + self._smooth(separate - shared, separate_var)).sgn()
+        shared = self.smooth(shared, 1 / information.median(1, keepdim=True).values)
+        return (1 + shared + self.smooth(separate - shared, separate_var)).sgn()
 
-    def _smooth(self, measured: Tensor, error_var: Tensor) -> Tensor:
+    def smooth(self, measured: Tensor, error_var: Tensor) -> Tensor:
         """Wiener-filter [..., symbol] as the random walk that explains it best."""
         spectrum = measured @ self.cosines
         total = self.walks + error_var[..., None, None]

@@ -31,6 +31,8 @@ class _Pending(Sequence[float]):
         return self._count
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Pending(len(range(self._count)[index]), lambda: np.array(self._values()[index]))
         return self._values()[index]
 
     def __iter__(self) -> Iterator[float]:

@@ -89,7 +89,7 @@ def _bin_power(residual: np.ndarray, out: np.ndarray) -> None:
 
 
 @nonallocating
-def _has_hump(power: np.ndarray, smooth: np.ndarray) -> bool:
+def has_hump(power: np.ndarray, smooth: np.ndarray) -> bool:
     """Whether the highest bin stands out over half of the others. `smooth` is scratch."""
     last, peak, below = len(power) - 1, np.float32(0), 0
     for n in range(len(power)):
@@ -119,7 +119,7 @@ def cancel_impulses(
     humped = False
     for place, f in enumerate(frames):
         _bin_power(work.residual[f], bin_power[place])
-        humped |= _has_hump(bin_power[place, : tables.bins], gain)
+        humped |= has_hump(bin_power[place, : tables.bins], gain)
         typical = splat(0)
         for n in range(0, bins, WIDTH):
             store(sqrt(load(work.trust, f, n)), gain, n)

@@ -88,6 +88,8 @@ def whiten_grid(y: np.ndarray, f: int, work: Arrays) -> None:
     white, scale = work.white[f], splat(work.scale[f])
     for t in range(symbols):
         for r in range(antennas):
+            for n in range(bins, white.shape[3]):  # or one frame's NaN would outlast it there
+                white[t, r, 0, n] = white[t, r, 1, n] = 0
             for start in range(0, bins, WIDTH):
                 n = min(start, bins - WIDTH)  # the last vector overlaps
                 re, im = load_parts(y, r, t, n)

@@ -18,6 +18,20 @@ from argand.phy.estimation.phase import random_walks
 from argand.waveform import FrameLayout
 
 
+class WalkTables(NamedTuple):
+    """`random_walks`, with last axes padded."""
+
+    to_orders: np.ndarray  # [symbol, order]
+    to_symbols: np.ndarray  # [order, symbol]
+    walks: np.ndarray
+
+
+def walk_tables(symbols: int) -> WalkTables:
+    """For `smooth` over so many symbols."""
+    cosines, walks = random_walks(symbols)
+    return WalkTables(*(table(each, pad=True) for each in (cosines, cosines.T, walks)))
+
+
 class PhaseTables(NamedTuple):
     """Last axes are padded."""
 
@@ -25,9 +39,7 @@ class PhaseTables(NamedTuple):
     rows: np.ndarray  # [symbol]; one where they do
     known: np.ndarray  # [one of `bins`, stream, part, symbol]
     in_time: np.ndarray  # [stream, order, symbol]
-    to_orders: np.ndarray  # [symbol, order]
-    to_symbols: np.ndarray  # [order, symbol]
-    walks: np.ndarray
+    walk: WalkTables
 
 
 def phase_tables(layout: FrameLayout, design: PilotDesign) -> PhaseTables:
@@ -35,21 +47,18 @@ def phase_tables(layout: FrameLayout, design: PilotDesign) -> PhaseTables:
     tracking = layout.tracking[:, layout.band]
     bins = np.flatnonzero(tracking.any(0))
     known = layout.known[..., layout.band][..., bins].transpose(2, 0, 1)
-    cosines, walks = random_walks(layout.symbols)
     return PhaseTables(
         bins=bins,
         rows=table(tracking.any(1), pad=True),
         known=table(np.stack([known.real, known.imag], 2), pad=True),
         in_time=table(design.in_time.mT, pad=True),
-        to_orders=table(cosines, pad=True),
-        to_symbols=table(cosines.T, pad=True),
-        walks=table(walks, pad=True),
+        walk=walk_tables(layout.symbols),
     )
 
 
 @kernel
-def _smooth(values: np.ndarray, error_var: float, tables: PhaseTables) -> None:
-    """The twin of `PhaseTracker._smooth`, in place on [1, part, symbol]."""
+def smooth(values: np.ndarray, error_var: float, tables: WalkTables) -> None:
+    """The twin of `PhaseTracker.smooth`, in place on [1, part, symbol]."""
     symbols, (steps, length) = len(tables.to_orders), tables.walks.shape
     spectrum, likelihood, total = np.empty((1, 2, length), np.float32), np.empty(steps), 0.0
     convolve(spectrum[0], values[:, :, :symbols], tables.to_orders, 0)
@@ -119,18 +128,18 @@ def _solve(normal: np.ndarray, t: int, system: np.ndarray, out: np.ndarray) -> N
 @kernel
 def _track(normal: np.ndarray, tables: PhaseTables, phase: np.ndarray) -> None:
     """Rotate phase [stream, part, symbol] by what these equations, as `_solve` has them, show."""
-    streams, symbols, length = len(phase), len(tables.to_orders), len(tables.rows)
+    streams, symbols, length = len(phase), len(tables.walk.to_orders), len(tables.rows)
     moved = np.empty((streams + 1, 3, length), np.float32)
     system = np.empty((streams, streams + 1, 2, WIDTH), np.float32)
     for t in range(0, length, WIDTH):
         _solve(normal, t, system, moved)
     shared = moved[streams]
-    _smooth(moved[streams:, :2], ranked(shared[2, :symbols], symbols // 2 + 1), tables)
+    smooth(moved[streams:, :2], ranked(shared[2, :symbols], symbols // 2 + 1), tables.walk)
     for s in range(streams):
         for t in range(symbols):
             moved[s, 0, t] -= shared[0, t]
             moved[s, 1, t] -= shared[1, t]
-        _smooth(moved[s : s + 1, :2], ranked(moved[s, 2, :symbols], (symbols + 1) // 2), tables)
+        smooth(moved[s : s + 1, :2], ranked(moved[s, 2, :symbols], (symbols + 1) // 2), tables.walk)
         for t in range(symbols):
             rotation = complex(1 + shared[0, t] + moved[s, 0, t], shared[1, t] + moved[s, 1, t])
             rotation *= complex(phase[s, 0, t], phase[s, 1, t])

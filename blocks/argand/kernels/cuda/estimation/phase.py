@@ -61,7 +61,7 @@ def measure_phases(k: Kernel, w: Any, streams: int, frames: str) -> None:
 
 
 def _smoother(k: Kernel, w: Any) -> Callable[..., Iterator[tuple[Int, Complex]]]:
-    """The twin of `PhaseTracker._smooth`, for one block. It yields each symbol and its value."""
+    """The twin of `PhaseTracker.smooth`, for one block. It yields each symbol and its value."""
     spectrum, costs = k.shared(c64, MOST_COSINES), k.shared(f32, WALKS)
     symbols, cosines = w.cosines.shape
 

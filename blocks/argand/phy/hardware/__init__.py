@@ -1,0 +1,1 @@
+"""What real radios add to y = H x + n, learnt from each frame that needs it."""
