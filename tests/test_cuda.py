@@ -43,14 +43,15 @@ def packets(waveform, samples, device, *receiver):
 
 
 def assert_same(ours, theirs, may_differ=0):
-    """Frames on the very edge of decoding may go either way."""
+    """Frames on the very edge of decoding may go either way, or pass after a different refit."""
     assert [(p.sample, p.user) for p in ours] == [(p.sample, p.user) for p in theirs]
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.crc_ok == b.crc_ok]
-    assert len(ours) - len(pairs) <= may_differ
+    other_snrs = [a for a, b in pairs if a.crc_ok is not False and abs(a.snr_db - b.snr_db) > 0.3]
+    assert len(ours) - len(pairs) + len(other_snrs) <= may_differ
+    assert all(a.rounds > 1 for a in other_snrs)
     for a, b in pairs:
         assert a.crc_ok is False or (a.payload, a.frame) == (b.payload, b.frame)
         assert a.cfo_hz == pytest.approx(b.cfo_hz, abs=1)
-        assert a.crc_ok is False or a.snr_db == pytest.approx(b.snr_db, abs=0.3)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def without_model(monkeypatch):
 
     def switch_off():
         monkeypatch.setattr(Radios, "examine", lambda self, frames: np.zeros(len(frames), bool))
-        monkeypatch.setattr(Radios, "learn", lambda self, frames: None)
+        monkeypatch.setattr(Radios, "learn", lambda self: {})
 
     return switch_off
 

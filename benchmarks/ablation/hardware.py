@@ -98,7 +98,7 @@ def without_model():
     return mock.patch.multiple(
         Radios,
         examine=lambda self, frames: np.zeros(len(frames), bool),
-        learn=lambda self, frames: None,
+        learn=lambda self: {},
     )
 
 

@@ -29,7 +29,7 @@ _SLOW = 0.1  # a cheap one that lowers it by less is followed by full ones
 _COUPLED_DB = 2.0  # streams that cost each other more than this need the full detector at once
 _ALIKE = 1.5  # a refit diverges on streams that send the same, as unscrambled padding does
 _LAST_UNEXAMINED = 8  # iteration, so that a frame which creeps along has some left for a model
-_UNCODED_REFITS = 8  # at most, for the same reason
+_UNCODED_REFITS = 12  # at most, for the same reason
 _TROUBLED_ROUNDS = 2  # a frame that took so many may have faults that are worth remembering
 _TEACHING_EVERY, _SURVEY_EVERY = 16, 64  # frames, with and without a known fault
 _UNCODED_ERRORS = 1e-3  # the expected share of wrong bits at which a frame is worth examining
@@ -65,7 +65,7 @@ class Policy(NamedTuple):
             self._iterate(radios, frames, full, rounds)
         if self.surveys or rounds.any() or radios.is_modelled.any():
             passed = np.all([decoder.crc_ok.all(1) for decoder in work.decoders], 0)
-            self._learn(radios, passed, is_troubled=rounds >= _TROUBLED_ROUNDS)
+            self._choose_teachers(radios, passed, is_troubled=rounds >= _TROUBLED_ROUNDS)
 
     def iterate_uncoded(self, radios: Radios, rounds: np.ndarray, elements: int) -> None:
         """One iteration is all that helps, unless it finds other noise than the pilots had."""
@@ -84,7 +84,7 @@ class Policy(NamedTuple):
             change = _relative_change(before, work.noise_cov(frames))
             frames = frames[change > (_SETTLED if number else _SURPRISE)]
         self._model_uncoded(radios, rounds, elements)
-        self._learn(radios, rounds > 0, is_troubled=False)
+        self._choose_teachers(radios, rounds > 0, is_troubled=False)
 
     def _first_pass(self, radios: Radios) -> tuple[np.ndarray, np.ndarray]:
         """Detect and decode under the pilots' fit.
@@ -156,12 +156,14 @@ class Policy(NamedTuple):
     def _allowed_uncoded(self, frames: np.ndarray) -> np.ndarray:
         return frames[self.allow(np.full(len(frames), _UNCODED_PROMISE))]
 
-    def _learn(self, radios: Radios, is_sure: np.ndarray, is_troubled: np.ndarray | bool) -> None:
-        """From a few of the frames whose bits are sure, and from more while nothing is known."""
+    def _choose_teachers(
+        self, radios: Radios, is_sure: np.ndarray, is_troubled: np.ndarray | bool
+    ) -> None:
+        """A few of the frames whose bits are sure, and more while nothing is known."""
         facts = radios.facts
         is_news = radios.is_modelled & facts.every(_TEACHING_EVERY if facts.lesson else 1)
         is_surveyed = facts.every(_SURVEY_EVERY) & (is_troubled | self.surveys)
-        radios.learn(np.flatnonzero(is_sure & (is_news | is_surveyed)))
+        radios.teachers = np.flatnonzero(is_sure & (is_news | is_surveyed))
 
     def _detect_and_decode(
         self, radios: Radios, frames: np.ndarray, full: np.ndarray, patient: np.ndarray

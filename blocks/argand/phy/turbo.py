@@ -218,11 +218,11 @@ class Receiver:
                 link = self.backend, self.waveform, frame_format, window[2]
                 radios = Radios(work, *link, y[some], Detection(*out), facts.take(some))
                 steps(radios, rounds[some])
-                lessons |= radios.lessons
                 snr_db.append(measure_snr_db(work, frame_format.layout))
                 decoded.append([decoder.decoded() for decoder in work.decoders])
                 if self.packets_only and not needs_symbols:
                     briefs.append(work.brief(self.waveform.soft_elements(frame_format)))
+                lessons |= radios.learn()
         if briefs and briefs[0]:
             outputs = Detection(*map(_joined, zip(*briefs, strict=True)))
         else:

@@ -8,6 +8,7 @@ from argand.runtime.items import Packet, Symbols
 from argand.waveform import Waveform
 
 _MOST_WRONG_BITS = 1.0  # that a frame's soft bits may lead us to expect
+_STRAY = 20.0  # times its error variance: a symbol so far from any point is as likely wrong as not
 _SURE_NATS = 30.0  # beyond which the chance of error is nothing, and would only overflow
 
 
@@ -27,6 +28,10 @@ class Doubts:
         for stream, constellation in enumerate((item.format or waveform.format).constellations):
             sizes = abs(item.llr[:, :, stream, : constellation.bits])
             wrong_bits += (1 / (1 + np.exp(np.minimum(sizes, _SURE_NATS)))).sum((1, 2))
+            # Soft bits take the noise as steady, so a spoiled stretch leaves them far too sure.
+            symbols, error_var = item.values[..., stream], item.error_var[..., stream]
+            least = np.maximum(_STRAY * error_var, (constellation.unit / 2) ** 2)
+            wrong_bits += (abs(symbols - constellation.nearest(symbols)) ** 2 > least).sum(1) / 2
         self.samples.update(compress(item.sample, wrong_bits > _MOST_WRONG_BITS))
 
     def take(self, packets: list[Packet]) -> set[int]:

@@ -37,7 +37,7 @@ class Radios:
 
     Attributes:
         is_modelled: [frame] bool.
-        lessons: by their frames' ordinals.
+        teachers: the frames to `learn` from, whose bits are as sure as they will be.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Radios:
         self._format, self._band, self._y, self._out = frame_format, band, y, out
         self.facts = facts
         self.is_modelled = np.zeros(work.frames, bool)
-        self.lessons: dict[int, Lesson] = {}
+        self.teachers = np.zeros(0, np.intp)
         self._fits: dict[int, HardwareFit] = {}
 
     def recall(self, frames: np.ndarray) -> None:
@@ -83,10 +83,11 @@ class Radios:
         fits = (self.is_modelled[n] and self._fits[n] for n in frames.tolist())
         return np.array([bool(fit) and fit.is_improving for fit in fits], bool)
 
-    def learn(self, frames: np.ndarray) -> None:
-        """Add the lessons of frames whose bits are now as sure as they will be."""
+    def learn(self) -> dict[int, Lesson]:
+        """The teachers' lessons, by their ordinals. It changes their fits, so it comes last."""
+        frames, lessons = self.teachers, {}
         if self.facts.ordinals is None or not len(frames):
-            return
+            return {}
         self.work.feed_back(frames)
         self._refit_channel(frames, np.zeros(len(frames), bool))
         for frame in self._in_range(frames):
@@ -97,7 +98,8 @@ class Radios:
             fit.forget(self._possible)
             self._step(frame, purpose, prior_weight=_CERTAIN)
             fit.faults = self._faults_over(fit, _MEMORABLE)
-            self.lessons[self.facts.ordinals[self.facts.places[frame]]] = fit.lesson()
+            lessons[self.facts.ordinals[self.facts.places[frame]]] = fit.lesson()
+        return lessons
 
     def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
         """As `Workspace.refit`, and then a step of each model."""
