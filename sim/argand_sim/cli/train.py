@@ -133,8 +133,9 @@ def train(
         networks = Networks(Design(estimator or "kernel", detector or "ep", width), user_classes)
         if "estimator" not in plan.parts and width:
             raise ArgandError("--width is the estimator's; give --estimator too")
-        for part in set(PARTS) - (set(plan.parts) & set(usual)):
-            setattr(networks, part, getattr(load_weights(), part))
+        shipped, from_nothing = load_weights(), set(plan.parts) & set(usual)
+        for part in set(PARTS) - from_nothing:
+            setattr(networks, part, getattr(shipped, part))
     with processes.joined(place) as place:
         material, recordings = open_material(plan.data, waveform, networks.to(place), place)
         before = recordings and recordings.score(networks)

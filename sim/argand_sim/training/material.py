@@ -111,7 +111,7 @@ class FrameMaterial(Material):
         """
         examples, numbers = self.draw(1, rng, held_out)
         y, x, *_ = examples.to(self.device)
-        rotations = torch.as_tensor(self.waveform.rotations(numbers), device=self.device)[:, None]
+        rotations = self._rotations(numbers)
         _, (added,), (weight,) = self._seen_distortion(y, x, rotations)
         x, x_var = self._softened(x, rng)
         loss = fit_loss(self.shapes, (x * rotations)[0], x_var[0], added, added, weight)
@@ -136,7 +136,7 @@ class FrameMaterial(Material):
         y, x, *_ = examples = examples.to(self.device)
         if not self.may_be_distorted:
             return examples
-        rotations = torch.as_tensor(self.waveform.rotations(numbers), device=self.device)[:, None]
+        rotations = self._rotations(numbers)
         h, *seen = self._seen_distortion(y, x, rotations)
         by_stream = (each.flatten(0, 1) for each in (x * rotations, *seen))
         added = fitted_distortion(self.shapes, *by_stream).view_as(x) * rotations.conj()
@@ -152,6 +152,10 @@ class FrameMaterial(Material):
         seen = Observation(residual.flatten(2), h.flatten(3), ones, self.fitter.constellations)
         added, error_var, _ = LinearDetector()(seen)
         return fit.h, added.view_as(x) * rotations, 1 / error_var.view_as(x)
+
+    def _rotations(self, numbers: list[int]) -> Tensor:
+        """[frame, 1, symbol, bin]: the schedule's factors, which the amplifiers saw."""
+        return torch.as_tensor(self.waveform.rotations(numbers), device=self.device)[:, None]
 
     def _softened(self, x: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         """Soft decisions on the data of x, and their variance."""

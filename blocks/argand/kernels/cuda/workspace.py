@@ -16,7 +16,7 @@ from torch import Tensor
 
 from argand.kernels.cuda.decoding.arrays import UserBlocks
 from argand.kernels.cuda.driver import Gpu
-from argand.kernels.cuda.hardware.channel import FIT_ARRAYS, whole_channel
+from argand.kernels.cuda.hardware.channel import whole_channel
 from argand.kernels.cuda.memory import Arena, Binding, Constants, borrow
 from argand.kernels.cuda.programs import LIST_OF, Programs, TurboArrays
 from argand.kernels.cuda.slots import Place
@@ -139,14 +139,13 @@ class CudaWorkspace(Workspace):
 
     def channel(self, frame: int) -> KnownChannel:
         self._run()
-        frames = [frame]
-        types = {np.float32: torch.float, np.int32: torch.int}
-        root = torch.from_numpy(self._arena["root"][frames]).to(self._grids.device)
-        fit = (
-            self._arena.tensor(name, types[getattr(TurboArrays, name).dtype])[frames]
-            for name in FIT_ARRAYS[1:]
+        arena, one = self._arena, [frame]
+        root = torch.from_numpy(arena["root"][one]).to(self._grids.device)
+        basis = arena.tensor("basis", torch.int)[one]
+        scale, parts, errors, phase = (
+            arena.tensor(name, torch.float)[one] for name in ("scale", "parts", "errors", "phase")
         )
-        return whole_channel(self._plan.format.layout, root, *fit)
+        return whole_channel(self._plan.format.layout, root, scale, basis, parts, errors, phase)
 
     def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
         if effort is Effort.CANCELLING and "fresh" in self._lists:  # a first pass has no priors

@@ -11,9 +11,6 @@ from argand.phy.estimation.fitting import KnownChannel
 from argand.phy.reference import KEPT_PLANS
 from argand.waveform import FrameLayout
 
-FIT_ARRAYS = "root", "scale", "basis", "parts", "errors", "phase"
-"""The arguments of `whole_channel`, as `TurboArrays` names and shapes them."""
-
 
 @lru_cache(KEPT_PLANS)
 def _polynomials(layout: FrameLayout, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -33,7 +30,7 @@ def whole_channel(
     errors: Tensor,
     phase: Tensor,
 ) -> KnownChannel:
-    """What `Workspace.channel` gives."""
+    """What `Workspace.channel` gives, from the `TurboArrays` of these names."""
     bins = len(layout.subcarriers)
     in_time, is_used = (table[basis] for table in _polynomials(layout, parts.device))
     root = root.to(torch.cfloat) / scale[:, None, None]
