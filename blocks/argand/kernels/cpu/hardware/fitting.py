@@ -41,6 +41,9 @@ class CompiledModel(HardwareModel):
         self.echo_tables = echoes.echo_tables(self.beams)
         self.is_data = np.ascontiguousarray(layout.data[:, layout.band], np.float32)
         self.counts, self.places = self.is_data.sum(0), np.flatnonzero(self.is_data)
+        # Only an interferer calls this kernel from Python, so a warm-up would not load it.
+        ones = np.ones((1, 1, 1, len(self.counts)), np.complex64)
+        noise.whiten_bins(ones, ones[0], self.counts)
 
     @staticmethod
     def takes(layout: FrameLayout) -> bool:
