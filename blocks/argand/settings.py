@@ -101,6 +101,24 @@ def check_version(table: dict[str, Any], readable: int) -> None:
         raise ArgandError(f"version is {version!r}, but this Argand reads {readable}")
 
 
+def drop_features(table: dict[str, Any], unsupported: dict[str, str], ignored: str | None) -> None:
+    """Refuse a key, here or in a list of tables, that turns on a missing feature.
+
+    One that turns it off is removed, and so is any that is `ignored`. `unsupported` maps patterns
+    of keys to their features' names.
+    """
+    for key, value in list(table.items()):
+        if ignored and re.search(ignored, key):
+            del table[key]
+        elif asked := [name for pattern, name in unsupported.items() if re.search(pattern, key)]:
+            if table.pop(key):
+                raise ArgandError(f"{asked[0]} is not supported (the key {key})")
+        elif isinstance(value, list):
+            for inner in value:
+                if isinstance(inner, dict):
+                    drop_features(inner, unsupported, ignored)
+
+
 def convert(value: Any, kind: Any) -> Any:
     """As msgspec does, but a mistyped key in a table is named with the nearest right one."""
     _check_tables(value, msgspec.inspect.type_info(kind))

@@ -1,6 +1,6 @@
 """From a payload to the bits on the air: CRCs, segmentation, rate matching and interleaving.
 
-Sections are those of TS 38.212, for redundancy version 0 and an unlimited buffer.
+Sections are those of TS 38.212.
 """
 
 import math
@@ -18,6 +18,8 @@ from argand.fec.ldpc import CORE_ROWS, LIFTING_SIZES, PUNCTURED_COLUMNS, LdpcCod
 _CRC16, _CRC24A, BLOCK_CRC = map(anycrc.Model, ("CRC16-XMODEM", "CRC24-LTE-A", "CRC24-LTE-B"))
 DECIDED_SHARE = 0.9
 """Of a block's LLRs, this many must not be zero: they read as zero bits, which pass any CRC."""
+# Table 5.4.2.1-2: the column of the circular buffer at which each redundancy version starts.
+_START_COLUMNS = {1: (0, 17, 33, 56), 2: (0, 13, 25, 43)}
 # TS 38.214 table 5.1.3.2-1
 _SMALL_SIZES = [
     *range(24, 193, 8), *range(208, 385, 16), *range(408, 577, 24), 608, 640, 672, 704, 736, 768,
@@ -56,6 +58,9 @@ class TransportBlock(Code):
 
     Attributes:
         rate: the nominal code rate, which chooses the base graph.
+        rv: the redundancy version.
+        limit_bits: TBS_LBRM, if the circular buffer is limited.
+        least_columns: as many as the payload's earlier transmissions have reached.
     """
 
     payload_bits: int
@@ -63,8 +68,12 @@ class TransportBlock(Code):
     symbols: int
     layers: int
     bits_per_symbol: int
+    rv: int = 0
+    limit_bits: int | None = None
+    least_columns: int = 0
 
-    def __post_init__(self) -> None:
+    def check_fit(self) -> None:
+        """Refuse a block that this transmission could never deliver alone."""
         if self.sent_bits[0] < self.block_bits:
             raise ArgandError(
                 f"{self.payload_bits} bits and their CRC do not fit in {self.coded_bits} coded bits"
@@ -108,22 +117,43 @@ class TransportBlock(Code):
         symbols = short + (np.arange(self.blocks) >= self.blocks - longer)
         return symbols * self.layers * self.bits_per_symbol
 
+    @property
+    def filler(self) -> slice:
+        """The bits of a word that pad its block."""
+        return slice(self.block_bits, self.ldpc.info_columns * self.ldpc.z)
+
+    @cached_property
+    def buffer(self) -> range:
+        """The bits of a word that the circular buffer spans (section 5.4.2.1)."""
+        first, end = PUNCTURED_COLUMNS * self.ldpc.z, self.ldpc.columns * self.ldpc.z
+        if self.limit_bits:
+            end = min(end, first + 3 * self.limit_bits // (2 * self.blocks))
+        return range(first, end)
+
     @cached_property
     def ring(self) -> np.ndarray:
-        """[(information, parity), (begin, end)]: the circular buffer, as two runs of a word's bits.
+        """[run, (begin, end)]: one turn of the circular buffer, from this version's start on.
 
-        It leaves out the punctured columns and the filler.
+        The runs are of a word's bits, and leave out the filler.
         """
-        z = self.ldpc.z
-        information = PUNCTURED_COLUMNS * z, self.block_bits
-        return np.array([information, (self.ldpc.info_columns * z, self.ldpc.columns * z)])
+        z, buffer, filler = self.ldpc.z, self.buffer, self.filler
+        whole_bits = (self.ldpc.columns - PUNCTURED_COLUMNS) * z
+        start = buffer.start + _START_COLUMNS[self._graph][self.rv] * len(buffer) // whole_bits * z
+        runs = []
+        for first, last in ((start, buffer.stop), (buffer.start, start)):
+            runs += [(first, min(last, filler.start)), (max(first, filler.stop), last)]
+        return np.array([(begin, end) for begin, end in runs if begin < end])
 
     @cached_property
     def columns(self) -> int:
-        """How much of each word is needed; parity past that is never sent."""
-        code = self.ldpc
-        parity_bits = int(self.sent_bits[-1] - np.ptp(self.ring[0]))
-        return min(code.columns, code.info_columns + max(CORE_ROWS, -(-parity_bits // code.z)))
+        """How much of each word is needed; parity past that has never been sent."""
+        left, reached = int(self.sent_bits[-1]), 0
+        for begin, end in self.ring.tolist():
+            if left > 0:
+                reached = max(reached, min(end, begin + left))
+            left -= end - begin
+        core = self.ldpc.info_columns + CORE_ROWS
+        return max(core, self.least_columns, -(-reached // self.ldpc.z))
 
     @cached_property
     def position(self) -> np.ndarray:

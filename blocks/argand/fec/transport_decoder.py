@@ -19,17 +19,32 @@ def _position(code: TransportBlock, device: torch.device) -> Tensor:
         return torch.from_numpy(code.position).to(device)
 
 
-def dematch(code: TransportBlock, llr: Tensor) -> Tensor:
+def dematch(code: TransportBlock, llr: Tensor, earlier: Tensor | None = None) -> Tensor:
     """Rate dematching: LLRs [frame, coded bit] -> the decoder's [frame, block, column, z] int8.
 
     Copies of a bit add up, bits that were never sent are zero, and filler bits are certain.
+    `earlier` [frame, block, bit of a word] is what other transmissions have shown.
     """
     steps = (llr * STEPS_PER_NAT).nan_to_num().clamp(-CHANNEL_LIMIT, CHANNEL_LIMIT).round()
     words = steps.new_zeros(len(llr), code.blocks, code.columns * code.ldpc.z)
     words.flatten(1).index_add_(1, _position(code, llr.device), steps)
+    words += 0 if earlier is None else earlier
     words.clamp_(-CHANNEL_LIMIT, CHANNEL_LIMIT)
-    words[..., code.block_bits : code.ldpc.info_columns * code.ldpc.z] = LIMIT
+    words[..., code.filler] = LIMIT
     return words.to(torch.int8).unflatten(2, (code.columns, -1))
+
+
+def kept_steps(
+    code: TransportBlock, received: np.ndarray, posterior: np.ndarray, crc_ok: np.ndarray
+) -> np.ndarray:
+    """What HARQ keeps of a decoder's words [frame, block, bit] int8, for the next transmission.
+
+    That is all that the channel has shown so far, and certainty of the blocks that have passed.
+    """
+    kept = received.copy()
+    is_one = posterior[crc_ok, : code.block_bits] < 0
+    kept[crc_ok, : code.block_bits] = np.where(is_one, -LIMIT, LIMIT)
+    return kept
 
 
 class TransportDecoder:
@@ -56,14 +71,26 @@ class TransportDecoder:
             for rows in (code.columns, code.columns, code.ldpc.edge_count(code.columns))
         )
         self._payloads = [b""] * frames
+        self._earlier: Tensor | None = None
         self.crc_ok = np.zeros((frames, code.blocks), bool)
+
+    def combine(self, earlier: np.ndarray) -> None:
+        """Have every pass add these to its LLRs: the `soft_buffer` of earlier transmissions."""
+        self._earlier = torch.from_numpy(earlier).to(self._received.device)
+
+    def soft_buffer(self) -> np.ndarray:
+        """See `kept_steps`."""
+        received = self._received.flatten(2).numpy(force=True)
+        posterior = self._posterior.flatten(2).numpy(force=True)
+        return kept_steps(self._code, received, posterior, self.crc_ok)
 
     def decode(self, frames: np.ndarray, llr: Tensor, patient: np.ndarray) -> None:
         """Take new LLRs [frame, coded bit]. Frames that are not `patient` stop when they stall."""
         rows, blocks = np.nonzero(~self.crc_ok[frames])
         failed = frames[rows], blocks
         before, received = self._posterior[failed].short(), self._received[failed]
-        fresh = dematch(self._code, llr)[rows, blocks]
+        earlier = None if self._earlier is None else self._earlier[frames]
+        fresh = dematch(self._code, llr, earlier)[rows, blocks]
         posterior = (before + fresh - received).clamp(-LIMIT - 1, LIMIT)
         self._received[failed] = (received + (posterior - before)).to(torch.int8)
         self._posterior[failed], self._messages[failed] = self._ldpc.resume(

@@ -96,6 +96,10 @@ class Workspace(ABC):
     def feed_back(self, frames: np.ndarray) -> np.ndarray:
         """Fill `prior`. Returns the mean doubt that it leaves of each frame's coded bits."""
 
+    def assume(self, stream: int, mean: Tensor, variance: Tensor) -> None:
+        """Have refits take these [frame, element] for a stream's data, and not their decisions."""
+        raise NotImplementedError
+
     def brief(self, elements: int) -> Detection | None:
         """What packets need of the outputs, on the host; None if all of them cost no more.
 

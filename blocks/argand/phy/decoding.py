@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -41,6 +41,16 @@ class UserDecoder(UserResults, Protocol):
 
     def feed_back(self, frames: np.ndarray, prior: Tensor) -> np.ndarray:
         """Write the user's extrinsic LLRs into `prior`. Returns the sum of their doubt [frame]."""
+
+
+class CombiningDecoder(UserDecoder, Protocol):
+    """A `UserDecoder` of a `TransportBlock`, which can take up where an earlier one has failed."""
+
+    def combine(self, earlier: np.ndarray) -> None:
+        """As `TransportDecoder.combine`."""
+
+    def soft_buffer(self) -> np.ndarray:
+        """As `TransportDecoder.soft_buffer`."""
 
 
 class _PlainDecoder:
@@ -117,3 +127,9 @@ class TorchUserDecoder:
 
     def decoded(self) -> Decoded:
         return self._decoder.decoded()
+
+    def combine(self, earlier: np.ndarray) -> None:
+        cast(TransportDecoder, self._decoder).combine(earlier)
+
+    def soft_buffer(self) -> np.ndarray:
+        return cast(TransportDecoder, self._decoder).soft_buffer()

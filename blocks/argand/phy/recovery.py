@@ -58,7 +58,7 @@ def _checks(
 ) -> _Checks:
     layout, head = frame_format.layout, FrameHead(frame_format, rate_hz).to(device)
     cover = cover_bins(layout) if frame_format.coded_users else None
-    users = UserOffsets(frame_format, cover) if cover else None
+    users = UserOffsets(layout, frame_format.coded_users, cover) if cover else None
 
     def in_band(probed: np.ndarray) -> Tensor:
         symbols, bins = np.divmod(probed, len(layout.subcarriers))
@@ -131,9 +131,8 @@ class Recovery:
         if self._users and len(failed := failed[self._allow(np.full(len(failed), _RETRY_PROMISE))]):
             offsets = first.offsets[failed]
             phases = self._phases(failed, offsets)
-            change = self._users.from_data(
-                self._receiver.equalise(self._y[failed], self._format, phases)
-            )
+            equalised = self._receiver.equalise(self._y[failed], self._format, phases)
+            change = self._users.from_data(equalised.symbols.numpy(), equalised.error_var.numpy())
             if (some := change.any(1)).any():
                 readings.append(self._read(failed[some], self._format, (offsets + change)[some]))
         return best_of(readings)

@@ -24,9 +24,10 @@ from argand.phy.estimation.narrowband import Narrowband
 from argand.phy.hardware.fitting import CLASSICAL, HardwareModel, HardwareNetworks
 from argand.phy.hardware.operations import Operations
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
+from argand.waveform.constellation import MODULATIONS
 
-KEPT_PLANS = 64
-"""Of formats and layouts. The one that has gone unused for longest is dropped."""
+KEPT_PLANS = 256
+"""Of layouts, each with any constellation. The one that has gone unused for longest is dropped."""
 _Nested = TypeVar("_Nested")
 
 
@@ -65,7 +66,7 @@ class TorchBackend(Backend):
         self._fitter = lru_cache(KEPT_PLANS)(self._make_fitter)
         self._hardware_networks = hardware
         self._hardware = lru_cache(KEPT_PLANS)(self._place_hardware)
-        self._plan = lru_cache(KEPT_PLANS)(self.make_plan)
+        self._plan = lru_cache(len(MODULATIONS) * KEPT_PLANS)(self.make_plan)
 
     def plan(self, frame_format: FrameFormat, antennas: int, known: bool = False) -> Plan:
         return self._plan(frame_format, antennas, known)
@@ -156,6 +157,7 @@ class _TorchWorkspace(UserByUser):
         self._fitter, self._detectors = plan.fitter, plan.backend.detectors
         self._fit, self._out = fit, out
         self._has_prior = False
+        self._assumed: dict[int, tuple[Tensor, Tensor]] = {}
         decoders = [plan.backend.decoder(user, len(fit.y)) for user in plan.format.coded_users]
         super().__init__(out.llr, torch.zeros_like(out.llr), decoders, plan.format.coded_bits)
 
@@ -178,8 +180,11 @@ class _TorchWorkspace(UserByUser):
             self._out = self._put(self._out, frames, self._detectors[effort](seen), in_place=True)
 
     def feed_back(self, frames: np.ndarray) -> np.ndarray:
-        self._has_prior = bool(self.decoders)
+        self._has_prior = True
         return super().feed_back(frames)
+
+    def assume(self, stream: int, mean: Tensor, variance: Tensor) -> None:
+        self._assumed[stream] = mean, variance
 
     def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
         for searched in np.unique(interference):
@@ -199,7 +204,9 @@ class _TorchWorkspace(UserByUser):
         llr, prior, error_var = (
             self._take(part, frames) for part in (self.llr, self.prior, self._out.error_var)
         )
-        new = self._fitter.refit(old, DECISION_SHARPNESS * llr + prior, error_var, interference)
+        assumed = {s: (mean[frames], var[frames]) for s, (mean, var) in self._assumed.items()}
+        decisions = DECISION_SHARPNESS * llr + prior
+        new = self._fitter.refit(old, decisions, error_var, interference, assumed)
         if new.narrowband or old.narrowband:  # then all frames have one, if only of no power
             self._fit, new = map(_with_narrowband, (self._fit, new))
         self._fit = self._put(self._fit, frames, new, in_place=False)

@@ -141,7 +141,14 @@ class Receiver:
             known: the channel on those same bins, if it need not be estimated.
         """
         frame_format = frame_format or self.waveform.format
-        policy = Policy(
+        policy = self.policy(allow)
+        uncoded = partial(policy.iterate_uncoded, elements=frame_format.layout.data_elements)
+        iterate = policy.iterate_coded if frame_format.coded_users else uncoded
+        return self._receive(y, frame_format, iterate, known, phases, facts)
+
+    def policy(self, allow: Allow) -> Policy:
+        """Its loops, for a batch that may take the passes that `allow` grants."""
+        return Policy(
             most_rounds=self.rounds,
             allow=allow,
             saves_effort=self._saves_effort,
@@ -149,9 +156,6 @@ class Receiver:
             packets_only=self.packets_only,
             surveys=self.surveys and self.rounds > 0,
         )
-        uncoded = partial(policy.iterate_uncoded, elements=frame_format.layout.data_elements)
-        iterate = policy.iterate_coded if frame_format.coded_users else uncoded
-        return self._receive(y, frame_format, iterate, known, phases, facts)
 
     def equalise(
         self, y: Tensor, frame_format: FrameFormat, phases: StreamPhases | None = None
@@ -215,8 +219,10 @@ class Receiver:
             with plan.estimate(grids, known and known.take(some), Detection(*out)) as work:
                 if phases:
                     work.rotate(y[some], phases.phase[some])
-                link = self.backend, self.waveform, frame_format, window[2]
-                radios = Radios(work, *link, y[some], Detection(*out), facts.take(some))
+                its_facts = facts.take(some)
+                taken_out = partial(its_facts.taken_out, self.waveform, window)
+                link = self.backend, frame_format, taken_out
+                radios = Radios(work, *link, y[some], Detection(*out), its_facts)
                 steps(radios, rounds[some])
                 snr_db.append(measure_snr_db(work, frame_format.layout))
                 decoded.append([decoder.decoded() for decoder in work.decoders])
@@ -242,21 +248,29 @@ class Receiver:
         return ..., slice(layout.symbols), slice(first, first + len(layout.subcarriers))
 
     @torch.no_grad()
-    def warm_up(self, antennas: int, known: bool = False, hardware: bool = True) -> None:
+    def warm_up(
+        self,
+        antennas: int,
+        known: bool = False,
+        hardware: bool = True,
+        frame_format: FrameFormat | None = None,
+    ) -> None:
         """Take every step once, so that kernels compile now rather than while a live source waits.
 
         Args:
             known: for frames that bring their channel.
             hardware: take the steps of the radios' model too, which most signals never need.
+            frame_format: one with another number of streams than the waveform's usual one.
         """
-        layout = self.waveform.layout
+        frame_format = frame_format or self.waveform.format
+        layout = frame_format.layout
         shape = antennas, layout.streams, layout.symbols, len(layout.subcarriers)
         noise = torch.randn(
             1, *shape, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0)
         )
         h = upload(noise, self.device)
-        plan, frames = self.backend.plan(self.waveform.format, antennas, known), np.arange(1)
-        cheap = self._saves_effort and self.waveform.format.coded_users
+        plan, frames = self.backend.plan(frame_format, antennas, known), np.arange(1)
+        cheap = self._saves_effort and frame_format.coded_users
         y, out = h[:, :, 0], plan.outputs(1)
         with plan.estimate(y, KnownChannel(h) if known else None, out) as work:
             work.detect(frames, Effort.FULL)
@@ -269,8 +283,10 @@ class Receiver:
                 work.detect(frames, Effort.LINEAR)
             work.snr_db()
             if hardware and self.rounds:
-                link = self.backend, self.waveform, self.waveform.format, slice(None)
-                Radios(work, *link, y, out, FrameFacts(frames)).warm_up()
+                facts = FrameFacts(frames)
+                window = self.window(frame_format)
+                taken_out = partial(facts.taken_out, self.waveform, window)
+                Radios(work, self.backend, frame_format, taken_out, y, out, facts).warm_up()
 
     @property
     def _saves_effort(self) -> bool:

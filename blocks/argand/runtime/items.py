@@ -167,3 +167,8 @@ class Packet:
     cfo_hz: float
     rounds: int = 0
     latency_ms: float | None = None
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether its payload is one to pass on."""
+        return self.crc_ok is not False

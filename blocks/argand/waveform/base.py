@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import ClassVar
 
@@ -45,6 +45,7 @@ class Waveform(ABC):
         has_crc: and scrambles its data, so that its spectrum is smooth whatever is sent.
         files: those that the waveform was read from.
         unsupported: patterns of keys that ask for a feature which the kind lacks, and its name.
+        ignored: a pattern of keys that a file may have, and that change nothing.
     """
 
     payload_bytes: int
@@ -54,6 +55,7 @@ class Waveform(ABC):
     has_crc: ClassVar[bool] = True
     default_gap_samples: ClassVar[int] = 256
     unsupported: ClassVar[dict[str, str]] = {}
+    ignored: ClassVar[str | None] = None
 
     def __init__(
         self,
@@ -90,6 +92,10 @@ class Waveform(ABC):
         """How many of a frame's first elements `decode` needs the soft bits of."""
         return frame_format.layout.data_elements
 
+    def payload_sizes(self) -> Iterator[int]:
+        """The most bytes that each payload in turn may have. They end only if the link does."""
+        return repeat(self.payload_bytes)
+
     def modulate(self, grids: np.ndarray, first_frame: int) -> list[np.ndarray]:
         """Grids [frame, port, symbol, bin] on the layout -> each frame's samples [time, port]."""
         return list(self.layout.modulate(grids))
@@ -121,6 +127,11 @@ class Waveform(ABC):
     def layout(self) -> FrameLayout:
         """That of `format`."""
         return self.format.layout
+
+    @property
+    def streams(self) -> int:
+        """Of all transmitters together, each of which is sent from an antenna of its own."""
+        return sum(self.user_streams)
 
     @property
     def constellations(self) -> tuple[Constellation, ...]:

@@ -108,6 +108,7 @@ class BurstWaveform(Waveform):
             check_range("code_rate, unless it is 1,", code_rate, 0.1, 0.92)
             self._body_bits = transport_block_bits(self._body_bits * code_rate - 24, code_rate)
             code = TransportBlock(self._body_bits, code_rate, body_symbols, 1, bits)
+            code.check_fit()
         self._user = UserFormat(range(streams), self.constellation, code, None, header_symbols)
         self.format = FrameFormat(layout, (self._user,))
         self.payload_bytes = min(self._body_bits // 8 - _CRC_BYTES, 2**16 - 1)

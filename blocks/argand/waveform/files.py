@@ -1,7 +1,6 @@
 """Waveform files and presets."""
 
 import inspect
-import re
 import zipfile
 import zlib
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from argand.errors import ArgandError, about, check_choice
-from argand.settings import check_version, convert_settings, read_toml
+from argand.settings import check_version, convert_settings, drop_features, read_toml
 from argand.waveform.base import Waveform
 from argand.waveform.burst import BurstWaveform
 from argand.waveform.grid import GridWaveform
@@ -91,8 +90,25 @@ def _check_kind(kind: Any) -> None:
 def _build(table: dict[str, Any], path: Path) -> Waveform:
     check_version(table, FORMAT_VERSION)
     kind = _find_kind(table.pop("kind", None))
+    if kind is NrWaveform and "grants" in table:
+        return _build_scheduled(table, path)
+    return _build_kind(kind, table, path)
+
+
+def _build_scheduled(table: dict[str, Any], path: Path) -> Waveform:
+    # Here, so that the kernels, which import this file, do not depend on it.
+    from argand.waveform.nr.scheduled import NrCell
+
+    if "user" in table:
+        raise ArgandError("grants takes the place of the [[user]] tables; give only one of them")
+    if isinstance(name := table["grants"], str) and "://" not in name:
+        table["grants"] = str(path.parent / name)
+    return _build_kind(NrCell, table, path)
+
+
+def _build_kind(kind: type[Waveform], table: dict[str, Any], path: Path) -> Waveform:
     parameters = dict(inspect.signature(kind, eval_str=True).parameters)
-    _drop_unsupported(table, kind.unsupported)
+    drop_features(table, kind.unsupported, kind.ignored)
     if "layout" in parameters:
         parameters["layout"] = parameters["layout"].replace(annotation=str)
     table = convert_settings(table, parameters)
@@ -101,20 +117,8 @@ def _build(table: dict[str, Any], path: Path) -> Waveform:
         files.append(path.parent / table["layout"])
         table["layout"] = _load_layout(files[1])
     waveform = kind(**table)
-    waveform.files = tuple(files)
+    waveform.files = (*files, *waveform.files)
     return waveform
-
-
-def _drop_unsupported(table: dict[str, Any], features: dict[str, str]) -> None:
-    """Refuse a key, here or in a user, that turns on a missing feature. It may turn one off."""
-    for key, value in list(table.items()):
-        if asked := [name for pattern, name in features.items() if re.search(pattern, key)]:
-            if table.pop(key):
-                raise ArgandError(f"{asked[0]} is not supported (the key {key})")
-        elif isinstance(value, list):
-            for inner in value:
-                if isinstance(inner, dict):
-                    _drop_unsupported(inner, features)
 
 
 def _load_layout(path: Path) -> FrameLayout:

@@ -63,7 +63,7 @@ class LayoutPlan:
         self.all_rows = np.arange(layout.symbols)
         values = layout.symbols * self.bins * (antennas + 2 * layout.streams)
         self.most_frames = min(max(1, _WORKSPACE_VALUES // values), _MOST_FRAMES)
-        self._spare: list[arrays.Arrays] = []
+        self._spare: dict[int, list[arrays.Arrays]] = {1: [], self.most_frames: []}
 
     @cached_property
     def impulses(self) -> ImpulseTables:
@@ -71,14 +71,15 @@ class LayoutPlan:
         return impulse_tables(self.layout.fft_size, self.bins, self.antennas)
 
     @contextmanager
-    def memory(self) -> Iterator[arrays.Arrays]:
-        """Each thread that is in here has its own."""
+    def memory(self, frames: int) -> Iterator[arrays.Arrays]:
+        """Each thread that is in here has its own. A layout that comes singly gets room for one."""
+        room = 1 if frames == 1 else self.most_frames
         try:
-            work = self._spare.pop()
+            work = self._spare[room].pop()
         except IndexError:
-            work = arrays.allocate(self.tables, self.design, self.most_frames, self.antennas)
+            work = arrays.allocate(self.tables, self.design, room, self.antennas)
         yield work
-        self._spare.append(work)
+        self._spare[room].append(work)
 
 
 class CompiledPlan(Plan):
@@ -129,7 +130,7 @@ class CompiledPlan(Plan):
     def estimate(
         self, y: Tensor, known: KnownChannel | None, out: Detection
     ) -> Iterator[Workspace]:
-        with self.shared.memory() as work:
+        with self.shared.memory(len(y)) as work:
             yield CompiledWorkspace(self, work, _whole_rows(y), out)
 
     def describe(self) -> dict[str, str]:
@@ -148,6 +149,7 @@ class CompiledWorkspace(UserByUser):
         self._zeroed = np.zeros(len(grids), bool)  # the frames whose prior has been cleared
         self._altered: dict[int, np.ndarray | None] = {}  # those cleaned, and any channel as it was
         self._replaced: dict[int, np.ndarray] = {}
+        self._assumed: dict[int, tuple[Tensor, Tensor]] = {}
         symbols, error_var, llr = (part.numpy() for part in out)
         prior = uninitialised(np.float32, *llr.shape)
         weights = plan.detectors[Effort.FULL].weights
@@ -200,12 +202,15 @@ class CompiledWorkspace(UserByUser):
         self._clear_prior(frames)
         return super().feed_back(frames)
 
+    def assume(self, stream: int, mean: Tensor, variance: Tensor) -> None:
+        self._assumed[stream] = mean, variance
+
     def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
         shared, work = self._shared, self.arrays
         self._clear_prior(frames)
         self._restore(frames.tolist())
         self._stale[frames] = True
-        self._run(fitting.decide, frames, shared.all_rows)
+        self._decide(frames)
         follow_decisions(frames, work, shared.phase)
         self._run(fitting.step_channel, frames, ONE_ROW)
         smooth_channel(frames, work, shared.smoothing, shared.response)
@@ -242,6 +247,22 @@ class CompiledWorkspace(UserByUser):
     def _run(self, step: Callable[..., None], frames: np.ndarray, rows: np.ndarray) -> None:
         spans = whole_spans(frames, self.arrays.trust.shape[1])
         compile_step(step, self._streams)(spans, rows, self.arrays)
+
+    def _decide(self, frames: np.ndarray) -> None:
+        """Fill `sent`. A stream that is assumed has no bits, so the step leaves it as it is."""
+        work = self.arrays
+        if self._assumed:
+            bits, is_data = work.detector.bits.copy(), work.is_data > 0
+            for stream, (mean, variance) in self._assumed.items():
+                bits[stream] = 0
+                for frame in frames.tolist():
+                    sent = work.sent[frame, :, stream]
+                    sent[:] = work.known[:, stream]
+                    sent.swapaxes(1, 2)[is_data] = torch.view_as_real(mean[frame]).numpy()
+                    work.sent_var[frame, :, stream][is_data] = variance[frame].numpy()
+            work = work._replace(detector=work.detector._replace(bits=bits))
+        spans = whole_spans(frames, work.trust.shape[1])
+        compile_step(fitting.decide, self._streams)(spans, self._shared.all_rows, work)
 
     def _search_interference(self, frames: np.ndarray) -> dict[int, Tensor]:
         """Cancel impulses. Returns `quiet_bins` for each frame that has a narrowband interferer."""

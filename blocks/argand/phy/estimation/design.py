@@ -158,4 +158,4 @@ class PilotDesign:
             )
 
 
-pilot_design = lru_cache(64)(PilotDesign)
+pilot_design = lru_cache(256)(PilotDesign)

@@ -1,5 +1,6 @@
 """Fitting y = H x + n to a frame: first on its pilots, and then on soft decisions too."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,16 +140,24 @@ class ChannelFitter(Tables):
         return self(y).channel(power(y).mean((1, 2, 3), keepdim=True).sqrt())
 
     def refit(
-        self, fit: ChannelFit, llr: Tensor, error_var: Tensor, interference: bool = True
+        self,
+        fit: ChannelFit,
+        llr: Tensor,
+        error_var: Tensor,
+        interference: bool = True,
+        assumed: Mapping[int, tuple[Tensor, Tensor]] | None = None,
     ) -> ChannelFit:
         """ChannelFit again, given all that is known of the bits and the detector's error variance.
 
         Pilots can be much cleaner than data, as when an amplifier compresses, so the noise is now
         measured on the data alone. With `interference`, impulses and a narrowband interferer are
-        looked for too.
+        looked for too. `assumed` has the mean and variance [frame, element] of any stream whose
+        bits do not give its symbols.
         """
         y, level, estimate, phase, *_ = fit
         mean, variance = soft_symbols(llr, self.constellations)
+        for stream, moments in (assumed or {}).items():
+            mean[:, stream], variance[:, stream] = moments
         # Streams that look alike are in doubt together, and their errors cancel in y. Only the
         # share of a stream's energy that sets it apart from the others leaves a trace.
         whiten = whitener(estimate.noise_cov)

@@ -8,13 +8,15 @@ a gap g apart show it only to within multiples of 1 / g. The data settle which: 
 square QAM has a mean that shows each symbol's phase (Viterbi and Viterbi, 1983).
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from argand.phy.transfers import upload
-from argand.phy.turbo import Reception, StreamPhases
-from argand.waveform import FrameFormat, FrameLayout
+from argand.phy.turbo import StreamPhases
+from argand.waveform import FrameLayout, UserFormat
 
 _LONGEST_COVER = 12  # bins
 _MOST_BLOCKS = 48  # that a measurement uses
@@ -36,17 +38,17 @@ def cover_bins(layout: FrameLayout) -> int | None:
 
 
 class UserOffsets:
-    """For a coded format whose pilots repeat every `cover` bins. Grids cover its own bins.
+    """For some `users` of a layout whose pilots repeat every `cover` bins.
 
-    Offsets are arrays [frame, coded user].
+    Grids cover its own bins, and offsets are arrays [frame, user].
 
     Attributes:
         probed: the elements that `from_pilots` needs, as flat indices of [symbol, bin]. There are
             none if the pilots cannot show that users differ.
     """
 
-    def __init__(self, frame_format: FrameFormat, cover: int) -> None:
-        layout, self._users = frame_format.layout, frame_format.coded_users
+    def __init__(self, layout: FrameLayout, users: Sequence[UserFormat], cover: int) -> None:
+        self._users = users
         self._rows = rows = np.flatnonzero(layout.pilots.any(1))
         self._run = np.r_[0, (np.diff(rows) > 1).cumsum()]  # of adjacent pilot symbols, by row
         in_run = self._run == np.unique(self._run)[:, None]
@@ -103,11 +105,19 @@ class UserOffsets:
             matters &= radians * abs(total).sum(2) > _PLAIN_SIGMAS * error
         return offsets * matters
 
-    def from_data(self, equalised: Reception) -> np.ndarray:
-        """What to add to the offsets that these symbols were equalised with, where it is plain."""
-        squares = np.square(equalised.symbols.numpy())
+    @property
+    def has_aliases(self) -> bool:
+        """Whether the pilots leave anything for `from_data` to settle."""
+        return len(self._trials) > 1
+
+    def from_data(self, symbols: np.ndarray, error_var: np.ndarray) -> np.ndarray:
+        """What to add to the offsets that these symbols were equalised with, where it is plain.
+
+        Both are [frame, element, stream].
+        """
+        squares = np.square(symbols)
         # Noise of variance v leaves about exp(-4 v) of the fourth power's mean.
-        fourth = squares * squares * np.exp(-4 * equalised.error_var.numpy())
+        fourth = squares * squares * np.exp(-4 * error_var)
         by_symbol = np.add.reduceat(fourth, self._symbol_starts, 1).mT
         chance = np.sqrt((abs(fourth) ** 2).sum(1) @ self._of_user / 2) + 1e-30
         signs = [1 if user.constellation.bits == 1 else -1 for user in self._users]

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from argand.phy.hardware.fitting import Lesson
+from argand.waveform import Waveform
+
+
+class TakenOut(NamedTuple):
+    """What a frame's radios saw, and its grid no longer has; as in `hardware.fitting.Frame`."""
+
+    rotations: np.ndarray
+    cfo: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,16 @@ class FrameFacts:
     def take(self, frames: np.ndarray | slice) -> "FrameFacts":
         """Those of some frames."""
         return replace(self, places=self.places[frames])
+
+    def taken_out(self, waveform: Waveform, window: Any, frame: int) -> TakenOut:
+        """Of a frame whose symbols and bins `window` indexes among the waveform's."""
+        place = self.places[frame]
+        number = (self.numbers[place] if self.numbers else None) or 0
+        rotations = waveform.rotations([number])[0]
+        if self.phases_left_out and waveform.symbol_phases is not None:
+            rotations = rotations * waveform.symbol_phases[number, :, None].conj()
+        cfo = self.cfo_hz[place] / waveform.spacing_hz if self.cfo_hz else 0.0
+        return TakenOut(rotations[window], cfo)
 
     def every(self, count: int, at_first: int = 0) -> np.ndarray:
         """[frame] bool: one in `count` of a stream, and its first few. With no stream, all."""

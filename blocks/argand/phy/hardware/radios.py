@@ -5,15 +5,17 @@ refit is followed by a `HardwareFit` step, whose output the detector then takes.
 nothing. Frames are modelled one at a time, so that a result never depends on the rest of a batch.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from argand.phy.backend import Backend, Effort, Workspace
 from argand.phy.detection import Detection
-from argand.phy.hardware.facts import FrameFacts
+from argand.phy.hardware.facts import FrameFacts, TakenOut
 from argand.phy.hardware.fitting import Fault, Frame, HardwareFit, Lesson, Purpose
-from argand.waveform import FrameFormat, Waveform
+from argand.waveform import FrameFormat
 
 SHARPNESS = 2.0
 """Of the detector's LLRs, as `DECISION_SHARPNESS` is for a plain refit.
@@ -33,7 +35,7 @@ class Radios:
 
     Args:
         y, out: its grids, and its outputs.
-        band: the format's bins among the waveform's.
+        taken_out: gives a frame's `TakenOut`. Without it, no frame gets a model.
 
     Attributes:
         is_modelled: [frame] bool.
@@ -44,15 +46,14 @@ class Radios:
         self,
         work: Workspace,
         backend: Backend,
-        waveform: Waveform,
         frame_format: FrameFormat,
-        band: slice,
+        taken_out: Callable[[int], TakenOut] | None,
         y: Tensor,
         out: Detection,
         facts: FrameFacts,
     ) -> None:
-        self.work, self._backend, self._waveform = work, backend, waveform
-        self._format, self._band, self._y, self._out = frame_format, band, y, out
+        self.work, self._backend, self._taken_out = work, backend, taken_out
+        self._format, self._y, self._out = frame_format, y, out
         self.facts = facts
         self.is_modelled = np.zeros(work.frames, bool)
         self.teachers = np.zeros(0, np.intp)
@@ -133,6 +134,8 @@ class Radios:
 
     def _in_range(self, frames: np.ndarray) -> list[int]:
         """Those that are not silent, nor so faint or loud that their powers leave float32."""
+        if not self._taken_out:
+            return []
         low, high = _PEAKS
         peaks = {n: torch.view_as_real(self._grid(n)).abs().max() for n in frames.tolist()}
         return [frame for frame, peak in peaks.items() if low < peak < high]
@@ -153,20 +156,11 @@ class Radios:
         return values[frame : frame + 1, ..., : self._format.layout.data_elements]
 
     def _start(self, frame: int, lesson: Lesson) -> HardwareFit:
-        facts, waveform, layout = self.facts, self._waveform, self._format.layout
-        place = facts.places[frame]
-        number = (facts.numbers[place] if facts.numbers else None) or 0
-        rotations = waveform.rotations([number])[0]
-        if facts.phases_left_out and waveform.symbol_phases is not None:
-            rotations = rotations * waveform.symbol_phases[number, :, None].conj()
-        rotations = np.ascontiguousarray(rotations[: layout.symbols, self._band])
-        seen = Frame(
-            self._backend.fitter(self._format),
-            self._grid(frame),
-            torch.from_numpy(rotations).to(self._y.device),
-            facts.cfo_hz[place] / waveform.spacing_hz if facts.cfo_hz else 0.0,
-        )
-        self._fits[frame] = self._backend.hardware(layout).fit(seen, lesson)
+        assert self._taken_out
+        rotations, cfo = self._taken_out(frame)
+        factors = torch.from_numpy(np.ascontiguousarray(rotations)).to(self._y.device)
+        seen = Frame(self._backend.fitter(self._format), self._grid(frame), factors, cfo)
+        self._fits[frame] = self._backend.hardware(self._format.layout).fit(seen, lesson)
         return self._fits[frame]
 
     def _refit_channel(self, frames: np.ndarray, interference: np.ndarray) -> None:

@@ -40,6 +40,18 @@ class SampleBuffer:
                 values = run.values[first - run.first_sample : last - run.first_sample]
                 yield replace(run, values=values, first_sample=first)
 
+    def holds(self, begin: int, end: int) -> bool:
+        """Whether none of these samples is missing."""
+        for run in self._runs:
+            if run.first_sample <= begin < run.end_sample:
+                begin = run.end_sample
+        return begin >= end
+
+    def next_held(self, sample: int) -> int:
+        """This sample, or the end of the gap that it lies in."""
+        later = (run.first_sample for run in self._runs if sample < run.end_sample)
+        return max(sample, next(later, sample))
+
     def read(self, begin: int, end: int, antennas: list[int] | None = None) -> np.ndarray:
         """Contiguous samples [time, antenna], with zeros where none are held. It may be a view."""
         some = antennas or slice(None)

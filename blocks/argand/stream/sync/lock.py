@@ -9,13 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from argand.phy.ofdm.offsets import likely_ppm
 from argand.phy.sync.slot_meter import PLAIN_EVIDENCE
 from argand.phy.sync.slots import SlotSearch, Timing
+from argand.stream.sync.clock import DRIFT_GROUPS, GROUP_SLOTS, SlotClock
 
-GROUP_SLOTS = 16  # a lock learns after this many, however they were batched
-_DRIFT_GROUPS = 8
-_MOST_PPM = 150.0
 _PLAIN_SIGMAS = 5.0
 _LEAKY_SUBCARRIERS = 0.008  # an offset that leaks -37 dB between bins
 _FULL_EVIDENCE = 12.0  # the log-odds that prefixes make up, where pilots are too few to give them
@@ -35,49 +32,26 @@ def _rician_log_odds(measured: float, expected: float) -> float:
     return math.log(special.i0e(expected * measured)) + expected * (measured - expected / 2)
 
 
-class Lock:
+class Lock(SlotClock):
     """Tracks the timing, carrier offset and clock drift of a signal that has been acquired.
-
-    Slots are counted from the timing's origin.
 
     Attributes:
         cfo: the carrier offset, in subcarriers.
-        drift_ppm: how much faster than ours the transmitter's clock runs.
         evidence, likeness, delay: running means, over slots with signal, of the pilots' evidence,
             the magnitude of the prefix correlation, and the pilots' mean delay.
     """
 
     def __init__(self, search: SlotSearch, timing: Timing, antennas: int) -> None:
+        super().__init__(search.schedule, timing.origin)
         self._search = search
-        self._schedule = search.schedule
         self.cfo = timing.cfo
-        self._period = search.period / search.period_slots
-        self._anchor = 0.0  # a slot
-        self._origin = float(timing.origin)  # as of that slot
-        self.next_slot = 0
-        self.drift_ppm = 0.0
         self.evidence = self.likeness = self.delay = 0.0
         self._evidence_spread = 0.0
         self._chance = (2 * search.prefix_samples * antennas) ** -0.5  # of a prefix correlation
         self._diversity = min(antennas, 2)
         self._prefix = 0j
         self._profile = np.zeros(1)
-        self._seen: deque[np.ndarray] = deque(maxlen=_DRIFT_GROUPS)
-
-    def origin(self, slot: float) -> float:
-        """The sample that the schedule counts from, as drift has moved it by this slot."""
-        return self._origin - 1e-6 * self.drift_ppm * self._period * (slot - self._anchor)
-
-    def start(self, slot: int) -> int:
-        """The sample at which this slot is expected to start."""
-        return round(self.origin(slot)) + self._schedule.start(slot)
-
-    def go_to(self, sample: int) -> None:
-        """Make the first slot from `sample` on the next one."""
-        rough = (sample - self._origin) / self._period
-        self.next_slot = math.floor((sample - self.origin(rough)) / self._period) - 1
-        while self.start(self.next_slot) < sample:
-            self.next_slot += 1
+        self._seen: deque[np.ndarray] = deque(maxlen=DRIFT_GROUPS)
 
     def log_odds(self, slot: Sighting) -> float:
         """That the slot has signal. It is expected to be weaker than of late."""
@@ -159,19 +133,6 @@ class Lock:
         middle = float(slots.mean())
         self._profile = profile.take(np.arange(len(profile)) + steps, mode="clip")
         moved = int(self._search.lags[len(profile) // 2 + steps])
-        self._origin = self.origin(middle) + moved
-        self._anchor = middle
+        self.move(middle, moved)
         self.delay = float(delay[present].mean()) - moved
-        self._fit_drift()
-
-    def _fit_drift(self) -> None:
-        """A straight line through the times at which recent slots came."""
-        seen = np.concatenate(self._seen, 1)
-        slots, origins = seen - seen.mean(1, keepdims=True)
-        if len(slots) > 4 and (spread := slots @ slots):
-            late_ppm = origins * (1e6 / self._period)
-            slope = slots @ late_ppm / spread
-            variance = abs(late_ppm @ late_ppm / spread - slope**2) / (len(slots) - 2)
-            self.drift_ppm = min(
-                max(likely_ppm(-float(slope), variance + 1e-6), -_MOST_PPM), _MOST_PPM
-            )
+        self.fit_drift([np.concatenate(self._seen, 1)])

@@ -6,6 +6,7 @@ out.
 """
 
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,17 @@ from argand.fec import Decoded, TransportBlock
 from argand.fec.ldpc import CORE_ROWS, LIFTS_PER_SPARED_CHECK
 from argand.fec.ldpc_decoder import CHANNEL_LIMIT, LIMIT, MAX_ITERATIONS, STEPS_PER_NAT
 from argand.fec.transport import BLOCK_CRC, DECIDED_SHARE
+from argand.fec.transport_decoder import kept_steps
 from argand.kernels.cpu.decoding.crc import crc_table, decide, remainder
 from argand.kernels.cpu.decoding.ldpc import LdpcScratch, checks_hold, decode_word, ldpc_scratch
 from argand.kernels.target import kernel, nonallocating
 from argand.kernels.vectors import uninitialised
 from argand.phy.decoding import CERTAIN_NATS
 from argand.waveform import UserFormat
+from argand.waveform.sequences import scrambling_signs
 
 _CERTAIN_STEPS = CERTAIN_NATS * STEPS_PER_NAT
+_NO_EARLIER = np.zeros((0, 0, 0), np.int8)
 
 
 class TransportTables(NamedTuple):
@@ -33,8 +37,10 @@ class TransportTables(NamedTuple):
     bits: int  # per symbol
     symbol_ends: np.ndarray  # [block + 1]; where the user's header and then each block end
     most_sent: int  # coded bits of a block
-    signs: np.ndarray  # [coded bit] int8, in the ring's order; the scrambling
+    signs: np.ndarray  # [stream, bit, element] int8; the scrambling
     ring: np.ndarray  # `TransportBlock.ring`
+    filler_begin: int
+    filler_end: int
     block_crc: np.ndarray
     payload_crc: np.ndarray
 
@@ -48,6 +54,7 @@ class _State(NamedTuple):
     posterior: np.ndarray
     messages: np.ndarray
     decisions: np.ndarray  # bytes
+    earlier: np.ndarray  # from other transmissions; empty if there were none
     first_messages: np.ndarray
 
 
@@ -56,16 +63,18 @@ def transport_tables(user: UserFormat) -> TransportTables:
     """What dematching and the CRCs need of a user whose code is a `TransportBlock`."""
     code, bits = user.code, user.constellation.bits
     assert isinstance(code, TransportBlock)
-    ends = np.cumsum(code.sent_bits)
-    blocks = np.split(1 - 2 * user.flips.view(np.int8), ends[:-1])
+    streams, header = len(user.streams), user.header_symbols
+    ends = [*accumulate((code.sent_bits // bits).tolist(), initial=header)]
     return TransportTables(
         first_stream=user.streams.start,
-        streams=len(user.streams),
+        streams=streams,
         bits=bits,
-        symbol_ends=user.header_symbols + np.append(0, ends // bits),
+        symbol_ends=np.array(ends),
         most_sent=int(code.sent_bits[-1]),
-        signs=np.concatenate([block.reshape(-1, bits).T.ravel() for block in blocks]),
+        signs=scrambling_signs(user.scrambling_seed, streams, bits, ends[-1] // streams, header),
         ring=code.ring,
+        filler_begin=code.filler.start,
+        filler_end=code.filler.stop,
         block_crc=crc_table(BLOCK_CRC),
         payload_crc=crc_table(code.crc),
     )
@@ -81,47 +90,42 @@ def _row(tables: TransportTables, block: int, stream: int) -> tuple[int, int, in
 
 
 @nonallocating
-def _sent_span(tables: TransportTables, block: int) -> tuple[int, int]:
-    """Where a block's coded bits begin and end."""
-    ends = tables.symbol_ends
-    return (ends[block] - ends[0]) * tables.bits, (ends[block + 1] - ends[0]) * tables.bits
+def _sent_bits(tables: TransportTables, block: int) -> int:
+    return (tables.symbol_ends[block + 1] - tables.symbol_ends[block]) * tables.bits
 
 
 @nonallocating
-def _quantise(llr: np.ndarray, out: np.ndarray) -> None:
+def _quantise(llr: np.ndarray, signs: np.ndarray, out: np.ndarray) -> None:
     limit = np.float32(CHANNEL_LIMIT)
     for n in range(len(llr)):
         value = llr[n] * np.float32(STEPS_PER_NAT)
         value = value if value == value else np.float32(0)
-        out[n] = np.int32(np.rint(min(max(value, -limit), limit)))
+        out[n] = np.int32(np.rint(min(max(value, -limit), limit))) * signs[n]
 
 
 @nonallocating
 def _dematch(
     llr: np.ndarray, tables: TransportTables, block: int, spare: np.ndarray, word: np.ndarray
 ) -> None:
-    """One frame's LLRs -> the sum of each bit's copies in an int16 word. `spare` is int8 [2, n]."""
-    begin, end = _sent_span(tables, block)
-    signs, sent, streams = tables.signs[begin:end], spare[0], tables.streams
-    symbols = len(signs) // tables.bits
+    """Add each bit's copies in one frame's LLRs to an int16 word. `spare` is int8 [2, n]."""
+    sent_bits, sent, streams = _sent_bits(tables, block), spare[0], tables.streams
+    symbols = sent_bits // tables.bits
     for stream in range(streams):
         first, last, place = _row(tables, block, stream)
         for bit in range(tables.bits):
-            source, target = (
-                llr[tables.first_stream + stream, bit, first:last],
-                sent[bit * symbols + place :],
-            )
-            _quantise(source, target if streams == 1 else spare[1])
+            source = llr[tables.first_stream + stream, bit, first:last]
+            target = sent[bit * symbols + place :]
+            signs = tables.signs[stream, bit, first:last]
+            _quantise(source, signs, target if streams == 1 else spare[1])
             for n in range(np.uintp(len(source) if streams > 1 else 0)):
                 target[n * np.uintp(streams)] = spare[1, n]
-    word[:] = 0
     done = 0
-    while done < len(signs):
-        for run in range(2):
-            count = min(tables.ring[run, 1] - tables.ring[run, 0], len(signs) - done)
-            target, source, sign = word[tables.ring[run, 0] :], sent[done:], signs[done:]
+    while done < sent_bits:
+        for run in range(len(tables.ring)):
+            count = min(tables.ring[run, 1] - tables.ring[run, 0], sent_bits - done)
+            target, source = word[tables.ring[run, 0] :], sent[done:]
             for n in range(count):
-                target[n] += source[n] * sign[n]
+                target[n] += source[n]
             done += count
 
 
@@ -164,7 +168,7 @@ def _decode(
     _, blocks, length = state.posterior.shape
     word = np.empty(length, np.int16)
     spare = np.empty((2, tables.most_sent), np.int8)
-    filler = slice(tables.ring[0, 1], tables.ring[1, 0])
+    filler = slice(tables.filler_begin, tables.filler_end)
     for place, f in enumerate(frames):
         tried = False
         for block in range(blocks):
@@ -180,6 +184,9 @@ def _decode(
                 messages[:] = 0
                 received[filler] = LIMIT
                 posterior[filler] = LIMIT
+            word[:] = 0
+            for n in range(state.earlier.shape[2]):
+                word[n] = state.earlier[f, block, n]
             _dematch(llr[f], tables, block, spare, word)
             for run in (slice(0, filler.start), slice(filler.stop, length)):
                 _take_up(word[run], received[run], posterior[run])
@@ -216,21 +223,20 @@ def _feed_back(
             else:
                 for n in range(length):
                     word[n] = _clamp(posterior[n] - received[n], -LIMIT, LIMIT)
-            begin, end = _sent_span(tables, block)
-            signs, done = tables.signs[begin:end], 0
-            while done < len(signs):
-                for run in range(2):
-                    count = min(tables.ring[run, 1] - tables.ring[run, 0], len(signs) - done)
-                    source, target, sign = word[tables.ring[run, 0] :], sent[done:], signs[done:]
+            sent_bits, done = _sent_bits(tables, block), 0
+            while done < sent_bits:
+                for run in range(len(tables.ring)):
+                    count = min(tables.ring[run, 1] - tables.ring[run, 0], sent_bits - done)
+                    source, target = word[tables.ring[run, 0] :], sent[done:]
                     for n in range(count):
-                        target[n] = source[n] * sign[n]
+                        target[n] = source[n]
                     done += count
             certainty = np.int32(0)
-            for n in range(len(signs)):
+            for n in range(sent_bits):
                 size = _clamp(sent[n], -_CERTAIN_STEPS, _CERTAIN_STEPS)
                 certainty = np.int32(certainty + size * size)
-            doubt[place] += len(signs) - certainty / _CERTAIN_STEPS**2
-            _spread(sent[: len(signs)], tables, block, row, prior[f])
+            doubt[place] += sent_bits - certainty / _CERTAIN_STEPS**2
+            _spread(sent[:sent_bits], tables, block, row, prior[f])
     return doubt
 
 
@@ -251,12 +257,15 @@ def _spread(
                 for n in range(np.uintp(len(target))):
                     row[n] = source[n * np.uintp(streams)]
                 source = row
+            signs = tables.signs[stream, bit, first:last]
             for n in range(len(target)):
-                target[n] = np.float32(source[n]) * np.float32(1 / STEPS_PER_NAT)
+                target[n] = np.float32(np.int8(source[n] * signs[n])) * np.float32(
+                    1 / STEPS_PER_NAT
+                )
 
 
 class CompiledUserDecoder:
-    """A `UserDecoder` for a user whose code is a `TransportBlock`.
+    """A `CombiningDecoder`, for a user whose code is a `TransportBlock`.
 
     It takes LLRs and priors as contiguous float32, whose rows may be longer than the elements.
     """
@@ -275,6 +284,7 @@ class CompiledUserDecoder:
             posterior=uninitialised(np.int8, *blocks, word_bits),
             messages=uninitialised(np.int8, *blocks, self._scratch.message_bytes),
             decisions=np.zeros((*blocks, code.block_bits // 8), np.uint8),
+            earlier=_NO_EARLIER,
             first_messages=uninitialised(np.int8, self._scratch.message_bytes),
         )
 
@@ -289,6 +299,14 @@ class CompiledUserDecoder:
         if self._code.blocks > 1:
             decisions = decisions[..., :-3]
         return Decoded([blocks.tobytes()[:size] for blocks in decisions], self.crc_ok)
+
+    def combine(self, earlier: np.ndarray) -> None:
+        if earlier.shape != self._state.received.shape:
+            raise ValueError(f"a soft buffer shaped {earlier.shape} does not fit these blocks")
+        self._state = self._state._replace(earlier=np.ascontiguousarray(earlier, np.int8))
+
+    def soft_buffer(self) -> np.ndarray:
+        return kept_steps(self._code, self._state.received, self._state.posterior, self.crc_ok)
 
     def _checked(self, soft_bits: Tensor) -> np.ndarray:
         """The kernels check no bounds."""

@@ -35,6 +35,7 @@ class BlockFacts(NamedTuple):
     block_bits: Any  # where the filler begins
     parity_begin: Any
     ring_end: Any
+    ring_start: Any  # how many of its bits the redundancy version skips
     crc: Any  # the block's own row of `crc_powers`
     payload_crc: Any
     place: Any  # among its payload's blocks
@@ -109,10 +110,11 @@ def decoder_constants(gpu: Gpu, schema: type[Schema], users: Sequence[UserFormat
                 rows=rows,
                 first_row=sum(map(len, row_starts)),
                 word_bits=code.columns * ldpc.z,
-                ring_begin=code.ring[0, 0],
+                ring_begin=code.buffer.start,
                 block_bits=code.block_bits,
-                parity_begin=code.ring[1, 0],
-                ring_end=code.ring[1, 1],
+                parity_begin=code.filler.stop,
+                ring_end=code.buffer.stop,
+                ring_start=sum(end - begin for begin, end in code.ring if begin < code.ring[0, 0]),
                 crc=crcs.index(BLOCK_CRC if code.blocks > 1 else code.crc),
                 payload_crc=crcs.index(code.crc),
                 place=place,
@@ -120,7 +122,8 @@ def decoder_constants(gpu: Gpu, schema: type[Schema], users: Sequence[UserFormat
             )
             for place in range(code.blocks)
         ]
-        signs.append(tables.signs)
+        by_block = np.split(1 - 2 * user.flips.view(np.int8), np.cumsum(code.sent_bits)[:-1])
+        signs += [block.reshape(-1, tables.bits).T.ravel() for block in by_block]
         row_starts.append(sum(map(len, edges)) + np.r_[0, ldpc.row_ends[:rows]])
         edges.append(ldpc.edges[: ldpc.edge_count(code.columns)] * [ldpc.z, 1])
     joined = {"signs": signs, "edges": edges, "row_starts": row_starts}

@@ -51,8 +51,10 @@ def _dematched(k: Kernel, w: Any, facts: BlockFacts, frame: Int, bit: Int) -> In
 
     filler_bits = facts.parity_begin - facts.block_bits
     first = bit - facts.ring_begin - filler_bits * (bit >= facts.block_bits)
+    first = (first + _ring_bits(facts) - facts.ring_start) % _ring_bits(facts)
     is_filler = (bit >= facts.block_bits) & (bit < facts.parity_begin)
-    end = where(is_filler | (bit < facts.ring_begin), first, facts.symbols * facts.bits)
+    is_outside = (bit < facts.ring_begin) | (bit >= facts.ring_end)
+    end = where(is_filler | is_outside, first, facts.symbols * facts.bits)
     total = k.sum(map(steps, k.range(first, end, _ring_bits(facts))))
     return where(is_filler, LIMIT, total.within(-CHANNEL_LIMIT, CHANNEL_LIMIT))
 
@@ -125,7 +127,7 @@ def feed_back(k: Kernel, w: Any) -> None:
         facts, has_passed, certainty = _facts(w, block), w.crc_ok[f, block], k.variable(0)
         sent_bits = facts.symbols * facts.bits
         for sent in k.threads(sent_bits):
-            bit = facts.ring_begin + sent % _ring_bits(facts)
+            bit = facts.ring_begin + (facts.ring_start + sent) % _ring_bits(facts)
             bit += (facts.parity_begin - facts.block_bits) * (bit >= facts.block_bits)
             posterior = w.posterior[f, block, bit]
             added = (posterior - w.received[f, block, bit]).within(-LIMIT, LIMIT)

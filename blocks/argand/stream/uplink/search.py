@@ -1,0 +1,184 @@
+"""Acquiring a cell: its timing, its carrier offset and its place in the log, from pilots alone.
+
+Grants are tried as probes, and each peak is then weighed on all the slots around it. The first
+that decodes a block is taken. If none does, as with HARQ alone, the one that explains most is.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, islice, product
+
+import numpy as np
+
+from argand.phy.turbo import Receiver
+from argand.stream.frontend.buffer import SampleBuffer
+from argand.stream.uplink.lock import CellLock
+from argand.stream.uplink.probes import SCAN_SUBCARRIERS, Peak, Spectrum, probe_key
+from argand.stream.uplink.rivals import Rivals
+from argand.stream.uplink.slots import Slot, SlotMeter
+from argand.waveform.nr.pusch import Pusch
+
+_LEAST_NATS, _WORTH_NATS = 40.0, 10.0  # to lock without a block, and to look closer
+_FIRST_RIVALS = 256
+_MOST_RIVALS = 2**17  # over twenty minutes of log
+_THOROUGH_PROBES, _THOROUGH_FAR_PROBES = 32, 4
+_QUICK_PROBES = 4
+_THOROUGH_EVERY = 256  # searches, after ever rarer ones at the start
+
+
+class CellSearch:
+    """Searches one radio frame at a time.
+
+    Attributes:
+        window_samples: how much that is. The frames either side of it are read too.
+        has_seen_misfits: it has found clear pilots, whose blocks were not what the grants say.
+    """
+
+    def __init__(self, meter: SlotMeter, receiver: Receiver) -> None:
+        assert meter.cell.schedule
+        self._meter, self._receiver, self._cell = meter, receiver, meter.cell
+        self._schedule = meter.cell.schedule
+        self.window_samples = self._schedule.cycle_samples
+        reach = self._cell.max_cfo_hz / self._cell.spacing_hz
+        scans = math.ceil(reach / SCAN_SUBCARRIERS - 0.5)
+        self._far = sorted(SCAN_SUBCARRIERS * np.arange(-scans, scans + 1), key=abs)
+        self._rng = np.random.default_rng(0)
+        self._cfo, self._failures, self._jobs = 0.0, 0, 0
+        self.has_seen_misfits = False
+
+    def search(
+        self, buffer: SampleBuffer, begin: int, expected: int, is_hurried: bool, is_new: bool = True
+    ) -> CellLock | None:
+        """Look for slots that start in a window from `begin`.
+
+        Args:
+            expected: the log's likeliest slot there.
+            is_hurried: the source cannot wait, so the effort is spread over many windows.
+            is_new: there is no lock to fall back on.
+        """
+        layout = self._cell.layout
+        first = begin - layout.guard_samples
+        samples = buffer.read(first, begin + self.window_samples + layout.frame_samples)
+        if not (len(self._cell.log.index().slots) and samples[::7].any()):
+            return None
+        self._failures += 1
+        is_due = self._failures.bit_count() == 1 or not self._failures % _THOROUGH_EVERY
+        is_thorough = is_due and not is_hurried and (is_new or self._failures > 1)
+        spectrum = Spectrum(self._cell, samples, first)
+        tried: list[tuple[CellLock, Peak, Pusch]] = []
+        for probe, centre in self._scans(expected, is_thorough, is_hurried):
+            peak = spectrum.scan(probe, centre)
+            if not peak or any(self._is_same(peak, probe, *other[1:]) for other in tried):
+                continue
+            shifts = self._shifts(peak, probe, begin, expected)[:_FIRST_RIVALS]
+            tried.append((lock := self._weighed(buffer, begin, peak, probe, shifts), peak, probe))
+            if lock.rivals.is_confirmed:
+                return self._taken(lock)
+        if not tried:
+            return None
+        best, peak, probe = max(tried, key=lambda each: each[0].rivals.nats)
+        if is_thorough and best.rivals.nats > _WORTH_NATS:
+            best = self._through_the_log(buffer, begin, best, peak, probe, expected)
+        self.has_seen_misfits |= best.rivals.is_refuted
+        is_likely = best.rivals.nats > _LEAST_NATS and not best.rivals.is_refuted
+        return self._taken(best) if best.rivals.is_confirmed or is_likely else None
+
+    def _taken(self, lock: CellLock) -> CellLock:
+        self._cfo, self._failures = lock.cfo, 0
+        return lock
+
+    def _scans(
+        self, expected: int, is_thorough: bool, is_hurried: bool
+    ) -> Iterator[tuple[Pusch, float]]:
+        """Probes and carrier offsets: first near the last one known, and then all others."""
+        if is_thorough:
+            probes = self._probes(expected, _THOROUGH_PROBES)
+            far = product(probes[:_THOROUGH_FAR_PROBES], self._far)
+            return chain(product(probes, [self._cfo]), far)
+        self._jobs += 1
+        probes = self._probes(expected, _QUICK_PROBES)
+        turn, place = divmod(self._jobs, len(self._far))
+        far_scan = [(probe, self._far[place]) for probe in probes[turn % max(len(probes), 1) :][:1]]
+        return chain(product(probes[: 2 if is_hurried else None], [self._cfo]), far_scan)
+
+    def _probes(self, expected: int, count: int) -> list[Pusch]:
+        """By turns, the grants nearest to the slot that is expected, and any of the log's."""
+        slots = self._cell.log.index().slots
+        place = int(slots.searchsorted(expected))
+        nearest = np.r_[slots[place:][: 2 * count], slots[:place][::-1][: 2 * count]]
+        anywhere = self._rng.choice(slots, len(nearest), replace=False)
+        probes: dict[tuple, Pusch] = {}
+        for slot in np.c_[nearest, anywhere].ravel().tolist():
+            for pusch in sorted(self._cell.puschs(slot), key=lambda each: -each.grant.rb_count):
+                probes.setdefault(probe_key(pusch), pusch)
+            if len(probes) >= count:
+                break
+        return [*islice(probes.values(), count)]
+
+    def _step(self, probe: Pusch) -> int:
+        """The slots after which a probe's pilots are the same, as are the prefixes."""
+        slots = self._cell.carrier.slots
+        return slots if probe.pilots.papr_group is None else max(1, slots // 20)
+
+    def _origin(self, peak: Peak, probe: Pusch) -> int:
+        return peak.start - self._schedule.start(probe.grant.slot)
+
+    def _is_same(self, peak: Peak, probe: Pusch, other: Peak, its_probe: Pusch) -> bool:
+        period = self._schedule.start(self._step(its_probe)) - self._schedule.start(0)
+        apart = math.remainder(self._origin(peak, probe) - self._origin(other, its_probe), period)
+        return abs(apart) < self._cell.layout.guard_samples / 2 and abs(peak.cfo - other.cfo) < 0.1
+
+    def _shifts(self, peak: Peak, probe: Pusch, begin: int, expected: int) -> np.ndarray:
+        """All that put any grant near the peak, from the likeliest on."""
+        slots = self._cell.carrier.slots
+        frames = np.unique(np.unique(self._cell.log.index().slots // slots)[:, None] + range(-2, 3))
+        shifts = (slots * frames[:, None] + range(0, slots, self._step(probe))).ravel()
+        at_begin = (begin - self._origin(peak, probe)) / self._cell.period_samples
+        return shifts[abs(shifts + at_begin - expected).argsort(kind="stable")]
+
+    def _weighed(
+        self, buffer: SampleBuffer, begin: int, peak: Peak, probe: Pusch, shifts: np.ndarray
+    ) -> CellLock:
+        """A peak's lock, tuned to its best rival's pilots before any block is tried."""
+        rivals = Rivals(self._meter, self._receiver, shifts)
+        lock = CellLock(self._meter, self._origin(peak, probe), peak.cfo, rivals)
+        rivals.weigh(slots := self._slots(buffer, begin, lock, probe), may_decode=False)
+        if rivals.nats > _WORTH_NATS:
+            for _ in range(2):
+                lock.learn([rivals.granted(slot, rivals.leader) for slot in slots], afresh=True)
+                slots = self._slots(buffer, begin, lock, probe)
+            rivals.shifts = shifts[np.isin(shifts, rivals.shifts)]
+            rivals.weigh(slots)
+        return lock
+
+    def _slots(self, buffer: SampleBuffer, begin: int, lock: CellLock, probe: Pusch) -> list[Slot]:
+        """The whole ones around the window, from the peak's outwards."""
+        layout = self._cell.layout
+        lock.go_to(max(begin - self.window_samples, buffer.begin - layout.guard_samples))
+        end = min(begin + 2 * self.window_samples, buffer.end + layout.guard_samples)
+        ordinals = range(lock.next_slot, lock.next_slot + 3 * self._cell.carrier.slots + 1)
+        whole = [n for n in ordinals if lock.start(n) + layout.span_samples <= end]
+        return [
+            lock.slot(buffer, n) for n in sorted(whole, key=lambda n: abs(n - probe.grant.slot))
+        ]
+
+    def _through_the_log(
+        self,
+        buffer: SampleBuffer,
+        begin: int,
+        lock: CellLock,
+        peak: Peak,
+        probe: Pusch,
+        expected: int,
+    ) -> CellLock:
+        """Try the rest of a long log on a lock's timing, until a block decodes."""
+        shifts = self._shifts(peak, probe, begin, expected)[:_MOST_RIVALS]
+        slots = self._slots(buffer, begin, lock, probe)
+        for first in range(_FIRST_RIVALS, len(shifts), _FIRST_RIVALS):
+            rivals = Rivals(self._meter, self._receiver, shifts[first : first + _FIRST_RIVALS])
+            rivals.weigh(slots, least_nats=lock.rivals.nats)
+            if rivals.is_confirmed or rivals.nats > lock.rivals.nats:
+                lock.rivals = rivals
+            if rivals.is_confirmed:
+                break
+        return lock
