@@ -3,6 +3,7 @@
 import io
 import os
 import subprocess
+from itertools import repeat
 
 import zmq
 
@@ -14,7 +15,7 @@ from support import ANY_PORT, ARGAND, DEADLINE_S
 
 def test_a_pipe_gives_each_write_before_it_ends():
     reading, writing = os.pipe()
-    cut = read_payloads(io.FileIO(reading), 4)
+    cut = read_payloads(io.FileIO(reading), repeat(4))
     with io.FileIO(writing, "w") as pipe:
         pipe.write(b"hi")
         assert next(cut) == b"hi"
@@ -32,7 +33,7 @@ def test_a_file_gives_full_payloads_even_through_a_pipe(tmp_path, monkeypatch):
     os.write(writing, b"0123456789")
     os.close(writing)
     for file in (tmp_path / "in", reading):
-        assert list(read_payloads(io.FileIO(file), 4)) == [b"0123", b"4567", b"89"]
+        assert list(read_payloads(io.FileIO(file), repeat(4))) == [b"0123", b"4567", b"89"]
 
 
 def test_transmit_sends_a_whole_frame_while_its_input_is_open():

@@ -1,27 +1,39 @@
 """The simulator's block types, which reach flowgraphs as anybody's do: through entry points."""
 
 import inspect
+from itertools import islice
 from typing import Any
 
 from argand.errors import check_range
 from argand.graphs import Setup, block_type
 from argand.settings import convert_settings
 from argand.stream import Block, Source
-from argand_sim.payloads import batches, random_payloads
+from argand.waveform import Waveform
+from argand_sim.payloads import in_lists, random_payloads
+from argand_sim.users import Differences, Users
 
 
 @block_type(gives="payloads")
 def payloads(
     setup: Setup, message: str | None = None, frames: int | None = None, seed: int = 0
 ) -> Source:
-    """The message, or else random bytes, for so many frames or for ever."""
-    most = setup.waveform.payload_bytes
+    """The message, or else random bytes, so many times or for as long as the link lasts."""
     check_range("the seed", seed, 0, 2**62)
+    check_range("frames", frames or 0, 0, 2**62)
+    sizes = islice(setup.waveform.payload_sizes(), frames)
     if message is None:
-        return Source(batches(random_payloads(most, seed), frames))
+        return Source(in_lists(random_payloads(size, seed)(n) for n, size in enumerate(sizes)))
     text = message.encode(errors="surrogateescape")
-    check_range("the message's length in bytes", len(text), 0, most)
-    return Source(batches(lambda _: text, frames))
+    check_range("the message's length in bytes", len(text), 0, setup.waveform.payload_bytes)
+    return Source(in_lists(text for _ in sizes))
+
+
+@block_type(takes="samples", gives="samples")
+def users(setup: Setup, differences: dict[str, Any]) -> Block:
+    """Give each user a power, a carrier offset and a delay of its own."""
+    _streams(setup)
+    settings = convert_settings(differences, inspect.signature(Differences).parameters)
+    return Users(setup.waveform, Differences(**settings), _period_samples(setup))
 
 
 @block_type(takes="samples", gives="samples")
@@ -49,12 +61,18 @@ def channel(
     delay_samples: float = 0.0,
     seed: int = 0,
 ) -> Block:
-    """A fading MIMO channel, with delay, carrier offset and noise."""
-    from argand_sim.channels import ChannelModel
-    from argand_sim.stream import Channel
+    """A fading MIMO channel, with delay, carrier offset and noise.
 
-    waveform = setup.waveform
-    streams = _streams(setup)
+    In a graph with no waveform, `snr_db` is that of a signal at full scale, over the sample rate.
+    """
+    from argand_sim.channels import ChannelModel
+    from argand_sim.stream import Channel, Link
+
+    rate_hz = setup.graph.source.sample_rate_hz
+    if setup.graph.waveform is None and rate_hz and setup.antennas:
+        waveform: Waveform | Link = Link(rate_hz, streams := setup.antennas)
+    else:
+        waveform, streams = setup.waveform, _streams(setup)
     return Channel(
         waveform,
         ChannelModel(
@@ -84,7 +102,7 @@ def radio(setup: Setup, faults: dict[str, Any]) -> Block:
 
 def _streams(setup: Setup) -> int:
     """The waveform's, which a block's input must have."""
-    streams = setup.waveform.layout.streams
+    streams = setup.waveform.streams
     check_range("the number of channels in its input", setup.antennas or streams, streams, streams)
     return streams
 

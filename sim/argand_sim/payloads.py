@@ -1,6 +1,7 @@
 """What simulated transmitters send."""
 
 from collections.abc import Callable, Iterator
+from itertools import count, islice
 
 import numpy as np
 
@@ -12,8 +13,9 @@ def random_payloads(size: int, seed: int) -> Callable[[int], bytes]:
 
 def batches(payload: Callable[[int], bytes], frames: int | None) -> Iterator[list[bytes]]:
     """Input for a `Transmitter`: the first `frames` payloads, or all of them for None."""
-    first = 0
-    while frames is None or first < frames:
-        last = first + 8 if frames is None else min(first + 8, frames)
-        yield [payload(frame) for frame in range(first, last)]
-        first = last
+    return in_lists(map(payload, islice(count(), frames)))
+
+
+def in_lists(payloads: Iterator[bytes]) -> Iterator[list[bytes]]:
+    """The same for any payloads."""
+    return iter(lambda: [*islice(payloads, 8)], [])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +19,18 @@ from argand_sim.channels import LONGEST_DELAY_SPREADS, ChannelModel, Paths
 # With these, fractional delays are exact to -70 dB over 88% of the band.
 _HALF_TAPS = 24
 _KAISER_BETA = 8.0
+CAUSAL_DELAY_SAMPLES = _HALF_TAPS
+"""With this much delay, a flush gives as many samples as have been taken."""
 _PIECE_SAMPLES = 2**15
 _KNOT_RADIANS = 0.05  # Doppler phase between the times at which the channel is evaluated
+
+
+class Link(NamedTuple):
+    """What a channel needs of a `Waveform`, for a signal that has none."""
+
+    sample_rate_hz: float
+    streams: int
+    gain: float = 1.0
 
 
 class Channel(Block):
@@ -36,7 +47,7 @@ class Channel(Block):
 
     def __init__(
         self,
-        waveform: Waveform,
+        waveform: Waveform | Link,
         model: ChannelModel,
         *,
         antennas: int,
@@ -56,7 +67,7 @@ class Channel(Block):
         check_range("the seed", seed, 0, 2**62)
         self.model = model
         self.antennas = antennas
-        self.streams = waveform.layout.streams
+        self.streams = waveform.streams
         self._rate_hz, self._cfo_hz = rate_hz, cfo_hz
         self._frequency_hz: float | None = None
         self._noise_rms = waveform.gain * 10 ** (-snr_db / 20)

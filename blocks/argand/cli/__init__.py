@@ -11,6 +11,7 @@ from importlib.metadata import entry_points
 import typer
 
 from argand.cli.gnuradio import gnuradio
+from argand.cli.grants import grants
 from argand.cli.probe import probe
 from argand.cli.receive import receive
 from argand.cli.run import run
@@ -27,7 +28,7 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (receive, probe, record, replay, transmit, run):
+    for command in (receive, probe, record, replay, transmit, grants, run):
         app.command()(command)
     app.add_typer(gnuradio, name="gnuradio")
     for plugin in entry_points(group="argand.commands"):

@@ -34,6 +34,10 @@ def receive(
             "that seem to have no wrong bit. If any are left out, it says where and exits with 1.",
         ),
     ] = None,
+    pcap: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A file, or -, for NR's MAC PDUs as Wireshark reads them."),
+    ] = None,
     keep_doubtful: Annotated[
         bool,
         Option("--keep-doubtful", help="With no CRC: write payloads that seem wrong too."),
@@ -84,8 +88,8 @@ def receive(
     from argand.graphs import Graph
     from argand.io.zeromq.sockets import is_url
 
-    if packets == payloads == "-":
-        raise ArgandError("--packets and --payloads cannot both go to standard output")
+    if [packets, payloads, pcap].count("-") > 1:
+        raise ArgandError("only one of --packets, --payloads and --pcap can go to standard output")
     if annotate and is_url(sources[0]):
         raise ArgandError("--annotate needs a recording; make one with argand record")
     graph = Graph(
@@ -107,6 +111,8 @@ def receive(
         graph.add("packet-log", path=packets)
     if payloads:
         graph.add("payload-file", path=payloads, keep_doubtful=keep_doubtful)
+    if pcap:
+        graph.add("pcap", path=pcap)
     if report:
         graph.add("report", path=report)
     if annotate:

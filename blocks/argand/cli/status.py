@@ -43,6 +43,8 @@ def describe(graph: Graph) -> str:
             parts.append(f"SNR {packets.snr_db:.1f} dB")
         if packets.checked:
             parts.append(f"CRC ok {packets.passed:,} ({packets.passed / packets.checked:.1%})")
+        if packets.unused_grants:
+            parts.append(f"grants with nothing sent {packets.unused_grants:,}")
         if packets.missing:
             parts.append(f"packets missing {packets.missing:,}")
         if packets.latency_ms is not None:
@@ -62,6 +64,7 @@ def describe(graph: Graph) -> str:
         parts.append(f"broken frames {load.broken_frames:,}")
     if samples and samples.restarts:
         parts.append(f"restarts {samples.restarts}")
+    parts += [f"{name} {count:,}" for name, count in graph.counts.items() if count]
     if graph.source.malformed:
         parts.append(f"malformed messages {graph.source.malformed:,}")
     for name, sink in graph.slowly_read.items():

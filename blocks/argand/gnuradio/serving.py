@@ -91,7 +91,8 @@ class Announcer(logging.Handler):
 
     def __init__(self, endpoints: Endpoints, role: str, waveform: Waveform, **facts: Any) -> None:
         super().__init__()
-        facts |= {"role": role, "streams": waveform.layout.streams, "gain": waveform.gain}
+        streams = waveform.layout.streams if role == "receiver" else waveform.streams
+        facts |= {"role": role, "streams": streams, "gain": waveform.gain}
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.XPUB)
         self._socket.xpub_welcome_msg = json.dumps({"protocol": PROTOCOL, **facts}).encode()

@@ -11,6 +11,7 @@ from typing import Any
 from argand.errors import ArgandError, about, check_choice, check_range
 from argand.graphs.registry import Maker, check_settings, find_type
 from argand.graphs.setup import Reader, Setup, Shared
+from argand.graphs.sinks import samples_served
 from argand.graphs.stages import fan_out
 from argand.io.zeromq.ipc import claim_path
 from argand.outputs import check_outputs
@@ -20,6 +21,8 @@ from argand.settings import nearest
 from argand.stream import Block, Flowgraph, Source
 from argand.stream.meters import PacketMeter, SampleMeter
 from argand.waveform import Waveform, load_waveform
+
+_ALWAYS_BOUND = fan_out, samples_served
 
 
 @dataclass(eq=False)
@@ -48,7 +51,7 @@ class _Node:
     def bound_urls(self) -> list[str]:
         """The addresses that it will bind."""
         bind = inspect.signature(self.maker).parameters.get("bind")
-        binds = self.settings.get("bind", bind.default if bind else self.maker is fan_out)
+        binds = self.settings.get("bind", bind.default if bind else self.maker in _ALWAYS_BOUND)
         urls = self.settings.get("url", []) if binds else []
         return [urls] if isinstance(urls, str) else urls
 
@@ -110,6 +113,11 @@ class Graph:
     def slowly_read(self) -> dict[str, Block]:
         """The sinks that have dropped something, as their readers did not take it."""
         return {name: self[name] for name in self._nodes if getattr(self[name], "unread", 0)}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What its blocks have counted besides, such as bad grants."""
+        return {name: count() for name, count in self._shared.counters.items()}
 
     def add(
         self,

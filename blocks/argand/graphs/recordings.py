@@ -11,6 +11,7 @@ from argand.io.sigmf.copies import Original
 from argand.io.sigmf.source import SigmfSource
 from argand.stream import Block, Samples
 from argand.stream.meters import Tap
+from argand.waveform.nr.scheduled import NrCell
 
 
 @block_type(takes="samples symbols")
@@ -25,6 +26,8 @@ def sigmf(setup: Setup, path: str) -> Block:
         return SigmfSink(setup.path(path), setup.antennas or 1)
     layout = setup.waveform.layout
     description = f"Soft symbols, one channel per stream, {layout.data_elements} to a frame"
+    if isinstance(setup.waveform, NrCell):
+        description = "Soft symbols, grant after grant, with each one's layers taking turns"
     return SigmfSink(setup.path(path), layout.streams, description)
 
 

@@ -11,7 +11,9 @@ from argand.runtime.load import LoadShedder
 from argand.stream import Block, Source
 from argand.stream.meters import Tap
 from argand.stream.tracking import LossTracker
+from argand.stream.uplink.packets import BlockTracker
 from argand.waveform import Waveform, load_waveform
+from argand.waveform.nr.scheduled import NrCell, refuse_grants
 
 KINDS = ("payloads", "samples", "frames", "estimates", "symbols", "packets")
 """What an edge can carry. Estimates are frames that have a channel."""
@@ -52,6 +54,8 @@ class Shared:
     source: Source = field(default_factory=Source)
     inputs: list[Path] = field(default_factory=list)
     for_gpu: list[Callable[[], object]] = field(default_factory=list)  # if samples will go to one
+    counters: dict[str, Callable[[], int]] = field(default_factory=dict)  # for the status line
+    explainers: list[Callable[[], str]] = field(default_factory=list)  # of why nothing decodes
     before_start: list[Callable[[], object]] = field(default_factory=list)
     after_end: list[Callable[[], object]] = field(default_factory=list)
 
@@ -97,6 +101,11 @@ class Setup:
             return self.graph.waveform
         return load_waveform(self.graph.waveform)
 
+    def fixed_waveform(self, block_type: str) -> Waveform:
+        """The same, for a type of block that does not take grants."""
+        refuse_grants(waveform := self.waveform, block_type)
+        return waveform
+
     def feeds_only(self, kind: str, *makers: Any) -> bool:
         """Whether nothing but blocks of these types will see its output of this kind."""
         return kind not in self.graph.tapped and all(each.maker in makers for each in self.readers)
@@ -104,7 +113,8 @@ class Setup:
     def loss_tracker(self) -> LossTracker:
         """A tracker for the packets here, which is shown all that is lost on their way."""
         waveform = None if self.graph.waveform is None else self.waveform
-        tracker = LossTracker(waveform, self.graph.source.whole)
+        is_cell = isinstance(waveform, NrCell)
+        tracker = BlockTracker() if is_cell else LossTracker(waveform, self.graph.source.whole)
         found = next((kind for kind in _FRAME_KINDS if kind in self.upstream), "")
         self.lookouts += [("samples", Tap(tracker.see_samples)), (found, Tap(tracker.see_frames))]
         self.graph.load.watchers.append(tracker.see_loss)

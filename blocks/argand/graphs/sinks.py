@@ -7,13 +7,17 @@ from argand.graphs.setup import Setup, block_type
 from argand.inspection.watching import Watch
 from argand.io import file_sinks
 from argand.io.payload_sink import PayloadSink
+from argand.io.pcap import PcapSink
 from argand.io.zeromq import sinks as zmq_sinks
 from argand.io.zeromq.fan_out import WorkSink, WorkSource
+from argand.io.zeromq.serving import SampleServer
 from argand.io.zeromq.sockets import is_url
 from argand.outputs import check_picture
 from argand.stream import Block
 from argand.stream.doubt import Doubts
 from argand.stream.meters import Tap
+from argand.waveform.nr import NrWaveform
+from argand.waveform.nr.scheduled import NrCell
 
 
 def _doubts(setup: Setup) -> Doubts:
@@ -56,6 +60,28 @@ def payload_file(setup: Setup, path: str, keep_doubtful: bool = False) -> Block:
     return sink
 
 
+@block_type(takes="packets")
+def pcap(setup: Setup, path: str) -> Block:
+    """Write NR's transport blocks for Wireshark, to a file or to standard output for "-"."""
+    waveform = setup.waveform
+    if not isinstance(waveform, NrCell | NrWaveform):
+        raise ArgandError("a capture holds NR's MAC PDUs, so it needs an nr-pusch waveform")
+    sink = PcapSink(
+        None if path == "-" else setup.path(path),
+        waveform.sample_rate_hz,
+        is_tdd=waveform.spacing_hz > 15e3,
+        rntis=waveform.rntis if isinstance(waveform, NrWaveform) else (),
+    )
+    setup.lookouts.append(("samples", Tap(sink.see_samples)))
+    return sink
+
+
+@block_type(takes="samples")
+def samples_served(url: str | list[str]) -> Block:
+    """Serve samples as a virtual radio of srsRAN or OCUDU does, with one URL for each antenna."""
+    return SampleServer([url] if isinstance(url, str) else url)
+
+
 @block_type(takes="samples")
 def samples_out(
     url: str,
@@ -83,6 +109,8 @@ def frames_out(
     ends: bool = True,
 ) -> Block:
     """Send frames, estimates or symbols over ZeroMQ as frame messages."""
+    if setup.graph.waveform is not None:
+        setup.fixed_waveform("frames-out")
     return zmq_sinks.ZmqFrameSink(url, socket, _lossless(setup, lossless), bind=bind, ends=ends)
 
 
@@ -128,7 +156,7 @@ def worker_out(setup: Setup) -> Block:
 def diagnosis(setup: Setup, offset_hz: float | None = None) -> Block:
     """Log the likely cause if nothing decodes. `offset_hz` must be the synchroniser's."""
     needs_samples(setup)
-    watch = Watch(setup.waveform, setup.graph.source, offset_hz)
+    watch = Watch(setup.waveform, setup.graph.source, offset_hz, setup.graph.explainers)
     setup.taps["samples"] = Tap(watch.see_samples)
     setup.graph.before_start.append(watch.start)
     setup.graph.after_end.append(watch.conclude)
@@ -144,7 +172,8 @@ def report(setup: Setup, path: str) -> Block:
 
     block = Report(setup.path(path), setup.waveform)
     setup.taps["samples"] = Tap(block.see_samples)
-    setup.taps["frames"] = Tap(block.see_frames)
+    if not isinstance(setup.waveform, NrCell):  # which has no one channel to draw
+        setup.taps["frames"] = Tap(block.see_frames)
     setup.taps["symbols"] = Tap(block.see_symbols)
     setup.graph.after_end.append(block.save)
     return block

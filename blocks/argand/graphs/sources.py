@@ -1,7 +1,7 @@
 """The block types that a graph can start with."""
 
 import io
-from itertools import islice
+from itertools import chain, islice, repeat
 
 from argand.errors import ArgandError, check_range
 from argand.graphs.setup import Setup, block_type
@@ -64,9 +64,12 @@ def samples_in(
         antennas = len(url)
     if antennas is None and setup.graph.waveform is None:
         raise ArgandError("a socket does not tell its number of antennas; give --antennas")
+    if antennas is None:
+        is_received = any(reader.maker is synchroniser for reader in setup.readers)
+        antennas = setup.waveform.layout.streams if is_received else setup.waveform.streams
     source = ZmqSource(
         url,
-        setup.waveform.layout.streams if antennas is None else antennas,
+        antennas,
         datatype=datatype,
         tags=tags,
         socket=socket,
@@ -94,7 +97,7 @@ def frames_in(
 
     `antennas` only says what to compile for, as each message gives its number of antennas.
     """
-    waveform = setup.waveform
+    waveform = setup.fixed_waveform("frames-in")
     carry = {reader.kind for reader in setup.readers}
     if "symbols" in carry and len(carry) > 1:
         raise ArgandError("its readers take both symbols and frames, and a socket carries only one")
@@ -108,9 +111,8 @@ def frames_in(
 @block_type(gives="frames")
 def worker_in(setup: Setup, url: str, antennas: int | None = None, ends: bool = False) -> Source:
     """Take frames from a `fan-out` in another process. `antennas` says what to compile for."""
-    setup.waveform.check_source(
-        setup.waveform.layout.streams if antennas is None else antennas, None
-    )
+    waveform = setup.fixed_waveform("a worker")
+    waveform.check_source(waveform.layout.streams if antennas is None else antennas, None)
     demodulator = None
     if not setup.feeds_only("frames", equaliser):
         from argand.stream.sync.demodulation import FrameDemodulator
@@ -142,9 +144,10 @@ def file(
 
     A write to a pipe is sent when it comes, even if it does not fill one.
     """
-    most = setup.waveform.payload_bytes
-    size = most if packet_bytes is None else packet_bytes
-    check_range("the packet size in bytes", size, 1, most)
+    most = setup.waveform.payload_bytes if packet_bytes is None else packet_bytes
+    check_range("the packet size in bytes", most, 1, setup.waveform.payload_bytes)
+    # Past a waveform's last payload, one byte more shows its transmitter that the file is too long.
+    sizes = chain((min(size, most) for size in setup.waveform.payload_sizes()), repeat(1))
     check_range("packets", packets or 0, 0, 2**62)
     opened = io.FileIO(0, closefd=False) if path == "-" else io.FileIO(setup.input(path))
-    return Source([payload] for payload in islice(read_payloads(opened, size), packets))
+    return Source([payload] for payload in islice(read_payloads(opened, sizes), packets))

@@ -5,12 +5,15 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from argand.errors import check_range
+from argand.graphs.cells import cell_synchroniser, warm_up_later
 from argand.graphs.setup import Setup, block_type
 from argand.io.zeromq.fan_out import FanOut
 from argand.runtime.load import MAX_ROUNDS
 from argand.runtime.parallel import default_threads, in_parallel
 from argand.stream import Block, Frames
 from argand.stream.transmitting import Transmitter
+from argand.stream.uplink.transmitting import GrantTransmitter
+from argand.waveform.nr.scheduled import NrCell
 
 if TYPE_CHECKING:
     import torch
@@ -20,9 +23,13 @@ if TYPE_CHECKING:
 
 def _device(setup: Setup) -> "torch.device":
     """The same for all of a graph's blocks."""
+    import torch
+
     from argand.devices import choose_device
 
     graph, live = setup.graph, setup.graph.source.live
+    if isinstance(setup.waveform, NrCell):
+        return torch.device("cpu")
     if graph.chosen_device is None:
         threads, batch_s = graph.threads or default_threads(live), graph.latency_s if live else inf
         graph.chosen_device = choose_device(
@@ -74,17 +81,22 @@ def _rehearse(setup: Setup, block: Block) -> Block:
 @block_type(takes="payloads", gives="samples")
 def transmitter(setup: Setup, gap_samples: int | None = None) -> Block:
     """Encode and modulate payloads, with `gap_samples` of silence after each frame."""
+    if isinstance(cell := setup.waveform, NrCell):
+        check_range("this waveform's gap in samples", gap_samples or 0, 0, 0)
+        return GrantTransmitter(cell)
     return Transmitter(setup.waveform, gap_samples)
 
 
 @block_type(takes="samples", gives="frames")
-def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block:
+def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block | list[Block]:
     """Find frames and demodulate them to grids. The signal lies `offset_hz` above the centre.
 
     If only equalisers and fan-outs read them, demodulation is left to their threads and workers.
     """
     waveform = setup.waveform
     waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
+    if isinstance(waveform, NrCell):
+        return cell_synchroniser(setup, waveform, offset_hz)
 
     from argand.stream.receiving import synchroniser_for, warm_up_synchroniser
 
@@ -110,18 +122,23 @@ def equaliser(
     from argand.devices import GPU_THREADS
     from argand.stream.receiving import Equaliser
     from argand.stream.stages import Estimator
+    from argand.stream.uplink.receiving import GrantEqualiser
 
     load = partial(_load, setup, receiver, code, rounds)
+    synchronises = "samples" in setup.upstream
+    usual = GPU_THREADS if _has_gpu(setup) else default_threads(setup.graph.source.live)
+    threads = (setup.graph.threads or usual + synchronises) - synchronises
+    if isinstance(cell := setup.waveform, NrCell):
+        by_grants = GrantEqualiser(cell, load(), setup.graph.load)
+        warm_up_later(setup, cell, by_grants.receiver)
+        return in_parallel(by_grants, threads)
     block = Equaliser(load(), setup.graph.load, partial(load, "cpu") if _has_gpu(setup) else None)
     # A recording can wait for the kernels of the radios' model, if it turns out to need them.
     warm_up = partial(block.receiver.warm_up, _antennas(setup), hardware=setup.graph.source.live)
     setup.graph.before_start += [warm_up, block.demodulator.warm_up]
     if "samples" not in setup.upstream or isinstance(setup.feed, Estimator):
         setup.graph.before_start.append(partial(warm_up, known=True))
-    synchronises = "samples" in setup.upstream
-    usual = GPU_THREADS if _has_gpu(setup) else default_threads(setup.graph.source.live)
-    threads = setup.graph.threads or usual + synchronises
-    return in_parallel(block, threads - synchronises)
+    return in_parallel(block, threads)
 
 
 @block_type(takes="frames", gives="estimates")
@@ -129,6 +146,7 @@ def estimator(setup: Setup, receiver: str = "neural", code: str | None = None) -
     """Estimate each frame's channel, as a stage apart from detection."""
     from argand.stream.stages import Estimator
 
+    setup.fixed_waveform("an estimator")
     return _rehearse(setup, Estimator(_load(setup, receiver, code), setup.graph.load))
 
 
@@ -145,7 +163,10 @@ def decoder(setup: Setup) -> Block:
     """Turn symbols into packets, running the LDPC decoder unless an equaliser has."""
     from argand.receivers import decoding_backend
     from argand.stream.stages import Decoder
+    from argand.stream.uplink.receiving import GrantDeframer
 
+    if isinstance(setup.waveform, NrCell):
+        return GrantDeframer()
     block = Decoder(setup.waveform, decoding_backend(_device(setup)))
     setup.graph.before_start.append(block.warm_up)
     return block
@@ -154,4 +175,4 @@ def decoder(setup: Setup) -> Block:
 @block_type(takes="frames", gives="packets")
 def fan_out(setup: Setup, url: str) -> Block:
     """Share frames among the `worker-in` processes that connect to `url`, keeping their order."""
-    return FanOut(url, setup.graph.load, setup.waveform)
+    return FanOut(url, setup.graph.load, setup.fixed_waveform("a fan-out"))

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,11 +30,21 @@ class Watch(Block):
     """Keeps the strongest excerpt of the samples, and logs a diagnosis if no packet decodes.
 
     A recording is diagnosed at its end, and a live stream at growing intervals too.
+
+    Args:
+        explainers: of blocks that know better than a trial on the excerpt could.
     """
 
     inline = True
 
-    def __init__(self, waveform: Waveform, source: Source, offset_hz: float | None) -> None:
+    def __init__(
+        self,
+        waveform: Waveform,
+        source: Source,
+        offset_hz: float | None,
+        explainers: Sequence[Callable[[], str]] = (),
+    ) -> None:
+        self._explainers = explainers
         self._waveform = waveform
         self._source = source
         self._offset_hz = offset_hz
@@ -79,7 +89,7 @@ class Watch(Block):
                     self._best = _Excerpt(level, pieces)
 
     def process(self, item: list[Packet]) -> Iterable[None]:
-        self._decoded = self._decoded or any(packet.crc_ok is not False for packet in item)
+        self._decoded = self._decoded or any(packet.is_delivered for packet in item)
         return ()
 
     def start(self) -> None:
@@ -94,7 +104,7 @@ class Watch(Block):
 
     def conclude(self) -> None:
         """Diagnose the kept excerpt unless something has decoded. Log the cause if it is new."""
-        from argand.inspection.diagnosis import diagnose
+        from argand.inspection.diagnosis import diagnose, unusable
 
         with self._lock:
             pieces = self._best.pieces
@@ -104,7 +114,10 @@ class Watch(Block):
         text = self._source.silence
         if pieces:
             excerpt = replace(self._facts, values=np.concatenate(pieces), arrived_s=None)
-            text = diagnose(self._waveform, excerpt, self._offset_hz, self._source.live)
+            if self._explainers:
+                text = unusable(self._waveform, excerpt) or self._explainers[0]()
+            else:
+                text = diagnose(self._waveform, excerpt, self._offset_hz, self._source.live)
         if (cause := text.partition(":")[0]) != self._said and not self._decoded:
             logging.getLogger("argand").warning("nothing decodes. %s", text[0].upper() + text[1:])
             self._said = cause

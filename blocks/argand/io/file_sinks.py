@@ -27,11 +27,11 @@ class FileSink(Block):
 
     def close(self, failed: bool = False) -> None:
         if not failed:
-            self._write(b"")
+            self.write(b"")
         if self._file:
             self._file.close()
 
-    def _write(self, content: bytes | memoryview) -> None:
+    def write(self, content: bytes | memoryview) -> None:
         """Write all of it or, on a full disk, none, so no file ends in half a line or sample."""
         self._file = self._file or io.FileIO(self.path or 1, self._mode, bool(self.path))
         rest = whole = memoryview(content).cast("B") if len(content) else memoryview(b"")
@@ -75,5 +75,5 @@ class PacketLogSink(PacketSink):
             }
             row["payload"] = row.pop("payload").hex()
             lines.append(msgspec.json.encode(row))
-        self._write(b"\n".join([*lines, b""]))
+        self.write(b"\n".join([*lines, b""]))
         return ()

@@ -39,17 +39,17 @@ class PayloadSink(PacketSink):
             self._note(self._tracker.follow(packet))
             if packet.crc_ok is None and packet.sample in doubtful:
                 self._note([loss_of(packet, Cause.doubtful)])
-            elif packet.crc_ok is not False and is_missed:
+            elif packet.is_delivered and is_missed:
                 self._note([loss_of(packet, Cause.unread)])
                 self.unread += 1
-            elif packet.crc_ok is not False:
+            elif packet.is_delivered:
                 kept.append(packet)
                 self._admitted_bytes += len(packet.payload)
         return None if is_missed else kept
 
     def process(self, item: list[Packet]) -> Iterable[None]:
-        content = b"".join(packet.payload for packet in item if packet.crc_ok is not False)
-        self._write(content)
+        content = b"".join(packet.payload for packet in item if packet.is_delivered)
+        self.write(content)
         self._written_bytes += len(content)
         return ()
 

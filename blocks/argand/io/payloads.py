@@ -7,43 +7,45 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-from functools import partial
+from itertools import takewhile
 
 _READ_BYTES = 2**16
 # A pipe hands over a file in pieces, and NR and grids would pad each short payload with zeros.
 _WAIT_FOR_MORE_S = 0.05
 
 
-def read_payloads(file: io.FileIO, size: int) -> Iterator[bytes]:
-    """Payloads of `size` bytes. Only the last is shorter, and one after which a writer pauses."""
+def read_payloads(file: io.FileIO, sizes: Iterator[int]) -> Iterator[bytes]:
+    """Payloads of these sizes. Only the last is shorter, and one after which a writer pauses."""
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         with io.BufferedReader(file) as buffered:
-            yield from iter(partial(buffered.read, size), b"")
+            yield from takewhile(bool, map(buffered.read, sizes))
     else:
-        yield from _as_written(file, size)
+        yield from _as_written(file, sizes)
 
 
-def _as_written(pipe: io.FileIO, size: int) -> Iterator[bytes]:
+def _as_written(pipe: io.FileIO, sizes: Iterator[int]) -> Iterator[bytes]:
     pieces = queue.Queue[bytes | OSError](maxsize=4)
     # A thread, as select does not take pipes on Windows.
     threading.Thread(target=_pump, args=[pipe, pieces], daemon=True).start()
-    held = b""
+    held, size = b"", next(sizes)
     deadline_s = 0.0
     while True:
         try:
             piece = pieces.get(timeout=max(0, deadline_s - time.monotonic()) if held else None)
         except queue.Empty:
             yield held
-            held = b""
+            held, size = b"", next(sizes)
             continue
         if isinstance(piece, OSError):
             raise piece
         if not piece:
             break
         held += piece
-        full_bytes = len(held) - len(held) % size
-        yield from (held[first : first + size] for first in range(0, full_bytes, size))
-        held = held[full_bytes:]
+        first = 0
+        while first + size <= len(held):
+            yield held[first : first + size]
+            first, size = first + size, next(sizes)
+        held = held[first:]
         if len(held) <= len(piece):  # none of it has waited yet
             deadline_s = time.monotonic() + _WAIT_FOR_MORE_S
     if held:

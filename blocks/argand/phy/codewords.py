@@ -104,7 +104,7 @@ class CodewordDecoder:
         return doubt
 
     def assume(self, patches: Sequence[Workspace], elements: Sequence[int]) -> None:
-        """With transform precoding, tell refits what was sent. The patches have these `elements`."""
+        """With transform precoding, tell refits what was sent. `elements` are the patches'."""
         if not self.codeword.spread_bins:
             return
         prior = 0 if self._prior is None else self._prior

@@ -7,6 +7,7 @@ from typing import Any
 from argand.runtime.block import Block
 from argand.runtime.items import Packet, Samples
 from argand.stream.tracking import LossTracker
+from argand.stream.uplink.packets import GrantPacket, Outcome
 
 
 class Tap(Block):
@@ -56,7 +57,7 @@ class PacketMeter(Block):
     def __init__(self, tracker: LossTracker) -> None:
         self._tracker = tracker
         self._last_sample: int | None = None
-        self.frames = self.checked = self.passed = 0
+        self.frames = self.checked = self.passed = self.unused_grants = self._measured = 0
         self.snr_db = 0.0
         self.latency_ms: float | None = None
 
@@ -74,7 +75,11 @@ class PacketMeter(Block):
             self._last_sample = packet.sample
             self.checked += packet.crc_ok is not None
             self.passed += bool(packet.crc_ok)
-            self.snr_db += (packet.snr_db - self.snr_db) / min(self.frames, 32)
+            if isinstance(packet, GrantPacket) and packet.outcome == Outcome.dtx:
+                self.unused_grants += 1
+            else:
+                self._measured += 1
+                self.snr_db += (packet.snr_db - self.snr_db) / min(self._measured, 32)
         return ()
 
     def close(self, failed: bool = False) -> None:

@@ -14,7 +14,11 @@ def simulate(
     output: options.Destination,
     frames: Annotated[
         int | None,
-        Option(min=1, help="The most to send. [default: 100 to a file, endless to a URL]"),
+        Option(
+            min=1,
+            help="The most to send; with grants, new blocks. "
+            "[default: all that are granted; or else 100 to a file, and endless to a URL]",
+        ),
     ] = None,
     message: Annotated[
         str | None, Option(help="Text for every frame. [default: random bytes]")
@@ -54,6 +58,14 @@ def simulate(
             help="Its faults, such as amplifier=saleh or backoff_db=4.",
         ),
     ] = None,
+    differences: Annotated[
+        list[str] | None,
+        Option(
+            "--user",
+            metavar="KEY=LIST",
+            help="Each user's power_db, cfo_hz or delay_samples, such as power_db=[0,-6].",
+        ),
+    ] = None,
     gap_samples: options.Gap = None,
     seed: Annotated[int, Option(min=0, help="Fixes payloads, channel and noise.")] = 0,
     socket: options.SendSocket = options.OutSocket.pub,
@@ -67,13 +79,17 @@ def simulate(
     from argand.graphs import Graph
     from argand.io.zeromq.sockets import is_url
     from argand.settings import parse_setting
+    from argand.waveform import load_waveform
+    from argand.waveform.nr.scheduled import NrCell
     from argand_sim import blocks
 
     if file and message is not None:
         raise ArgandError("give --message or --input, not both")
-    if frames is None and not file and not is_url(output):
+    link = load_waveform(waveform)
+    has_grants = isinstance(link, NrCell)
+    if frames is None and not (file or is_url(output) or has_grants):
         frames = 100
-    graph = Graph(waveform)
+    graph = Graph(link)
     if file:
         graph.add("file", path=file, packets=frames)
     else:
@@ -82,6 +98,8 @@ def simulate(
     if transmitter_faults:
         settings = dict(map(parse_setting, transmitter_faults))
         graph.add(blocks.amplifiers, faults={"seed": seed} | settings)
+    if differences:
+        graph.add(blocks.users, differences=dict(map(parse_setting, differences)))
     graph.add(
         blocks.channel,
         model=channel,
@@ -99,7 +117,9 @@ def simulate(
     if faults:
         graph.add(blocks.radio, faults={"seed": seed} | dict(map(parse_setting, faults)))
     send_samples(graph, output, force, socket=socket, tags=tags, paced=paced)
-    run_graph(graph, frames and frames * graph["transmitter"].period_samples)
+    run_graph(
+        graph, None if has_grants else frames and frames * graph["transmitter"].period_samples
+    )
 
 
 def demo(

@@ -13,10 +13,12 @@ from argand.nn import power
 from argand.settings import convert, read_toml
 from argand.waveform import FrameLayout, load_waveform, preset_names
 from argand.waveform.layout import MAX_ANTENNAS
+from argand.waveform.nr.scheduled import NrCell
 from argand_sim.channels import receive_grid
 from argand_sim.datasets.responses import ChannelFamily, Span, draw_from, ends, synchronised
 from argand_sim.datasets.transmitters import TransmitterFamily, radiate
 from argand_sim.examples import Examples, Picked
+from argand_sim.payloads import random_payloads
 from argand_sim.placing import CPU
 from argand_sim.radio.grids import fault_channels, fault_grids
 
@@ -84,9 +86,14 @@ class Recipe:
             self.settings = settings = cast(Settings, convert(table, Settings))
             name = settings.waveform
             self.waveform = load_waveform(name if name in preset_names() else path.parent / name)
-            streams = self.waveform.layout.streams
+            streams = self.waveform.streams
+            if isinstance(self.waveform, NrCell):
+                self._sendings = dict(self.waveform.sendings())
+                check_range(
+                    "with these grants, frames", settings.frames, 1, max(self._sendings) + 1
+                )
             self.antennas = streams if settings.antennas is None else settings.antennas
-            check_range("antennas", self.antennas, streams, MAX_ANTENNAS)
+            check_range("antennas", self.antennas, self.waveform.layout.streams, MAX_ANTENNAS)
             self.files = [path, *self.waveform.files]
             for family in settings.channel:
                 if family.file is not None:
@@ -101,8 +108,8 @@ class Recipe:
     @property
     def batch_frames(self) -> int:
         """How many frames to draw at once, which bounds the memory that their channels take."""
-        layout = self.waveform.layout
-        return min(32, max(1, 2**21 // (self.antennas * layout.streams * layout.data.size)))
+        values = self.antennas * self.waveform.streams * self.waveform.layout.data.size
+        return min(32, max(1, 2**21 // values))
 
     def draw(self, count: int, rng: Generator, first_frame: int = 0) -> Sent:
         """Draw payloads, channels and SNRs for `count` frames, numbered from `first_frame`."""
@@ -110,7 +117,7 @@ class Recipe:
         layout = self.waveform.layout
         families = self.settings.channel
         choice = torch.randint(len(families), (count,), generator=rng)
-        shape = (self.antennas, layout.streams, layout.symbols, layout.subcarriers.size)
+        shape = (self.antennas, waveform.streams, layout.symbols, layout.subcarriers.size)
         h = torch.empty(count, *shape, dtype=torch.cfloat)
         chosen, counts = choice.unique(return_counts=True)
         for number, frames in zip(chosen.tolist(), counts.tolist(), strict=True):
@@ -118,9 +125,7 @@ class Recipe:
         if self.settings.normalise:
             for user_h in h.split(waveform.user_streams, 2):
                 user_h *= (power(user_h).mean((1, 2, 3, 4), keepdim=True) + 1e-30).rsqrt()
-        data = torch.randint(256, (count, waveform.payload_bytes), generator=rng, dtype=torch.uint8)
-        payloads = [row.tobytes() for row in data.numpy(force=True)]
-        x = torch.as_tensor(layout.fill(waveform.encode(payloads, first_frame))[..., layout.band])
+        payloads, x = self._sent(count, rng, first_frame)
         snr_db = draw_from(self.settings.snr_db, count, rng)
         models = [families[n].model for n in choice.tolist()]
         faulty = layout if self.settings.radio_faults else None
@@ -128,6 +133,26 @@ class Recipe:
         numbers = np.arange(first_frame, first_frame + count)
         radiated = radiate(x, waveform, numbers, self.settings.transmitter, rng)
         return Sent(payloads, x, radiated, h, snr_db, models, faulty)
+
+    def _sent(self, count: int, rng: Generator, first_frame: int) -> tuple[list[bytes], Tensor]:
+        """Each frame's payload, and x."""
+        waveform, layout = self.waveform, self.waveform.layout
+        if isinstance(waveform, NrCell):
+            slots = [self._slot(waveform, first_frame + n) for n in range(count)]
+            return [each for each, _ in slots], torch.as_tensor(np.stack([x for _, x in slots]))
+        data = torch.randint(256, (count, waveform.payload_bytes), generator=rng, dtype=torch.uint8)
+        payloads = [row.tobytes() for row in data.numpy(force=True)]
+        x = layout.fill(waveform.encode(payloads, first_frame))[..., layout.band]
+        return payloads, torch.as_tensor(x)
+
+    def _slot(self, cell: NrCell, number: int) -> tuple[bytes, np.ndarray]:
+        """A block's bytes follow from its number, as it may be sent again in another shard."""
+        sendings = self._sendings.get(number, [])
+        payloads = [
+            random_payloads(pusch.codeword.block.payload_bytes, self.settings.seed)(block)
+            for pusch, block in sendings
+        ]
+        return b"".join(payloads), cell.slot_grid([pusch for pusch, _ in sendings], payloads)
 
     def pick(self, count: int, rng: Generator, held_out: bool) -> Picked:
         """Draw fresh frames for training. None is ever reused, so `held_out` has no effect."""

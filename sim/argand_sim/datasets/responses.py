@@ -180,14 +180,15 @@ def _from_array(
     bins = wanted_hz.size if known_hz is None else known_hz.size
     if (
         h.shape[1] < antennas
-        or h.shape[2] < layout.streams
+        or h.shape[2] < waveform.streams
         or h.shape[3:] not in ((1, bins), (layout.symbols, bins))
     ):
         raise ArgandError(
             f"{path} has responses shaped {h.shape}, but this recipe needs at least {antennas} "
-            f"antennas and {layout.streams} streams, 1 or {layout.symbols} symbols, and {bins} bins"
+            f"antennas and {waveform.streams} streams, 1 or {layout.symbols} symbols, "
+            f"and {bins} bins"
         )
-    h = h[torch.randint(len(h), (count,), generator=rng).tolist(), :antennas, : layout.streams]
+    h = h[torch.randint(len(h), (count,), generator=rng).tolist(), :antennas, : waveform.streams]
     if known_hz is not None:
         known_hz, order = np.unique(known_hz, return_index=True)
         if not known_hz[0] <= wanted_hz[0] <= wanted_hz[-1] <= known_hz[-1]:

@@ -20,12 +20,13 @@ from argand.io.sigmf.recording import SigmfRecording
 from argand.io.sigmf.writing import write_metadata
 from argand.settings import read_toml
 from argand.waveform import Waveform, load_waveform
+from argand.waveform.nr.scheduled import NrCell
 from argand_sim.datasets.recipes import Recipe, Sent, generator
 from argand_sim.examples import Examples, Picked
 from argand_sim.placing import CPU
 
 WAVEFORM_FILE = "waveform.toml"
-_LAYOUT_FILE = "layout.npz"
+_NAMED_FILES = {"layout": "layout.npz", "grants": "grants.jsonl"}  # by a waveform's key
 JOURNAL_FILE = "unfinished.progress"
 _EXTENSION = {"name": "argand", "version": "1.0.0", "optional": True}
 _SHARDS = "shard-" + "[0-9]" * 5
@@ -36,7 +37,8 @@ _HELD_OUT = 0.1
 def own_files(folder: Path) -> list[Path]:
     """The files in the folder that belong to a data set."""
     patterns = [f"{_SHARDS}{part}{end}" for part in _PARTS for end in (META, DATA)]
-    return [path for name in (*patterns, WAVEFORM_FILE, _LAYOUT_FILE) for path in folder.glob(name)]
+    names = *patterns, WAVEFORM_FILE, *_NAMED_FILES.values()
+    return [path for name in names for path in folder.glob(name)]
 
 
 def file_names(number: int) -> list[str]:
@@ -46,12 +48,13 @@ def file_names(number: int) -> list[str]:
 
 def write_waveform(waveform: Waveform, folder: Path) -> None:
     """Copy the waveform's files into the folder, so that the data set stands alone."""
-    settings, *layouts = waveform.files
-    if not layouts:
+    settings, *named = waveform.files
+    if not named:
         shutil.copyfile(settings, folder / WAVEFORM_FILE)
         return
-    shutil.copyfile(layouts[0], folder / _LAYOUT_FILE)
-    table = read_toml(settings) | {"layout": _LAYOUT_FILE}
+    key = "grants" if isinstance(waveform, NrCell) else "layout"
+    shutil.copyfile(named[0], folder / _NAMED_FILES[key])
+    table = read_toml(settings) | {key: _NAMED_FILES[key]}
     (folder / WAVEFORM_FILE).write_text(
         "".join(f"{k} = {json.dumps(v)}\n" for k, v in table.items())
     )
@@ -107,7 +110,7 @@ def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
                         "argand:channel": sent.models[n],
                     }
                 )
-    channels = layout.streams, recipe.antennas * layout.streams, recipe.antennas
+    channels = waveform.streams, recipe.antennas * waveform.streams, recipe.antennas
     for name, content, count in zip(names, "xhy", channels, strict=True):
         about = {
             "core:num_channels": count,
@@ -192,7 +195,7 @@ class DataSet:
             self.antennas = max(antennas)
             if len(antennas) > 1 or not marks:
                 raise ArgandError(f"{path} is empty, or has other antennas than the first shard")
-            streams = self.waveform.layout.streams
+            streams = self.waveform.streams
             if (shard["-x"].channels, shard["-h"].channels) != (streams, self.antennas * streams):
                 raise ArgandError(f"the x and H of {path} do not fit its antennas and waveform")
             self.read([len(self) - 1])  # a file that was cut short shows now
@@ -204,6 +207,7 @@ class DataSet:
         """Read and demodulate the frames with these indices.
 
         NR's pilot sequence and symbol phases are removed from x and y, as a synchroniser does.
+        With grants only the phases are, as each user may have a sequence of its own.
         """
         layout = self.waveform.layout
         frames = [self._frames[n] for n in indices]
@@ -222,10 +226,12 @@ class DataSet:
             return torch.from_numpy(np.stack(rows)).view(-1, *shape)
 
         samples = load("", layout.frame_samples, self.antennas).mT
+        if isinstance(self.waveform, NrCell):
+            samples = samples * torch.from_numpy(self.waveform.shift_tone(samples.shape[-1]).conj())
         bodies = samples[..., layout.body_starts[:, None] + np.arange(layout.fft_size)]
         y = torch.fft.fft(bodies, norm="ortho")[..., layout.subcarriers]
-        x = load("-x", *grid, layout.streams).movedim(-1, 1)
-        h = load("-h", *grid, self.antennas, layout.streams).movedim((-2, -1), (1, 2))
+        x = load("-x", *grid, self.waveform.streams).movedim(-1, 1)
+        h = load("-h", *grid, self.antennas, self.waveform.streams).movedim((-2, -1), (1, 2))
         numbers = [frame.number for frame in frames]
         back = torch.from_numpy(self.waveform.rotations(numbers))[:, None].conj()
         noise_power = torch.tensor([frame.noise_power for frame in frames])

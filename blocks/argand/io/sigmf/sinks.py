@@ -15,7 +15,9 @@ from argand.io.sigmf.dialects import COUNT, START, Fields
 from argand.io.sigmf.files import DATA, META
 from argand.io.sigmf.writing import RECORDER, write_metadata
 from argand.stream import Packet, Samples, Symbols
+from argand.stream.uplink.packets import GrantPacket
 from argand.waveform import Waveform
+from argand.waveform.nr.carrier import BLOCK_BINS
 
 
 class SigmfSink(FileSink):
@@ -75,7 +77,7 @@ class SigmfSink(FileSink):
         if len(self._captures) > 1.1 * self._described or rate_hz != self._rate_hz:
             write_metadata(self._meta, self._about, self._stated_captures(math.inf), draft=True)
             self._described = math.inf if self._original else len(self._captures)
-        self._write(np.ascontiguousarray(item.values, "<c8").data)
+        self.write(np.ascontiguousarray(item.values, "<c8").data)
         self._written += len(item.values)
         self._expected = (item.end_sample, item.frequency_hz)
         return [item]
@@ -144,15 +146,19 @@ class AnnotatedSink(SigmfSink):
         frequency_hz = capture["core:frequency"]
         offset_hz = self._offset_hz(rate_hz, frequency_hz)
         centre_hz = (frequency_hz or 0) + offset_hz + packet.cfo_hz
-        edges_hz = (waveform.layout.subcarriers[[0, -1]] + [-0.5, 0.5]) * waveform.spacing_hz
-        seconds = waveform.layout.frame_samples / waveform.sample_rate_hz
+        subcarriers, user = waveform.layout.subcarriers, f"user {packet.user}"
         outcome = {True: "ok", False: "failed", None: "found"}[packet.crc_ok]
+        if isinstance(packet, GrantPacket):
+            subcarriers = subcarriers.reshape(-1, BLOCK_BINS)[packet.rb_start :][: packet.rb_count]
+            outcome, user = packet.outcome, f"sfn {packet.sfn}, RNTI {packet.rnti:#06x}"
+        edges_hz = (subcarriers.ravel()[[0, -1]] + [-0.5, 0.5]) * waveform.spacing_hz
+        seconds = waveform.layout.frame_samples / waveform.sample_rate_hz
         return {
             START: first_index + start,
             COUNT: max(0, min(round(seconds * rate_hz), self._written - start)),
             "core:freq_lower_edge": round(centre_hz + edges_hz[0]),
             "core:freq_upper_edge": round(centre_hz + edges_hz[1]),
             "core:label": outcome if packet.frame is None else f"{packet.frame} {outcome}",
-            "core:comment": f"user {packet.user}, SNR {packet.snr_db:.1f} dB",
+            "core:comment": f"{user}, SNR {packet.snr_db:.1f} dB",
             "core:generator": RECORDER,
         }

@@ -17,7 +17,11 @@ _RETRY_WAIT_S = 0.5
 
 
 class Hangups:
-    """Watches a socket. Make it before the socket binds or connects, and close it first."""
+    """Watches a socket. Make it before the socket binds or connects, and close it first.
+
+    Attributes:
+        breaks: how many `happened` has seen, with or without a retry.
+    """
 
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
         address = f"inproc://{uuid.uuid4()}"
@@ -27,7 +31,7 @@ class Hangups:
         self._events.rcvhwm = 0  # a full queue would stall ZeroMQ's own thread
         socket.monitor(address, watched)
         self._events.connect(address)
-        self._peers = 0
+        self._peers = self.breaks = 0
         self._broke_s: float | None = None
 
     def __enter__(self) -> Self:
@@ -53,6 +57,7 @@ class Hangups:
                 self._broke_s = None
             elif self._peers:
                 self._peers -= 1
+                self.breaks += 1
                 self._broke_s = self._broke_s or time.monotonic()
         if self._broke_s is None or time.monotonic() - self._broke_s < _RETRY_WAIT_S:
             return False

@@ -22,7 +22,7 @@ class ZmqSampleSink(Sender):
 
     Args:
         paced: send no faster than the sample rate, as a radio would.
-        recorded: even so, tell readers that they may take their time and need drop nothing.
+        recorded: tell readers that they may take their time, even if it is paced or is live.
         bursts: tag the start of each item with its length, for a radio's sink.
     """
 
@@ -44,7 +44,7 @@ class ZmqSampleSink(Sender):
         self._bursts = bursts
         self._tags = tags
         self._paced = paced
-        self._waits = recorded or not paced
+        self._recorded = recorded
         self._announced: tuple[object, ...] = ()
         self._due = 0.0
 
@@ -70,7 +70,7 @@ class ZmqSampleSink(Sender):
             "antennas": item.values.shape[1],
             "rx_rate": item.sample_rate_hz,
             "rx_freq": item.frequency_hz,
-            WAITS_TAG: self._waits and item.arrived_s is None,  # a relayed radio cannot wait
+            WAITS_TAG: self._recorded or (not self._paced and item.arrived_s is None),
         }
         last, self._announced = self._announced, (offset >> 20, *facts.values())
         return [
@@ -111,7 +111,7 @@ class ZmqPacketSink(Sender):
 
     def process(self, item: list[Packet]) -> Iterable[None]:
         for packet in item:
-            if packet.crc_ok is not False:
+            if packet.is_delivered:
                 facts = {key: value for key, value in vars(packet).items() if value is not None}
                 payload = np.frombuffer(facts.pop("payload"), np.uint8)
                 self.send(pmt.serialise(pmt.Pair(facts, payload)))

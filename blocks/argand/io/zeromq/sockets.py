@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -28,7 +28,6 @@ _LISTENERS = {"sub": zmq.SUB, "pull": zmq.PULL, "req": zmq.REQ}
 _SENDERS = {"pub": zmq.XPUB, "push": zmq.PUSH}  # XPUB is PUB, but tells us of subscribers
 _POLL_MS = 50
 _REQUEST = struct.pack("<I", 2**17)  # the most items that a REP sink should send
-_ASK_AGAIN_S = 0.5
 _LINGER_S = 0.5
 _MOST_TRACKED = 4096  # messages; more than a queue holds
 
@@ -38,11 +37,13 @@ def is_url(name: str) -> bool:
     return "://" in name
 
 
-def attach(socket: zmq.Socket[bytes], url: str, bind: bool) -> str:
+def attach(
+    socket: zmq.Socket[bytes], url: str, bind: bool, most_bytes: int = MAX_MESSAGE_BYTES
+) -> str:
     """Bind or connect. Returns the URL, with the port that port 0 was given."""
     # Or a peer whose power or cable was cut would never be missed, nor found again.
     socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
-    socket.maxmsgsize = MAX_MESSAGE_BYTES
+    socket.maxmsgsize = most_bytes
     try:
         if bind:
             claim_path(url)
@@ -99,7 +100,7 @@ class Listener:
         self._gather_s = 0.0 if socket == "req" else gather_s
         self._bound = self._open(bind=True) if bind else None
 
-    def __iter__(self) -> Iterator[list[memoryview] | ArgandError | None]:
+    def __iter__(self) -> Generator[list[memoryview] | ArgandError | None]:
         """Each message's parts, or why it was refused; and None whenever the socket runs dry."""
         socket, hangups = self._bound or self._open(bind=False)
         with socket, hangups:
@@ -108,7 +109,7 @@ class Listener:
             heard = time.monotonic()
             silent = True
             while True:
-                asked = self._ask(socket)
+                asked_of = self._ask(socket, hangups)
                 while (parts := _waiting(socket)) is None:
                     yield None
                     if hangups.happened():
@@ -119,8 +120,8 @@ class Listener:
                         if silent:
                             raise ArgandError(f"{self.silence()} (waited {self._timeout_s:g} s)")
                         return
-                    if time.monotonic() - asked > _ASK_AGAIN_S:  # the sender may have restarted
-                        asked = self._ask(socket)
+                    if asked_of != hangups.breaks:  # a request is lost with its connection
+                        asked_of = self._ask(socket, hangups)
                     # Waking for each message would cost more than decoding it.
                     if taken < self._backlog:  # or else more are held up behind a full queue
                         time.sleep(max(0, woke + self._gather_s - time.monotonic()))
@@ -169,10 +170,13 @@ class Listener:
         self.url = attach(socket, self.url, bind)
         return socket, hangups
 
-    def _ask(self, socket: zmq.Socket[bytes]) -> float:
-        if self._kind == zmq.REQ and socket.poll(0, zmq.POLLOUT):
+    def _ask(self, socket: zmq.Socket[bytes], hangups: Hangups) -> int | None:
+        """Returns how many breaks came before the request, or None if it could not be sent."""
+        if self._kind == zmq.REQ:
+            if not socket.poll(0, zmq.POLLOUT):
+                return None
             socket.send_multipart([b"", _REQUEST])
-        return time.monotonic()
+        return hangups.breaks
 
 
 def _waiting(socket: zmq.Socket[bytes]) -> list[memoryview] | None:

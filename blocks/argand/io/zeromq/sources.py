@@ -1,7 +1,6 @@
 """Samples, payloads and frames from ZeroMQ sockets."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -73,7 +72,8 @@ class ZmqSource(_SocketSource, SampleSource):
     """`Samples`, as GNU Radio's stream sinks send them. Without a key, any single one is accepted.
 
     Args:
-        urls: one that carries all antennas, or one for each.
+        urls: one that carries all antennas, or one for each. Several are lined up by the offsets
+            in their tag headers or, if they lose nothing and have none, by counting.
         tags: whether messages have a tag header; None recognises it.
         listening: the arguments of `Listener`.
     """
@@ -95,6 +95,7 @@ class ZmqSource(_SocketSource, SampleSource):
         self._decoder = StreamDecoder(antennas, Datatype(datatype), len(urls) > 1 or tags)
         self._listeners = [Listener(url, **listening) for url in urls]
         self._keys: dict[Listener, list[memoryview]] = {}
+        self._tags = tags
         super().__init__(self._listeners[0])
         self.holds_back = self.listener.holds_back
 
@@ -110,7 +111,7 @@ class ZmqSource(_SocketSource, SampleSource):
             runs = self._guarded(self._messages, self._read)
         else:
             streams = [
-                self._guarded(listener, partial(self._read_one, listener))
+                self._guarded(listener, self._antenna_reader(listener))
                 for listener in self._listeners
             ]
             runs = self._guarded(aligned(streams, decoder.datatype.sample_bytes), decoder.take)
@@ -126,13 +127,26 @@ class ZmqSource(_SocketSource, SampleSource):
     def _read(self, parts: list[memoryview]) -> list[Samples]:
         return self._decoder.feed(self._body(self.listener, parts))
 
-    def _read_one(self, listener: Listener, parts: list[memoryview]) -> list[Message]:
-        if not has_header(body := self._body(listener, parts)):
-            raise ArgandError(
-                f"{listener.url} sends no tag header, whose offsets would line the antennas up; "
-                "turn Pass Tags on at the sender"
-            )
-        return [StreamDecoder(1, self._decoder.datatype, True).parse(body)]
+    def _antenna_reader(self, listener: Listener) -> Callable[[list[memoryview]], list[Message]]:
+        datatype, samples = self._decoder.datatype, 0
+        parser = StreamDecoder(1, datatype, self._tags)
+
+        def read(parts: list[memoryview]) -> list[Message]:
+            nonlocal samples
+            if not len(body := self._body(listener, parts)):
+                return []
+            message = parser.parse(body)
+            if parser.has_header:
+                return [message]
+            if not listener.holds_back:
+                raise ArgandError(
+                    f"{listener.url} sends no tag header, whose offsets would line the antennas "
+                    "up; turn Pass Tags on at the sender, or use --socket req or pull"
+                )
+            first, samples = samples, samples + len(body) // datatype.sample_bytes
+            return [message._replace(offset=first)]
+
+        return read
 
     def _body(self, listener: Listener, parts: list[memoryview]) -> memoryview:
         _check_size(parts)

@@ -25,8 +25,8 @@ from argand.phy.stretch import Stretch
 from argand.phy.sync.slot_meter import PLAIN_EVIDENCE, Measurement
 from argand.phy.sync.slots import Acquisition, SlotSearch, Timing
 from argand.runtime.items import Cut, RawFrames
-from argand.stream.sync.finder import FrameFinder
 from argand.stream.sync.clock import GROUP_SLOTS
+from argand.stream.sync.finder import FrameFinder
 from argand.stream.sync.lock import Lock, Sighting
 from argand.waveform import Waveform
 

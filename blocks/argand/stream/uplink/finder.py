@@ -1,4 +1,4 @@
-"""The block that follows a cell through a stream of samples, and gives its slots with their grants."""
+"""The block that follows a cell through a stream, and gives its slots with their grants."""
 
 import time
 from bisect import bisect_left
@@ -42,10 +42,11 @@ class GrantFinder(Block):
 
     Args:
         receiver: decodes a block now and then, to be sure of the frame's number.
+        can_wait: a live source does, so searches need not hurry.
     """
 
-    def __init__(self, cell: NrCell, receiver: Receiver) -> None:
-        self._cell, self._meter = cell, SlotMeter(cell)
+    def __init__(self, cell: NrCell, receiver: Receiver, can_wait: bool) -> None:
+        self._cell, self._meter, self._can_wait = cell, SlotMeter(cell), can_wait
         self.search = CellSearch(self._meter, receiver)
         self._window = self.search.window_samples
         self._numbers = BlockNumbers()
@@ -91,6 +92,10 @@ class GrantFinder(Block):
         self._is_interrupted = True
 
     @property
+    def _is_pressed(self) -> bool:
+        return self._is_live and not self._can_wait
+
+    @property
     def _position(self) -> int:
         """The first sample that has been neither searched nor followed."""
         return self._lock.start(self._lock.next_slot) if self._lock else self._search_at
@@ -115,7 +120,7 @@ class GrantFinder(Block):
             self._arrivals.popleft()
 
     def _acquire(self, pace: _Pace) -> None:
-        """Search the next window, once it and the one after it have come, and so have its grants."""
+        """Search the next window, once it, the one after it and their grants have come."""
         buffer, log = self._buffer, self._cell.log
         begin = self._search_at = buffer.next_held(self._search_at)
         is_whole = begin + 2 * self._window <= buffer.end or pace is _Pace.ENDED
@@ -125,7 +130,7 @@ class GrantFinder(Block):
         if not self._has_waited(begin + 2 * self._window):
             return
         expected = log.likeliest_slot() if log.wait_s or self._expected is None else self._expected
-        is_hurried = self._is_live and pace in (_Pace.STEADY, _Pace.HURRIED)
+        is_hurried = self._is_pressed and pace in (_Pace.STEADY, _Pace.HURRIED)
         if lock := self.search.search(buffer, begin, expected, is_hurried):
             self._take(lock, begin - round(_HELD_S * self._cell.sample_rate_hz))
         elif is_whole:
@@ -232,7 +237,7 @@ class GrantFinder(Block):
     def _settle_doubt(self, lock: CellLock) -> Iterator[GrantedSlots]:
         first = self._doubtful[0].slot
         expected, begin = first.ordinal + lock.rivals.leader, first.start
-        other = self.search.search(self._buffer, begin, expected, self._is_live, is_new=False)
+        other = self.search.search(self._buffer, begin, expected, self._is_pressed, is_new=False)
         if other and (other.rivals.is_confirmed or not lock.rivals.is_refuted):
             moved = other.start(expected - other.rivals.leader) - first.start
             if abs(moved) > self._cell.layout.guard_samples or abs(other.cfo - lock.cfo) > 0.2:

@@ -65,12 +65,12 @@ class Turn:
         if reading and reading.crc_ok:
             outcome = Outcome.repeat if known.delivered == hash(reading.payload) else Outcome.ok
             known = _Block(delivered=hash(reading.payload))
-        elif is_silent or not reading:
+        elif is_silent:
             outcome = Outcome.dtx
         elif known.delivered is not None:
             outcome = Outcome.repeat
         else:
-            outcome, known = Outcome.failed, _Block(reading.soft_buffer)
+            outcome, known = Outcome.failed, _Block(reading.soft_buffer) if reading else known
         self.after.set_result(known)
         return outcome
 

@@ -39,7 +39,7 @@ def probe_key(pusch: Pusch) -> tuple:
 
 
 class Spectrum:
-    """That of some samples [time, rx] which begin at `first_sample`, on their strongest antennas."""
+    """That of samples [time, rx] from `first_sample` on, for their strongest antennas."""
 
     def __init__(self, cell: NrCell, samples: np.ndarray, first_sample: int) -> None:
         self._cell, self._first_sample, self._size = cell, first_sample, cell.layout.fft_size
@@ -91,7 +91,7 @@ class Spectrum:
             yield np.stack([row[step:][:times] for row, step in zip(shares, steps, strict=True)])
 
     def _probe(self, pusch: Pusch) -> tuple[int, np.ndarray, np.ndarray]:
-        """Its lowest subcarrier, its first layer's pilots [row, bin], and where their bodies start."""
+        """Its lowest subcarrier, its first layer's pilots [row, bin], and their bodies' starts."""
         layout, pilots = self._cell.layout, pusch.pilots
         blocks = min(pusch.grant.rb_count, _MOST_BLOCKS)
         skipped = BLOCK_BINS * ((pusch.grant.rb_count - blocks) // 2)

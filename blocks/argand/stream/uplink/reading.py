@@ -46,13 +46,14 @@ class SlotReader(NamedTuple):
     allow: Allow = allow_all
 
     def read(self) -> dict[int, Heard]:
-        """By the grant's place in the slot. One that has surely not been used is left out."""
+        """By the grant's place in the slot. Those that surely cannot decode are left out."""
         slot, puschs, sightings, _ = self.granted
         antennas = len(slot.grid)
         users = [
             user
             for user, (pusch, seen) in enumerate(zip(puschs, sightings, strict=True))
-            if not (seen.is_silent and antennas * seen.most_snr < pusch.shannon_snr)
+            if len(pusch.pilots.ports) <= antennas
+            and not (seen.is_silent and antennas * seen.most_snr < pusch.shannon_snr)
         ]
         # Prefixes cannot alias as pilots do, but they show only the strongest user.
         centre = slot.prefixes.offset_from(slot.cfo) if len(users) == 1 else 0.0

@@ -35,8 +35,9 @@ class CellSynchroniser(FrontEnd):
         load: LoadShedder | None = None,
         offset_hz: float | None = None,
     ) -> None:
-        self.finder = GrantFinder(cell, receiver)
-        super().__init__(cell, self.finder, load or LoadShedder(), offset_hz)
+        load = load or LoadShedder()
+        self.finder = GrantFinder(cell, receiver, can_wait=math.isinf(load.max_delay_s))
+        super().__init__(cell, self.finder, load, offset_hz)
 
     def interrupt(self) -> None:
         self.finder.interrupt()

@@ -31,7 +31,6 @@ class CellSearch:
 
     Attributes:
         window_samples: how much that is. The frames either side of it are read too.
-        has_seen_misfits: it has found clear pilots, whose blocks were not what the grants say.
     """
 
     def __init__(self, meter: SlotMeter, receiver: Receiver) -> None:
@@ -44,7 +43,7 @@ class CellSearch:
         self._far = sorted(SCAN_SUBCARRIERS * np.arange(-scans, scans + 1), key=abs)
         self._rng = np.random.default_rng(0)
         self._cfo, self._failures, self._jobs = 0.0, 0, 0
-        self.has_seen_misfits = False
+        self._has_seen_pilots = False
 
     def search(
         self, buffer: SampleBuffer, begin: int, expected: int, is_hurried: bool, is_new: bool = True
@@ -79,11 +78,28 @@ class CellSearch:
         best, peak, probe = max(tried, key=lambda each: each[0].rivals.nats)
         if is_thorough and best.rivals.nats > _WORTH_NATS:
             best = self._through_the_log(buffer, begin, best, peak, probe, expected)
-        self.has_seen_misfits |= best.rivals.is_refuted
+        self._has_seen_pilots |= best.rivals.nats > _LEAST_NATS
         is_likely = best.rivals.nats > _LEAST_NATS and not best.rivals.is_refuted
         return self._taken(best) if best.rivals.is_confirmed or is_likely else None
 
+    def explain(self) -> str:
+        """Why nothing decodes, as far as the searches tell, in the form "cause: advice"."""
+        log = self._cell.log
+        if not len(log.index().slots):
+            return f"no grants: none has come from {log.name}; check that a PUB socket binds there"
+        if self._has_seen_pilots:
+            return (
+                "wrong grants or a weak signal: the cell's pilots are found, but its blocks fail; "
+                "check that the log is of this very time, then data_scrambling_id, "
+                "frequency_shift_7p5khz, the grants' other keys, and the SNR"
+            )
+        return (
+            "no pilots: no grant's are found; check cell_id, resource_blocks, the dmrs keys, both "
+            "frequencies and the sample rate, and that the grants are of this cell"
+        )
+
     def _taken(self, lock: CellLock) -> CellLock:
+        self._has_seen_pilots = True
         self._cfo, self._failures = lock.cfo, 0
         return lock
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from operator import attrgetter
+from operator import attrgetter, sub
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -221,6 +221,12 @@ class NrCell(Waveform):
             grid[first : first + len(sent), symbols.start : symbols.stop, pusch.bins] += sent
         return grid
 
+    def slot_start(self, number: int) -> int:
+        """The first sample of a slot, with all of its first prefix."""
+        assert self.schedule
+        ends = (self.schedule.start(self._first_slot + n - 1) for n in (number, 0))
+        return sub(*ends)
+
     def transmit_slot(self, grid: np.ndarray, number: int) -> np.ndarray:
         """A `slot_grid` -> its samples [time, stream]. A peaky stream is turned down whole."""
         whole = np.zeros((1, len(grid), SYMBOLS, self.carrier.fft_size), np.complex64)
@@ -247,10 +253,10 @@ class NrCell(Waveform):
         return np.exp(2j * np.pi * cycles).astype(np.complex64)
 
     def encode(self, payloads: Sequence[bytes], first_frame: int = 0) -> np.ndarray:
-        raise no_grants("this")
+        raise ArgandError("a cell with grants is sent by argand.stream.uplink.transmitting")
 
     def decode(self, llr: np.ndarray, decoded: Sequence[Decoded]) -> list[list[Payload]]:
-        raise no_grants("this")
+        raise ArgandError("a cell with grants is received by argand.stream.uplink.receiving")
 
     @cached_property
     def _first_slot(self) -> int:
@@ -286,6 +292,7 @@ def simulated_control(pusch: Pusch) -> dict[str, np.ndarray]:
     return {name: gold_bits(seed + n, code.bits) for n, (name, code, _) in enumerate(fields)}
 
 
-def no_grants(what: str) -> ArgandError:
-    """The error for a feature that needs every frame to have one format."""
-    return ArgandError(f"{what} does not take a waveform with grants; give [[user]] tables")
+def refuse_grants(waveform: Waveform, what: str) -> None:
+    """For a feature that needs every frame to have one format."""
+    if isinstance(waveform, NrCell):
+        raise ArgandError(f"{what} needs a waveform with [[user]] tables, and not one with grants")

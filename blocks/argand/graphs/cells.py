@@ -1,0 +1,44 @@
+"""What the stages are for a waveform with grants."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from argand.errors import ArgandError
+from argand.graphs.setup import Setup
+from argand.stream import Block
+from argand.waveform.nr.grant_logs import GrantFeed
+from argand.waveform.nr.scheduled import NrCell
+
+if TYPE_CHECKING:
+    from argand.phy.turbo import Receiver
+
+_TRIAL_ROUNDS = 4  # for the blocks that confirm a lock
+
+
+def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> list[Block]:
+    """With what listens for the grants, if they are live."""
+    graph, log = setup.graph, cell.log
+    if graph.device == "cuda":
+        raise ArgandError("a waveform with grants is received on the CPU; leave out --device cuda")
+    graph.counters["bad grants"] = lambda: log.bad_lines
+
+    from argand.io.zeromq.grants import GrantListener
+    from argand.receivers import load_receiver
+    from argand.stream.uplink.receiving import CellSynchroniser
+
+    receiver = load_receiver("neural", cell, rounds=_TRIAL_ROUNDS, packets_only=True)
+    warm_up_later(setup, cell, receiver)
+    block = CellSynchroniser(cell, receiver, graph.load, offset_hz)
+    graph.explainers.append(block.finder.search.explain)
+    if not isinstance(log, GrantFeed):
+        return [block]
+    graph.counters["late grants"] = lambda: log.late
+    return [block, GrantListener(log)]
+
+
+def warm_up_later(setup: Setup, cell: NrCell, receiver: "Receiver") -> None:
+    """A recording can wait for the kernels of the radios' model, if it turns out to need them."""
+    from argand.stream.uplink.warming import warm_up_cell
+
+    link = cell, receiver, setup.antennas or 1
+    setup.graph.before_start.append(partial(warm_up_cell, *link, setup.graph.source.live))
