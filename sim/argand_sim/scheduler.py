@@ -90,8 +90,9 @@ class Scheduler:
             except ArgandError as error:
                 problem = error
                 continue
-            if pusch.stands_alone or not grant.new_data:
-                block = pusch.codeword.block
+            block = pusch.codeword.block
+            is_crowded = grant.ack_bits and block.blocks * block.block_bits > block.coded_bits * 0.7
+            if (pusch.stands_alone and not is_crowded) or not grant.new_data:
                 sizes = {"tbs_bits": block.payload_bits, "base_graph": block.ldpc.graph}
                 self._last[grant.process] = replace(grant, **sizes)
                 return grant
@@ -107,6 +108,8 @@ class Scheduler:
             keys |= {"uci_alpha": 0.5, "beta_ack": 20.0, "beta_csi1": 6.25, "beta_csi2": 6.25}
             for name in ("ack_bits", "csi1_bits", "csi2_bits")[: self._between(1, 3)]:
                 keys[name] = round(2 ** self._rng.uniform(0, 5.5))
+            if keys["ack_bits"] <= 2:  # these puncture the second part, and may leave none of it
+                keys.pop("csi2_bits", None)
         return keys
 
     def _shape(self, plain: Grant, is_alone: bool) -> dict[str, Any]:

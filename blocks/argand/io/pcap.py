@@ -1,7 +1,8 @@
-"""NR transport blocks as a capture that Wireshark dissects with no setting changed.
+"""NR transport blocks as a capture for Wireshark.
 
-The file is pcap, with the link type of exported PDUs. Each record names the dissector
-`mac-nr-framed`, and then has that one's header and the MAC PDU.
+The file is pcap, with the link type of exported PDUs. Each record names the heuristic dissector
+`mac_nr_udp`, and then has that one's header and the MAC PDU. A real UDP datagram could not hold the
+largest blocks.
 """
 
 import struct
@@ -15,7 +16,7 @@ from argand.stream.uplink.packets import GrantPacket
 
 _NANOSECOND_MAGIC, _LONGEST_RECORD, _EXPORTED_PDU = 0xA1B23C4D, 2**18, 252
 _FILE_HEADER = struct.pack("<IHH8xII", _NANOSECOND_MAGIC, 2, 4, _LONGEST_RECORD, _EXPORTED_PDU)
-_DISSECTOR = struct.pack(">HH16s4x", 12, 16, b"mac-nr-framed")  # a tag, and the end of the tags
+_DISSECTOR = struct.pack(">HH12s4x", 13, 12, b"mac_nr_udp")  # a tag, and the end of the tags
 _FDD, _TDD, _UPLINK, _C_RNTI = 1, 2, 0, 3
 _PAYLOAD_TAG, _RNTI_TAG, _UE_TAG, _HARQ_TAG, _SLOT_TAG = 1, 2, 3, 6, 7
 
@@ -33,7 +34,7 @@ class PcapSink(PacketSink):
     ) -> None:
         super().__init__(path)
         self._rate_hz, self._rntis = sample_rate_hz, rntis
-        self._link = bytes([_TDD if is_tdd else _FDD, _UPLINK, _C_RNTI])
+        self._link = b"mac-nr" + bytes([_TDD if is_tdd else _FDD, _UPLINK, _C_RNTI])
         self._header = _FILE_HEADER
         self._start_ns: int | None = None
 

@@ -11,6 +11,7 @@ which is x in noise of the variance 1 / mean(w) - q.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -114,6 +115,13 @@ class CodewordDecoder:
             _scatter(mean.reshape(1, -1), share, parts[0])
             _scatter(np.broadcast_to(variance, mean.shape).reshape(1, -1), share, parts[1])
             patches[share.patch].assume(share.streams.start, *map(torch.from_numpy, parts))
+
+    def show_despread(self) -> None:
+        """With transform precoding, put its own symbols in place of the patches' last ones."""
+        if self.codeword.spread_bins:
+            for share, name in product(self.shares, ("symbols", "error_var")):
+                target = getattr(self._outputs[share.patch], name).numpy()[0, _streams(share)]
+                _scatter(getattr(self._despread_detection(), name).numpy()[0], share, target)
 
     def control(self) -> dict[str, np.ndarray | None]:
         """As `Codeword.decode_control`, from the last detection."""

@@ -188,6 +188,8 @@ class JointFrame(NamedTuple):
         changes = np.zeros(len(self.senders))
         with self._estimate(backend) as work:
             work.detect(ONLY_FRAME, Effort.LINEAR)
+            for user in work.users:
+                user.show_despread()
             for patch, out in zip(self.format.patches, work.outputs, strict=True):
                 if (offsets := _user_offsets(patch.format)).has_aliases:
                     elements, users = patch.format.layout.data_elements, [*patch.users]

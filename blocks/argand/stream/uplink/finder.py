@@ -169,7 +169,7 @@ class GrantFinder(Block):
             if granted := self._granted(lock, ordinal):
                 self._group.append(granted)
                 self._doubtful.append(granted)
-                if any(each.is_plain for each in granted.sightings) and not lock.rivals.is_refuted:
+                if lock.is_borne_out(granted):
                     sure += self._doubtful
                     self._doubtful = []
                     self._unchecked += 1
@@ -238,7 +238,8 @@ class GrantFinder(Block):
         first = self._doubtful[0].slot
         expected, begin = first.ordinal + lock.rivals.leader, first.start
         other = self.search.search(self._buffer, begin, expected, self._is_pressed, is_new=False)
-        if other and (other.rivals.is_confirmed or not lock.rivals.is_refuted):
+        is_lost = not any(each.is_plain for slot in self._doubtful for each in slot.sightings)
+        if other and (other.rivals.is_confirmed or is_lost):
             moved = other.start(expected - other.rivals.leader) - first.start
             if abs(moved) > self._cell.layout.guard_samples or abs(other.cfo - lock.cfo) > 0.2:
                 self._take(other, begin - self._window)

@@ -12,6 +12,8 @@ from argand.stream.uplink.rivals import Rivals
 from argand.stream.uplink.slots import GrantedSlot, Prefixes, Sighting, Slot, SlotMeter
 
 _GAIN = 0.5
+_SHARE_GAIN, _LEAST_PLAIN_SHARE = 0.2, 0.5
+_TRUSTED_SLOTS, _TRUST_CYCLE_SLOTS = 200, 300
 _PREFIX_MEMORY = 0.8
 _CFO_SPREAD = 0.01  # subcarriers; how far apart users are taken to be
 
@@ -23,12 +25,23 @@ class CellLock(SlotClock):
         assert meter.cell.schedule
         super().__init__(meter.cell.schedule, origin)
         self._meter, self.cfo, self.rivals = meter, cfo, rivals
-        self._prefixes = Prefixes(0j, 0.0)
+        self._prefixes, self._plain_share = Prefixes(0j, 0.0), 1.0
+        self._unconfirmed = 0  # slots
         self._arrivals: deque[dict[int, list[tuple[int, float]]]] = deque(maxlen=DRIFT_GROUPS)
 
     def slot(self, buffer: SampleBuffer, ordinal: int) -> Slot:
         """Demodulate one."""
         return self._meter.slot(buffer, ordinal, self.start(ordinal), self.cfo, self.drift_ppm)
+
+    def is_borne_out(self, granted: GrantedSlot) -> bool:
+        """Whether the next slot shows the lock to be right. Until a block decodes, most must."""
+        plain = [sighting.is_plain for sighting in granted.sightings]
+        self._plain_share += _SHARE_GAIN * (fmean(plain) - self._plain_share)
+        self._unconfirmed = 0 if self.rivals.is_confirmed else self._unconfirmed + 1
+        # Pilots alone may be an alias, so now and then a lock that decodes is looked for.
+        is_trusted = self._unconfirmed % _TRUST_CYCLE_SLOTS < _TRUSTED_SLOTS
+        is_likely = not self._unconfirmed or (is_trusted and self._plain_share > _LEAST_PLAIN_SHARE)
+        return any(plain) and is_likely and not self.rivals.is_refuted
 
     def learn(self, group: Sequence[GrantedSlot], afresh: bool = False) -> None:
         """Move towards what some slots show, or all the way if it is to learn `afresh`."""

@@ -15,7 +15,7 @@ from argand.phy.iterations import Allow, allow_all
 from argand.phy.joint import JointFrame, UserReading
 from argand.phy.turbo import Receiver
 from argand.stream.uplink.slots import GrantedSlot, SlotMeter, pilot_tables
-from argand.waveform.nr.overlaps import cluster_format, clusters
+from argand.waveform.nr.overlaps import cluster_format, clusters, collide
 from argand.waveform.nr.pusch import Pusch
 
 _PLAIN_ERRORS = 2.5  # standard errors, by which a user's carrier offset must stand out
@@ -47,14 +47,9 @@ class SlotReader(NamedTuple):
 
     def read(self) -> dict[int, Heard]:
         """By the grant's place in the slot. Those that surely cannot decode are left out."""
-        slot, puschs, sightings, _ = self.granted
+        slot, puschs, _, _ = self.granted
         antennas = len(slot.grid)
-        users = [
-            user
-            for user, (pusch, seen) in enumerate(zip(puschs, sightings, strict=True))
-            if len(pusch.pilots.ports) <= antennas
-            and not (seen.is_silent and antennas * seen.most_snr < pusch.shannon_snr)
-        ]
+        users = [*filter(self._may_decode, range(len(puschs)))]
         # Prefixes cannot alias as pilots do, but they show only the strongest user.
         centre = slot.prefixes.offset_from(slot.cfo) if len(users) == 1 else 0.0
         heard: dict[int, Heard] = {}
@@ -62,6 +57,17 @@ class SlotReader(NamedTuple):
             offsets = [self._offset(user, centre) for user in cluster]
             heard |= zip(cluster, self._read_cluster(cluster, offsets), strict=True)
         return heard
+
+    def _may_decode(self, user: int) -> bool:
+        slot, puschs, sightings, _ = self.granted
+        pusch, seen, antennas = puschs[user], sightings[user], len(slot.grid)
+        if len(pusch.pilots.ports) > antennas:
+            return False
+        if not seen.is_silent or antennas * seen.most_snr > pusch.shannon_snr:
+            return True
+        # A stronger user on the same elements may have hidden its pilots.
+        others = zip(puschs, sightings, strict=True)
+        return any(collide(pusch, other) and its.is_plain for other, its in others)
 
     def _offset(self, user: int, centre: float) -> float:
         offset, error = self.granted.sightings[user].offset_near(centre)

@@ -15,6 +15,7 @@ from argand.stream.uplink.reading import SlotReader
 from argand.stream.uplink.slots import GrantedSlot, Slot, SlotMeter
 
 _CHANCE_NATS = 15.0
+_UNUSED_NATS = 8.0  # against a rival, for each of its grants in which nothing was sent
 _OUT_OF_THE_RUNNING, _BEATEN = 0.5, 0.1  # shares of the leader's nats by which a rival may trail
 _MOST_TRIALS, _TRIALS_EACH = 24, 3  # slots that are decoded in one weighing
 _REFUTING_FAILURES = 2
@@ -64,23 +65,24 @@ class Rivals:
         No block is tried unless that has about `least_nats`.
         """
         contents = self._contents([slot.ordinal for slot in slots])
-        nats, running = np.zeros(len(self.shifts)), np.arange(len(self.shifts))
+        nats, unused = totals = np.zeros((2, len(self.shifts)))
+        running = np.arange(len(self.shifts))
         seen: dict[tuple[int, int], GrantedSlot] = {}  # by the slot's place and contents
         for place, (slot, row) in enumerate(zip(slots, contents, strict=True)):
             kinds, firsts, kind_of = np.unique(row[running], True, True)
-            gains = np.zeros(len(kinds))
+            gains = np.zeros((2, len(kinds)))
             for n in np.flatnonzero(kinds).tolist():
-                granted = self.granted(slot, int(self.shifts[running[firsts[n]]]))
-                gains[n] = sum(max(each.nats, 0) for each in granted.sightings if each.is_plain)
-                seen[place, kinds[n]] = granted
-            nats[running] += gains[kind_of]
+                seen[place, kinds[n]] = self.granted(slot, int(self.shifts[running[firsts[n]]]))
+                gains[:, n] = _explained(seen[place, kinds[n]])
+            totals[:, running] += gains[:, kind_of]
             running = running[nats[running] >= _bar(nats, _OUT_OF_THE_RUNNING)]
-        running = running[np.argsort(-nats[running].round(), kind="stable")]
+        merit = (nats - _UNUSED_NATS * unused).round()
+        running = running[np.argsort(-merit[running], kind="stable")]
         if may_decode and len(slots) and nats.max() >= (1 - _BEATEN) * least_nats:
             running = self._confirm(running, contents, seen)
             running = running[nats[running] >= _bar(nats[running], _BEATEN)]
             # A lead that chance could give is no reason to change.
-            is_level = nats[running] >= nats[running[0]] - _CHANCE_NATS
+            is_level = merit[running] >= merit[running[0]] - _CHANCE_NATS
             running = np.r_[np.sort(running[is_level]), running[~is_level]]
         self.shifts, self.nats = self.shifts[running], float(nats[running[0]])
 
@@ -113,6 +115,12 @@ class Rivals:
         return self._log.index().contents_at(np.add.outer(np.array(ordinals, int), self.shifts))
 
 
+def _explained(granted: GrantedSlot) -> tuple[float, int]:
+    """The nats of the grants that were used, and how many were not."""
+    used = [max(seen.nats, 0) for seen in granted.sightings if not seen.is_silent]
+    return sum(used), len(granted.sightings) - len(used)
+
+
 def _bar(nats: np.ndarray, share: float) -> float:
     return (1 - share) * float(nats.max()) - _CHANCE_NATS
 
@@ -123,6 +131,6 @@ def _margin(granted: GrantedSlot) -> float:
     pairs = zip(granted.puschs, granted.sightings, strict=True)
     return max(
         (antennas * seen.snr / pusch.shannon_snr for pusch, seen in pairs
-         if pusch.stands_alone and seen.is_plain),
+         if pusch.stands_alone and not seen.is_silent),
         default=0.0,
     )  # fmt: skip

@@ -23,7 +23,9 @@ _FIRST_RIVALS = 256
 _MOST_RIVALS = 2**17  # over twenty minutes of log
 _THOROUGH_PROBES, _THOROUGH_FAR_PROBES = 32, 4
 _QUICK_PROBES = 4
+_THOROUGH_PEAKS, _QUICK_PEAKS = 128, 6
 _THOROUGH_EVERY = 256  # searches, after ever rarer ones at the start
+_RISE, _LEVEL_MEMORY = 1.1, 0.999  # of the strongest symbols' amplitude, from window to window
 
 
 class CellSearch:
@@ -43,6 +45,7 @@ class CellSearch:
         self._far = sorted(SCAN_SUBCARRIERS * np.arange(-scans, scans + 1), key=abs)
         self._rng = np.random.default_rng(0)
         self._cfo, self._failures, self._jobs = 0.0, 0, 0
+        self._level, self._since_rise = 0.0, 0
         self._has_seen_pilots = False
 
     def search(
@@ -60,19 +63,50 @@ class CellSearch:
         samples = buffer.read(first, begin + self.window_samples + layout.frame_samples)
         if not (len(self._cell.log.index().slots) and samples[::7].any()):
             return None
-        self._failures += 1
-        is_due = self._failures.bit_count() == 1 or not self._failures % _THOROUGH_EVERY
-        is_thorough = is_due and not is_hurried and (is_new or self._failures > 1)
+        is_due = self._is_due(samples) and (is_new or self._failures > 1)
         spectrum = Spectrum(self._cell, samples, first)
+        lock = self._best(buffer, begin, expected, spectrum, is_due and not is_hurried, is_hurried)
+        if lock and is_new and not (lock.rivals.is_confirmed or is_due or is_hurried):
+            lock = self._best(buffer, begin, expected, spectrum, True, is_hurried)
+        if lock:
+            self._cfo, self._has_seen_pilots = lock.cfo, True
+            self._failures *= not lock.rivals.is_confirmed
+        return lock
+
+    def _is_due(self, samples: np.ndarray) -> bool:
+        """Whether to search thoroughly: ever more rarely, and when a signal seems to begin."""
+        self._failures += 1
+        size = self._cell.layout.fft_size
+        some = abs(
+            samples[: len(samples) // size * size].reshape(-1, size, samples.shape[1])[:, ::4]
+        )
+        level = float(np.convolve(some.mean((1, 2)), np.ones(4)).max())
+        self._since_rise = 0 if level > _RISE * self._level else self._since_rise + 1
+        self._level = max(level, _LEVEL_MEMORY * self._level)
+        is_routine = self._failures.bit_count() == 1 or not self._failures % _THOROUGH_EVERY
+        return is_routine or self._since_rise < 2
+
+    def _best(
+        self,
+        buffer: SampleBuffer,
+        begin: int,
+        expected: int,
+        spectrum: Spectrum,
+        is_thorough: bool,
+        is_hurried: bool,
+    ) -> CellLock | None:
         tried: list[tuple[CellLock, Peak, Pusch]] = []
-        for probe, centre in self._scans(expected, is_thorough, is_hurried):
-            peak = spectrum.scan(probe, centre)
-            if not peak or any(self._is_same(peak, probe, *other[1:]) for other in tried):
+        scans = self._scans(expected, is_thorough, is_hurried)
+        peaks = ((peak, probe) for probe, centre in scans for peak in spectrum.scan(probe, centre))
+        for peak, probe in peaks:
+            if len(tried) == (_THOROUGH_PEAKS if is_thorough else _QUICK_PEAKS):
+                break
+            if any(self._is_same(peak, probe, *other[1:]) for other in tried):
                 continue
             shifts = self._shifts(peak, probe, begin, expected)[:_FIRST_RIVALS]
             tried.append((lock := self._weighed(buffer, begin, peak, probe, shifts), peak, probe))
             if lock.rivals.is_confirmed:
-                return self._taken(lock)
+                return lock
         if not tried:
             return None
         best, peak, probe = max(tried, key=lambda each: each[0].rivals.nats)
@@ -80,7 +114,7 @@ class CellSearch:
             best = self._through_the_log(buffer, begin, best, peak, probe, expected)
         self._has_seen_pilots |= best.rivals.nats > _LEAST_NATS
         is_likely = best.rivals.nats > _LEAST_NATS and not best.rivals.is_refuted
-        return self._taken(best) if best.rivals.is_confirmed or is_likely else None
+        return best if best.rivals.is_confirmed or is_likely else None
 
     def explain(self) -> str:
         """Why nothing decodes, as far as the searches tell, in the form "cause: advice"."""
@@ -98,11 +132,6 @@ class CellSearch:
             "frequencies and the sample rate, and that the grants are of this cell"
         )
 
-    def _taken(self, lock: CellLock) -> CellLock:
-        self._has_seen_pilots = True
-        self._cfo, self._failures = lock.cfo, 0
-        return lock
-
     def _scans(
         self, expected: int, is_thorough: bool, is_hurried: bool
     ) -> Iterator[tuple[Pusch, float]]:
@@ -110,7 +139,8 @@ class CellSearch:
         if is_thorough:
             probes = self._probes(expected, _THOROUGH_PROBES)
             far = product(probes[:_THOROUGH_FAR_PROBES], self._far)
-            return chain(product(probes, [self._cfo]), far)
+            near = [*product(probes, [self._cfo])]
+            return chain(near[: 2 * _THOROUGH_FAR_PROBES], far, near[2 * _THOROUGH_FAR_PROBES :])
         self._jobs += 1
         probes = self._probes(expected, _QUICK_PROBES)
         turn, place = divmod(self._jobs, len(self._far))

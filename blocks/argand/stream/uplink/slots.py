@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import special
 
 from argand.kernels import compiled
 from argand.kernels.cpu.sync.allocations import PilotTables, measure_pilots
@@ -189,7 +190,7 @@ class SlotMeter:
         means, freedom, ratio, nats, delay, turns = measure_pilots(
             slot.grid, pusch.bins.start, derotation, tables, stride
         )
-        sigmas = _f_sigmas(ratio, 2 * means, 2 * means * freedom)
+        sigmas = -float(special.ndtri(special.fdtrc(2 * means, 2 * means * freedom, ratio)))
         if stride > 1 and not sigmas > 2 * _PLAIN_SIGMAS:
             return self.sight(slot, pusch, every_block=True)
         gain = count * tables.run * pilots.dmrs.cdm_groups_without_data
@@ -212,9 +213,3 @@ class SlotMeter:
         values, out = torch.from_numpy(samples), torch.from_numpy(grid)
         self._demodulator(values, start, tone, out, rotations, drift_ppm)
         return grid[0]
-
-
-def _f_sigmas(ratio: float, upper: float, lower: float) -> float:
-    """The normal deviate of an F ratio with these degrees of freedom (Paulson, 1942)."""
-    root, a, b = ratio ** (1 / 3), 2 / (9 * upper), 2 / (9 * lower)
-    return ((1 - b) * root - (1 - a)) / math.sqrt(b * root**2 + a)

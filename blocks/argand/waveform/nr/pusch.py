@@ -132,7 +132,7 @@ class Pusch(NamedTuple):
     def stands_alone(self) -> bool:
         """Whether it could deliver its block with no other transmission, given the SNR."""
         block = self.codeword.block
-        return block.rv == 0 and block.payload_bits < 0.95 * block.coded_bits
+        return block.rv == 0 and block.blocks * block.block_bits < 0.96 * block.coded_bits
 
     @property
     def shannon_snr(self) -> float:
