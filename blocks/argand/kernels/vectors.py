@@ -198,6 +198,21 @@ def load_every(_: Any, step: Any, array: Any, *index: Any) -> Any:
     return _vector(step, array, StarArgTuple.from_types(index)), emit
 
 
+def _swapped(lanes: Lanes, builder: Any, apart: int) -> Lanes:
+    swap = INTS([lane ^ apart for lane in range(WIDTH)])
+    return Lanes(builder, builder.shuffle_vector(lanes.value, lanes.value, swap))
+
+
+@intrinsic(prefer_literal=True)
+def swapped(_: Any, value: Any, apart: Any) -> Any:
+    """A vector in which lanes that are `apart` have changed places. That is a power of two."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return _swapped(Lanes(builder, values[0]), builder, apart.literal_value).value
+
+    return _vector(value, apart), emit
+
+
 @intrinsic
 def across(_: Any, value: Any) -> Any:
     """The sum of a vector's lanes."""
@@ -205,8 +220,7 @@ def across(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         lanes, half = Lanes(builder, values[0]), WIDTH // 2
         while half:
-            swap = INTS([lane ^ half for lane in range(WIDTH)])
-            lanes += Lanes(builder, builder.shuffle_vector(lanes.value, lanes.value, swap))
+            lanes += _swapped(lanes, builder, half)
             half //= 2
         return builder.extract_element(lanes.value, INT(0))
 

@@ -52,10 +52,14 @@ class FrameFormat:
     """An allocation with its pilots, and the users who share it.
 
     Formats compare by value, and a receiver keeps a plan for each of those that it has met lately.
+
+    Attributes:
+        is_single: its frames come one at a time, so a receiver need not prepare for batches.
     """
 
     layout: FrameLayout
     users: tuple[UserFormat, ...]
+    is_single: bool = False
 
     def __post_init__(self) -> None:
         streams = [stream for user in self.users for stream in user.streams]

@@ -65,7 +65,7 @@ class CpuBackend(TorchBackend):
         elif (design := pilot_design(layout)).gain.shape[-1] > _MAX_MODES:
             reason = f"the pilots couple over {_MAX_MODES} unknowns"
         else:
-            layout_plan = self._layout_plan(layout, antennas)
+            layout_plan = self._layout_plan(layout, antennas, frame_format.is_single)
             weights = self._weights(design.orders)
             stages = self.describe(frame_format, COMPILED)
             return CompiledPlan(

@@ -47,14 +47,18 @@ def _whole_rows(y: Tensor) -> np.ndarray:
 
 
 class LayoutPlan:
-    """The tables and memory for one layout and number of antennas, whatever its users send."""
+    """The tables and memory for one layout and number of antennas, whatever its users send.
 
-    def __init__(self, layout: FrameLayout, antennas: int) -> None:
+    Args:
+        is_single: as in `FrameFormat`.
+    """
+
+    def __init__(self, layout: FrameLayout, antennas: int, is_single: bool) -> None:
         self.layout, self.antennas = layout, antennas
         self.design = design = pilot_design(layout)
         self.bins = len(layout.subcarriers)
         self.pilots = pilot_tables(design)
-        self.posterior = posterior_tables(design)
+        self.posterior = posterior_tables(design, is_single)
         self.response = response_tables(design.tiling)
         self.phase = phase_tables(layout, design)
         self.smoothing = smoothing_tables(design)
@@ -63,7 +67,8 @@ class LayoutPlan:
         self.all_rows = np.arange(layout.symbols)
         values = layout.symbols * self.bins * (antennas + 2 * layout.streams)
         self.most_frames = min(max(1, _WORKSPACE_VALUES // values), _MOST_FRAMES)
-        self._spare: dict[int, list[arrays.Arrays]] = {1: [], self.most_frames: []}
+        self.most_frames = 1 if is_single else self.most_frames
+        self._spare: list[arrays.Arrays] = []
 
     @cached_property
     def impulses(self) -> ImpulseTables:
@@ -71,15 +76,14 @@ class LayoutPlan:
         return impulse_tables(self.layout.fft_size, self.bins, self.antennas)
 
     @contextmanager
-    def memory(self, frames: int) -> Iterator[arrays.Arrays]:
-        """Each thread that is in here has its own. A layout that comes singly gets room for one."""
-        room = 1 if frames == 1 else self.most_frames
+    def memory(self) -> Iterator[arrays.Arrays]:
+        """Each thread that is in here has its own."""
         try:
-            work = self._spare[room].pop()
+            work = self._spare.pop()
         except IndexError:
-            work = arrays.allocate(self.tables, self.design, room, self.antennas)
+            work = arrays.allocate(self.tables, self.design, self.most_frames, self.antennas)
         yield work
-        self._spare[room].append(work)
+        self._spare.append(work)
 
 
 class CompiledPlan(Plan):
@@ -130,7 +134,7 @@ class CompiledPlan(Plan):
     def estimate(
         self, y: Tensor, known: KnownChannel | None, out: Detection
     ) -> Iterator[Workspace]:
-        with self.shared.memory(len(y)) as work:
+        with self.shared.memory() as work:
             yield CompiledWorkspace(self, work, _whole_rows(y), out)
 
     def describe(self) -> dict[str, str]:

@@ -37,6 +37,7 @@ class SlotReader(NamedTuple):
 
     Attributes:
         earlier: for each grant, as `Sender.earlier`.
+        models_radios: a block that is stuck may get a model of its radios.
     """
 
     receiver: Receiver
@@ -44,6 +45,7 @@ class SlotReader(NamedTuple):
     granted: GrantedSlot
     earlier: Sequence[np.ndarray | None]
     allow: Allow = allow_all
+    models_radios: bool = True
 
     def read(self) -> dict[int, Heard]:
         """By the grant's place in the slot. Those that surely cannot decode are left out."""
@@ -122,7 +124,8 @@ class SlotReader(NamedTuple):
             for pusch, offset, buffer in zip(puschs, offsets, earlier, strict=True)
         ]
         frame = JointFrame(joint_format, grids, senders)
-        may_be_distorted = snr > _DISTORTED_SNR and all(pusch.stands_alone for pusch in puschs)
+        is_strong = snr > _DISTORTED_SNR and all(pusch.stands_alone for pusch in puschs)
+        may_be_distorted = self.models_radios and is_strong
         taken_out = partial(self._taken_out, puschs[0], derotation, common)
         readings = frame.receive(self.receiver, self.allow, taken_out if may_be_distorted else None)
         return frame, [*map(Heard, readings, offsets)]

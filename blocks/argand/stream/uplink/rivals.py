@@ -2,7 +2,7 @@
 
 Pilots repeat with each radio frame, so they leave many answers open: the rivals. Each is a shift,
 which turns a slot's ordinal into the log's count. A rival gains by the pilots that its grants
-explain, and is confirmed by a block that decodes. Those whose grants have been alike so far are all
+explain, and is confirmed by blocks that decode. Those whose grants have been alike so far are all
 kept, and are weighed again where they differ.
 """
 
@@ -10,30 +10,38 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from argand.phy.iterations import allow_all
 from argand.phy.turbo import Receiver
 from argand.stream.uplink.reading import SlotReader
 from argand.stream.uplink.slots import GrantedSlot, Slot, SlotMeter
 
 _CHANCE_NATS = 15.0
-_UNUSED_NATS = 8.0  # against a rival, for each of its grants in which nothing was sent
+_UNUSED_MERIT = 8.0  # against a rival, for each of its grants in which nothing was sent
 _OUT_OF_THE_RUNNING, _BEATEN = 0.5, 0.1  # shares of the leader's nats by which a rival may trail
-_MOST_TRIALS, _TRIALS_EACH = 24, 3  # slots that are decoded in one weighing
-_REFUTING_FAILURES = 2
+_HOPELESS_MERIT = 300.0  # or this, in merit
+_MOST_TRIALS, _MOST_TRIAL_SLOTS = 300, 8  # in one weighing
+_CONFIRMING_SLOTS = _REFUTING_SLOTS = 2
+
+_Seen = dict[int, GrantedSlot]
+"""One slot as the rivals have it, by its contents."""
 
 
 class Rivals:
     """`shifts` are in order of preference, and the first is the leader.
 
     Attributes:
-        nats: the leader's, in the last weighing.
-        is_confirmed: a block has decoded under the leader.
-        failures: of the leader's blocks that should have decoded, since one did.
+        nats, merit: the leader's in the last weighing; see `Sighting`.
+        is_confirmed: blocks have decoded under the leader.
     """
 
     def __init__(self, meter: SlotMeter, receiver: Receiver, shifts: np.ndarray) -> None:
         self._meter, self._receiver, self._log = meter, receiver, meter.cell.log
         self.shifts = shifts
-        self.nats, self.is_confirmed, self.failures = 0.0, False, 0
+        self.nats = self.merit = 0.0
+        self.is_confirmed = False
+        self._trials = 0  # that are left to a weighing
+        self._agreed = 0  # slots that have decoded, on which all rivals were alike
+        self._failures = 0  # slots that should have decoded, since one did
 
     @property
     def leader(self) -> int:
@@ -43,7 +51,7 @@ class Rivals:
     @property
     def is_refuted(self) -> bool:
         """Whether the leader's grants are evidently not the ones that were sent."""
-        return self.failures >= _REFUTING_FAILURES
+        return self._failures >= _REFUTING_SLOTS
 
     def telling(self, ordinals: Sequence[int]) -> list[int]:
         """Those of these slots that are worth weighing."""
@@ -59,78 +67,104 @@ class Rivals:
         sightings = [self._meter.sight(slot, pusch, every_block=True) for pusch in puschs]
         return GrantedSlot(slot, puschs, sightings, [])
 
-    def weigh(self, slots: Sequence[Slot], may_decode: bool = True, least_nats: float = 0) -> None:
+    def weigh(self, slots: Sequence[Slot], least_merit: float = -np.inf) -> None:
         """Drop the rivals that these slots tell against, and put the best first.
 
-        No block is tried unless that has about `least_nats`.
+        No block is tried unless that has about `least_merit`.
         """
         contents = self._contents([slot.ordinal for slot in slots])
-        nats, unused = totals = np.zeros((2, len(self.shifts)))
-        running = np.arange(len(self.shifts))
-        seen: dict[tuple[int, int], GrantedSlot] = {}  # by the slot's place and contents
-        for place, (slot, row) in enumerate(zip(slots, contents, strict=True)):
+        nats, merit = totals = np.zeros((2, len(self.shifts)))
+        running, seen = np.arange(len(self.shifts)), list[_Seen]()
+        for slot, row in zip(slots, contents, strict=True):
             kinds, firsts, kind_of = np.unique(row[running], True, True)
-            gains = np.zeros((2, len(kinds)))
-            for n in np.flatnonzero(kinds).tolist():
-                seen[place, kinds[n]] = self.granted(slot, int(self.shifts[running[firsts[n]]]))
-                gains[:, n] = _explained(seen[place, kinds[n]])
-            totals[:, running] += gains[:, kind_of]
-            running = running[nats[running] >= _bar(nats, _OUT_OF_THE_RUNNING)]
-        merit = (nats - _UNUSED_NATS * unused).round()
-        running = running[np.argsort(-merit[running], kind="stable")]
-        if may_decode and len(slots) and nats.max() >= (1 - _BEATEN) * least_nats:
-            running = self._confirm(running, contents, seen)
+            pairs = zip(kinds.tolist(), self.shifts[running[firsts]].tolist(), strict=True)
+            seen.append({kind: self.granted(slot, shift) for kind, shift in pairs})
+            totals[:, running] += np.array([*map(_explained, seen[-1].values())]).T[:, kind_of]
+            running = running[nats[running] >= _bar(nats[running], _OUT_OF_THE_RUNNING)]
+            running = running[merit[running] >= merit[running].max() - _HOPELESS_MERIT]
+        running = running[np.argsort(-merit[running].round(), kind="stable")]
+        if merit[running[0]] >= least_merit - 2 * _CHANCE_NATS:
+            running = self._decode(running, contents, seen)
             running = running[nats[running] >= _bar(nats[running], _BEATEN)]
             # A lead that chance could give is no reason to change.
             is_level = merit[running] >= merit[running[0]] - _CHANCE_NATS
             running = np.r_[np.sort(running[is_level]), running[~is_level]]
-        self.shifts, self.nats = self.shifts[running], float(nats[running[0]])
+        self.shifts = self.shifts[running]
+        self.nats, self.merit = totals[:, running[0]].tolist()
 
-    def _confirm(
-        self, running: np.ndarray, contents: np.ndarray, seen: dict[tuple[int, int], GrantedSlot]
-    ) -> np.ndarray:
-        """Decode the best rivals' clearest slots. If one passes, only its likes stay."""
-        failures: dict[tuple[int, int], int] = {}
-        _, firsts = np.unique(contents[:, running], True, axis=1)
-        for rank, rival in enumerate(running[np.sort(firsts)][:_MOST_TRIALS].tolist()):
-            keys = [key for key in enumerate(contents[:, rival].tolist()) if key[1]]
-            margins = {key: _margin(seen[key]) for key in keys}
-            clearest = sorted(keys, key=margins.__getitem__, reverse=True)[:_TRIALS_EACH]
-            for key in clearest:
-                if margins[key] < 1 or key in failures or len(failures) >= _MOST_TRIALS:
-                    continue
-                granted = seen[key]
-                reader = SlotReader(self._receiver, self._meter, granted, [None] * len(granted[1]))
-                if any(heard.reading.crc_ok for heard in reader.read().values()):
-                    self.is_confirmed, self.failures = True, 0
-                    return running[contents[key[0], running] == key[1]]
-                pairs = zip(granted.sightings, granted.puschs, strict=True)
-                failures[key] = any(each.is_ample_for(pusch) for each, pusch in pairs)
-            if not (rank or self.is_confirmed):
-                self.failures += sum(failures.values())
+    def _decode(self, running: np.ndarray, contents: np.ndarray, seen: list[_Seen]) -> np.ndarray:
+        """Slot by slot, keep the rivals under which most blocks decode."""
+        margins = [_margin(each[row[running[0]]]) for each, row in zip(seen, contents, strict=True)]
+        self._trials = _MOST_TRIALS
+        self._agreed *= self.is_confirmed
+        for place in np.argsort(margins)[::-1][:_MOST_TRIAL_SLOTS].tolist():
+            row = contents[place, running]
+            kinds = [*dict.fromkeys(row.tolist())]
+            if len(kinds) == 1 and self._agreed >= _CONFIRMING_SLOTS:
+                continue
+            passes = self._passes([seen[place][kind] for kind in kinds])
+            if most := max(passes, default=0):
+                beaten = [kind for kind, count in zip(kinds, passes, strict=False) if count < most]
+                is_best = row == kinds[passes.index(most)]
+                running = np.r_[running[is_best], running[~is_best & ~np.isin(row, beaten)]]
+                self.is_confirmed, self._failures = True, 0
+                self._agreed += len(kinds) == 1
+            elif len(passes) == len(kinds):
+                self._failures += _is_ample(seen[place][kinds[0]])
+            if self.is_refuted:
+                self.is_confirmed = False
+                break
         return running
+
+    def _passes(self, versions: list[GrantedSlot]) -> list[int]:
+        """How many blocks decode in each version of a slot. It is shorter if the trials run out.
+
+        Once all of one version's decode, no later one is tried. Only the first may iterate.
+        """
+        counts: list[int] = []
+        for granted in versions:
+            if _margin(granted) < 1:
+                counts.append(0)
+                continue
+            if not self._trials:
+                return counts
+            self._trials -= 1
+            link = self._receiver, self._meter, granted, [None] * len(granted.puschs)
+            heard = SlotReader(*link, _allow_none if counts else allow_all, False).read()
+            counts.append(sum(each.reading.crc_ok for each in heard.values()))
+            if counts[-1] == len(granted.puschs):
+                break
+        return counts + [0] * (len(versions) - len(counts))
 
     def _contents(self, ordinals: Sequence[int]) -> np.ndarray:
         """[slot, rival]"""
         return self._log.index().contents_at(np.add.outer(np.array(ordinals, int), self.shifts))
 
 
-def _explained(granted: GrantedSlot) -> tuple[float, int]:
-    """The nats of the grants that were used, and how many were not."""
-    used = [max(seen.nats, 0) for seen in granted.sightings if not seen.is_silent]
-    return sum(used), len(granted.sightings) - len(used)
+def _allow_none(promise: np.ndarray) -> np.ndarray:
+    return np.zeros(len(promise), bool)
+
+
+def _explained(granted: GrantedSlot) -> tuple[float, float]:
+    """A slot's nats and merit."""
+    used = [seen for seen in granted.sightings if not seen.is_silent]
+    merit = sum(seen.merit for seen in used) - _UNUSED_MERIT * (len(granted.sightings) - len(used))
+    return sum(max(seen.nats, 0) for seen in used), merit
 
 
 def _bar(nats: np.ndarray, share: float) -> float:
     return (1 - share) * float(nats.max()) - _CHANCE_NATS
 
 
+def _is_ample(granted: GrantedSlot) -> bool:
+    pairs = zip(granted.puschs, granted.sightings, strict=True)
+    return any(seen.is_ample_for(pusch) for pusch, seen in pairs)
+
+
 def _margin(granted: GrantedSlot) -> float:
     """The SNR of a slot's easiest block, over the least with which it could decode."""
-    antennas = len(granted.slot.grid)
     pairs = zip(granted.puschs, granted.sightings, strict=True)
-    return max(
-        (antennas * seen.snr / pusch.shannon_snr for pusch, seen in pairs
-         if pusch.stands_alone and not seen.is_silent),
-        default=0.0,
-    )  # fmt: skip
+    snrs = [
+        s.snr / pusch.shannon_snr for pusch, s in pairs if pusch.stands_alone and not s.is_silent
+    ]
+    return len(granted.slot.grid) * max(snrs, default=0.0)

@@ -19,7 +19,7 @@ from argand.stream.uplink.slots import Slot, SlotMeter
 from argand.waveform.nr.pusch import Pusch
 
 _LEAST_NATS, _WORTH_NATS = 40.0, 10.0  # to lock without a block, and to look closer
-_FIRST_RIVALS = 256
+_FIRST_RIVALS, _FIRST_SLOTS = 256, 3
 _MOST_RIVALS = 2**17  # over twenty minutes of log
 _THOROUGH_PROBES, _THOROUGH_FAR_PROBES = 32, 4
 _QUICK_PROBES = 4
@@ -66,7 +66,11 @@ class CellSearch:
         is_due = self._is_due(samples) and (is_new or self._failures > 1)
         spectrum = Spectrum(self._cell, samples, first)
         lock = self._best(buffer, begin, expected, spectrum, is_due and not is_hurried, is_hurried)
-        if lock and is_new and not (lock.rivals.is_confirmed or is_due or is_hurried):
+        if lock and is_new and not (lock.rivals.is_confirmed or is_hurried):
+            # It may be an alias of a signal that is far off in frequency, or has only just begun.
+            spectrum = Spectrum(
+                self._cell, buffer.read(first, begin + 2 * self.window_samples), first
+            )
             lock = self._best(buffer, begin, expected, spectrum, True, is_hurried)
         if lock:
             self._cfo, self._has_seen_pilots = lock.cfo, True
@@ -185,28 +189,41 @@ class CellSearch:
     def _weighed(
         self, buffer: SampleBuffer, begin: int, peak: Peak, probe: Pusch, shifts: np.ndarray
     ) -> CellLock:
-        """A peak's lock, tuned to its best rival's pilots before any block is tried."""
-        rivals = Rivals(self._meter, self._receiver, shifts)
-        lock = CellLock(self._meter, self._origin(peak, probe), peak.cfo, rivals)
-        rivals.weigh(slots := self._slots(buffer, begin, lock, probe), may_decode=False)
-        if rivals.nats > _WORTH_NATS:
+        """A peak's lock. A few slots often decode a block, and so spare most rivals the rest."""
+        for most_slots in (_FIRST_SLOTS, None):
+            rivals = Rivals(self._meter, self._receiver, shifts)
+            lock = CellLock(self._meter, self._origin(peak, probe), peak.cfo, rivals)
+            slots = self._slots(buffer, begin, lock, probe, most_slots)
+            rivals.weigh(slots, least_merit=math.inf)
+            if rivals.nats < _WORTH_NATS:
+                continue
             for _ in range(2):
                 lock.learn([rivals.granted(slot, rivals.leader) for slot in slots], afresh=True)
-                slots = self._slots(buffer, begin, lock, probe)
+                slots = self._slots(buffer, begin, lock, probe, most_slots)
             rivals.shifts = shifts[np.isin(shifts, rivals.shifts)]
             rivals.weigh(slots)
+            if rivals.is_confirmed:
+                break
+        if most_slots:
+            rivals.weigh(self._slots(buffer, begin, lock, probe))
         return lock
 
-    def _slots(self, buffer: SampleBuffer, begin: int, lock: CellLock, probe: Pusch) -> list[Slot]:
+    def _slots(
+        self,
+        buffer: SampleBuffer,
+        begin: int,
+        lock: CellLock,
+        probe: Pusch,
+        most: int | None = None,
+    ) -> list[Slot]:
         """The whole ones around the window, from the peak's outwards."""
         layout = self._cell.layout
         lock.go_to(max(begin - self.window_samples, buffer.begin - layout.guard_samples))
         end = min(begin + 2 * self.window_samples, buffer.end + layout.guard_samples)
         ordinals = range(lock.next_slot, lock.next_slot + 3 * self._cell.carrier.slots + 1)
         whole = [n for n in ordinals if lock.start(n) + layout.span_samples <= end]
-        return [
-            lock.slot(buffer, n) for n in sorted(whole, key=lambda n: abs(n - probe.grant.slot))
-        ]
+        whole.sort(key=lambda n: abs(n - probe.grant.slot))
+        return [lock.slot(buffer, n) for n in whole[:most]]
 
     def _through_the_log(
         self,
@@ -219,12 +236,15 @@ class CellSearch:
     ) -> CellLock:
         """Try the rest of a long log on a lock's timing, until a block decodes."""
         shifts = self._shifts(peak, probe, begin, expected)[:_MOST_RIVALS]
-        slots = self._slots(buffer, begin, lock, probe)
+        slots, best_merit = self._slots(buffer, begin, lock, probe), -math.inf
         for first in range(_FIRST_RIVALS, len(shifts), _FIRST_RIVALS):
             rivals = Rivals(self._meter, self._receiver, shifts[first : first + _FIRST_RIVALS])
-            rivals.weigh(slots, least_nats=lock.rivals.nats)
-            if rivals.is_confirmed or rivals.nats > lock.rivals.nats:
-                lock.rivals = rivals
-            if rivals.is_confirmed:
+            rivals.weigh(slots[:_FIRST_SLOTS], best_merit)
+            if rivals.is_confirmed or rivals.merit > best_merit:
+                best_merit = max(best_merit, rivals.merit)
+                rivals.weigh(slots)
+                if rivals.is_confirmed or rivals.merit > lock.rivals.merit:
+                    lock.rivals = rivals
+            if lock.rivals.is_confirmed:
                 break
         return lock

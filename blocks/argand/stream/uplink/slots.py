@@ -30,6 +30,7 @@ class Sighting(NamedTuple):
     Attributes:
         sigmas: how far they stand above chance, in standard deviations.
         nats: the same as a log-likelihood ratio, which adds up over grants.
+        merit: a score for how well the grant's edges fit them, in which strength counts for little.
         snr, most_snr: of a data element, per layer and antenna; and what it cannot exceed.
         delay: in samples after the slot's start.
         turns, gaps: their correlation from each pilot symbol to the next, and that time in FFTs.
@@ -38,6 +39,7 @@ class Sighting(NamedTuple):
 
     sigmas: float
     nats: float
+    merit: float
     snr: float
     most_snr: float
     delay: float
@@ -187,7 +189,7 @@ class SlotMeter:
         runs, blocks = rows // tables.run, pusch.grant.rb_count
         stride = 1 if every_block else 1 + blocks * layers * len(slot.grid) * runs // _MOST_MEANS
         derotation = np.ascontiguousarray(self.cell.derotation(pusch), np.complex64)
-        means, freedom, ratio, nats, delay, turns = measure_pilots(
+        means, freedom, ratio, nats, merit, delay, turns = measure_pilots(
             slot.grid, pusch.bins.start, derotation, tables, stride
         )
         sigmas = -float(special.ndtri(special.fdtrc(2 * means, 2 * means * freedom, ratio)))
@@ -198,7 +200,8 @@ class SlotMeter:
         snr, most_snr = (max(each - 1, 1e-3) / gain for each in (ratio, most_ratio))
         delay *= self.cell.layout.fft_size
         gaps = self._gaps(pilots)
-        return Sighting(sigmas, nats, snr, most_snr, delay, turns.tolist(), gaps, means / runs)
+        turning = turns.tolist(), gaps, means / runs
+        return Sighting(sigmas, nats, merit, snr, most_snr, delay, *turning)
 
     def _gaps_of(self, pilots: Pilots) -> list[float]:
         firsts = pilots.pilot_symbols[:: pilots.dmrs.dmrs_length]
@@ -211,5 +214,5 @@ class SlotMeter:
         rotations = Rotations(self._derotations, self._numbers[ordinal % len(self._numbers)])
         tone = torch.from_numpy(np.array([cfo + self.cell.shift]))
         values, out = torch.from_numpy(samples), torch.from_numpy(grid)
-        self._demodulator(values, start, tone, out, rotations, drift_ppm)
+        self._demodulator.forward(values, start, tone, out, rotations, drift_ppm)
         return grid[0]

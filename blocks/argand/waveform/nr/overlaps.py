@@ -157,7 +157,8 @@ def _patch_format(
         for streams, (_, bits) in zip(edges, sending, strict=True)
     )
     is_sent = np.array([np.isin(symbols, each.symbols) for each in all_pilots for _ in each.ports])
-    return FrameFormat(layout, tuple(users)), symbols, None if is_sent.all() else is_sent
+    patch_format = FrameFormat(layout, tuple(users), is_single=True)
+    return patch_format, symbols, None if is_sent.all() else is_sent
 
 
 @lru_cache(256)

@@ -17,6 +17,9 @@ from argand.kernels.target import kernel, nonallocating
 
 _BLOCK_BINS = 12
 _CHANCE_MARGIN = 1.2  # so that resource blocks which have no pilots count against a grant
+_BLOCK_MERIT = 10.0
+_CLEAR_RATIO = 4.0  # of a block's signal to its residual, for its channel to be compared
+_ONE_CHANNEL = 0.5  # neighbouring blocks that are more alike than this are taken to be one user's
 
 
 class PilotTables(NamedTuple):
@@ -31,13 +34,15 @@ class PilotTables(NamedTuple):
 @kernel
 def measure_pilots(
     grid: np.ndarray, first_bin: int, derotation: np.ndarray, tables: PilotTables, stride: int
-) -> tuple[float, float, float, float, float, np.ndarray]:
+) -> tuple[float, float, float, float, float, float, np.ndarray]:
     """Measure every `stride`-th resource block. `derotation` is [row, bin of the allocation].
 
     Returns:
         The number of means, and the degrees of freedom that each leaves.
         The F ratio.
         The log-likelihood ratio that the blocks have these pilots, less what chance would give.
+        Their merit: the same with a limit for each block, and for each pair of neighbours a reward
+            if one channel runs through both, or else a penalty.
         Their mean delay, as a share of the FFT.
         [gap]: the correlation coefficient of the means from each run of rows to the next.
     """
@@ -66,9 +71,11 @@ def measure_pilots(
     ramp = np.exp(2j * math.pi * delay * places)
 
     turns, means = np.zeros(runs - 1, np.complex128), layers * antennas * runs
-    signal, residual, nats = 0.0, 1e-300, 0.0
+    signal, residual, nats, merit = 0.0, 1e-300, 0.0, 0.0
+    below, below_signal = np.zeros(layers * antennas, np.complex128), 0.0
+    to_next_block = cmath.rect(1.0, 2 * math.pi * delay * _BLOCK_BINS)
     for block in range(blocks):
-        its_signal, its_residual = 0.0, 1e-300
+        its_signal, its_residual, along = 0.0, 1e-300, 0j
         for link in range(layers * antennas):
             last = 0j
             for run in range(runs):
@@ -85,11 +92,19 @@ def measure_pilots(
                 if run:
                     turns[run - 1] += (even + odd) * last.conjugate() / count
                 last = even + odd
+            along += last * below[link].conjugate() * (runs / count)
+            below[link] = last
         by_chance = _CHANCE_MARGIN * math.log((count - 1) / (count - 2))
-        nats += stride * means * (count - 1) * (math.log1p(its_signal / its_residual) - by_chance)
+        its_nats = means * (count - 1) * (math.log1p(its_signal / its_residual) - by_chance)
+        nats, merit = nats + stride * its_nats, merit + min(its_nats, _BLOCK_MERIT)
+        its_signal_if_clear = its_signal * (its_signal > _CLEAR_RATIO * its_residual)
+        if its_signal_if_clear and below_signal:
+            likeness = 2 * (along * to_next_block).real / (its_signal + below_signal)
+            merit += _BLOCK_MERIT * max((likeness - _ONE_CHANNEL) / (1 - _ONE_CHANNEL), -3.0)
+        below_signal = its_signal_if_clear
         signal, residual = signal + its_signal, residual + its_residual
-    ratio = signal / residual * (count - 2)
-    return float(means * blocks), count - 2.0, ratio, nats, delay, turns * runs / (signal + 1e-300)
+    ratio, turns = signal / residual * (count - 2), turns * runs / (signal + 1e-300)
+    return float(means * blocks), count - 2.0, ratio, nats, merit, delay, turns
 
 
 @nonallocating
