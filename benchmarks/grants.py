@@ -3,9 +3,9 @@
     python benchmarks/grants.py speed [SLOTS]
     python benchmarks/grants.py soak [SECONDS]
 
-`speed` runs the graph of `argand receive` on one thread, on samples that are in memory. Its links
-take turns, and each one's best run counts. `soak` feeds the command itself from two sockets, and
-prints its memory; it reads /proc, and so needs Linux.
+`speed` runs the graph of `argand receive` on one thread, on samples that are in memory. Fixed
+grants have the changing ones' mean width and MCS. All take turns, and each one's best run counts.
+`soak` feeds the command from two sockets and prints its memory. It reads /proc, so it needs Linux.
 """
 
 import json
@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -42,6 +41,13 @@ cell_id = 1
 ANTENNAS, LAYERS, BLOCKS, FRAME_SLOTS = 4, 2, 51, 20
 MCS, FIXED_MCS = (5, 23), 14
 RUNS = 5
+SCHEDULES = {  # users, and the least share of the carrier
+    "one user, on 75 to 100% of the carrier": (1, 0.75),
+    "one user, on any width": (1, 0),
+    "two users, who fill the carrier": (2, 1),
+    "four users, who fill the carrier": (4, 1),
+}
+STRETCHES, STRETCH_FRAMES = 24, 10
 
 
 class Held(SampleSource):
@@ -55,43 +61,40 @@ class Held(SampleSource):
         return iter(self._items)
 
 
-def on_air(path, frames=None):
+def on_air(path, frames=None, antennas=ANTENNAS):
     """Runs of samples, of the size that a recording is read in."""
     runs = []
     graph = Graph(path).add("payloads", frames=frames).add("transmitter")
-    graph.add("channel", model="tdl-a", antennas=ANTENNAS, snr_db=25, cfo_hz=400)
+    graph.add("channel", model="tdl-a", antennas=antennas, snr_db=25, cfo_hz=400)
     graph.add(block_type(takes="samples")(lambda: Tap(runs.append))).run()
     values, size = np.concatenate([run.values for run in runs]), 2**18
     rate_hz = runs[0].sample_rate_hz
     return [Samples(values[n : n + size], n, rate_hz) for n in range(0, len(values), size)]
 
 
-def write_cell(folder, name, grants_of):
+def cell_in(folder, name, grants=()):
     path = folder / f"{name}.toml"
     path.write_text(f'{CARRIER}grants = "{name}.jsonl"\n')
-    grants = grants_of(load_waveform(path))
     path.with_suffix(".jsonl").write_bytes(msgspec.json.Encoder().encode_lines(grants))
-    return path, grants
+    return path, load_waveform(path)
 
 
 def links(folder, slots):
     """Each one's name, waveform, resource elements and samples."""
     path = folder / "user.toml"
     path.write_text(f"{CARRIER}[[user]]\nrnti = 1\ndmrs_ports = [0, 1]\nmcs = {FIXED_MCS}\n")
-    yield "[[user]], whole carrier", path, slots * BLOCKS * 168, on_air(path, slots)
-    choices = {
-        "grants, whole carrier, one MCS": {"least_share": 1, "mcs": (FIXED_MCS, FIXED_MCS)},
-        "grants, new allocation of 75 to 100%": {"least_share": 0.75},
-        "grants, new allocation of any width": {"least_share": 0},
-        "grants, two users share it anew": {"least_share": 1, "users": 2},
-        "grants, four users share it anew": {"least_share": 1, "users": 4},
-    }
-    for number, (name, choice) in enumerate(choices.items()):
-        choice = {"users": 1, "layers": LAYERS, "mcs": MCS} | choice
-        path, grants = write_cell(
-            folder, f"cell{number}", lambda cell, c=choice: [*Scheduler(cell, **c).grants(slots)]
-        )
-        yield name, path, sum(168 * grant.rb_count for grant in grants), on_air(path)
+    yield "[[user]]", path, slots * BLOCKS * 168, on_air(path, slots)
+    for number, (name, (users, least_share)) in enumerate(SCHEDULES.items()):
+        choices = {"users": users, "least_share": least_share, "layers": LAYERS, "mcs": MCS}
+        changing = [*Scheduler(cell_in(folder, "any")[1], **choices).grants(slots)]
+        width = round(np.mean([grant.rb_count for grant in changing]) - 0.49)
+        fixed = [
+            replace(grant, rb_start=n % users * width, rb_count=width, mcs=FIXED_MCS)
+            for n, grant in enumerate(changing)
+        ]
+        for kind, grants in (("fixed", fixed), ("changing", changing)):
+            path, _ = cell_in(folder, f"{kind}{number}", grants)
+            yield name, path, sum(168 * grant.rb_count for grant in grants), on_air(path)
 
 
 def receive(path, runs):
@@ -104,61 +107,61 @@ def receive(path, runs):
     return time.process_time() - began, f"{graph.packets.passed} of {graph.packets.checked}"
 
 
-def speed(slots=1500):
+def speed(slots=1000):
     with tempfile.TemporaryDirectory() as folder:
         made = [*links(Path(folder), slots)]
         tune_process()
         results = [[receive(path, runs) for _, path, _, runs in made] for _ in range(RUNS)]
-    best = [min(each) for each in zip(*results, strict=True)]
-    print("| link | blocks | ms a slot | ns a granted element | over the first |")
+    seconds, blocks = zip(*map(min, zip(*results, strict=True)), strict=True)
+    costs = [each / elements for each, (_, _, elements, _) in zip(seconds, made, strict=True)]
+    print(f"[[user]]: {1e3 * seconds[0] / slots:.2f} ms a slot, {blocks[0]} blocks")
+    print("| grants | blocks | ms a slot | an element, over fixed grants | over `[[user]]` |")
     print("|---|---|---|---|---|")
-    for (name, _, elements, _), (seconds, blocks) in zip(made, best, strict=True):
-        ratio = seconds / elements / (best[0][0] / made[0][2])
-        figures = f"{1e3 * seconds / slots:.2f} | {1e9 * seconds / elements:.0f} | {ratio:.2f}"
-        print(f"| {name} | {blocks} | {figures} |")
+    for n in range(2, len(made), 2):
+        ratios = f"{costs[n] / costs[n - 1]:.2f} | {costs[n] / costs[0]:.2f}"
+        print(f"| {made[n][0]} | {blocks[n]} | {1e3 * seconds[n] / slots:.2f} | {ratios} |")
 
 
 def soak(seconds=600):
-    """Each stretch of slots has grants that no earlier one had, so no cache can cover them."""
-    stretch_slots, memory_mb = 10 * FRAME_SLOTS, []
+    """So many seconds of air. Its stretches recur, but hold more formats than any cache."""
+    memory_mb, sent = [], 0
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w+") as log:
         folder = Path(name)
-        air, grants = ZmqSampleSink(f"ipc://{name}/air", "push"), Sender(f"ipc://{name}/grants")
-        (folder / "live.toml").write_text(f'{CARRIER}grants = "{grants.url}"\n')
+        stretches = [_stretch(folder, seed) for seed in range(STRETCHES)]
+        air, feed = ZmqSampleSink(f"ipc://{name}/air", "push"), Sender(f"ipc://{name}/grants")
+        (folder / "live.toml").write_text(f'{CARRIER}grants = "{feed.url}"\n')
         words = ["receive", air.url, "-w", folder / "live.toml", "--socket=pull", "--timeout=20"]
-        command = [sys.executable, "-m", "argand", *words, f"--antennas={ANTENNAS}"]
+        command = [sys.executable, "-m", "argand", *words, "--antennas=2", "--threads=1"]
         with subprocess.Popen(command, stderr=log) as receiver:
-            began, sample, sent = time.monotonic(), 0, 0
-            for seed in count():
-                path, stretch = write_cell(
-                    folder, "stretch", lambda cell, n=seed: _stretch(cell, n, stretch_slots)
-                )
-                grants.send(path.with_suffix(".jsonl").read_bytes())
-                sent += sum(grant.new_data for grant in stretch)
-                end = sample + stretch_slots * load_waveform(path).period_samples
-                for run in on_air(path):
-                    values = run.values[: end - sample]
-                    air.process(Samples(values, sample, run.sample_rate_hz))
-                    sample += len(values)
-                if time.monotonic() - began > seconds / 10 * (len(memory_mb) + 1):
+            for number in range(count := 100 * seconds // STRETCH_FRAMES):
+                grants, values = stretches[number % STRETCHES]
+                first_sfn = number * STRETCH_FRAMES
+                moved = [replace(g, sfn=(first_sfn + g.sfn) % FRAME_NUMBERS) for g in grants]
+                feed.send(msgspec.json.Encoder().encode_lines(moved))
+                air.process(Samples(values, number * len(values)))
+                sent += sum(grant.new_data for grant in grants)
+                if 10 * (number + 1) >= count * (len(memory_mb) + 1):
                     status = Path(f"/proc/{receiver.pid}/status").read_text()
                     memory_mb.append(int(re.search(r"VmRSS:\s*(\d+)", status)[1]) >> 10)
-                if len(memory_mb) == 10:
-                    break
-        air.close(), grants.close()
+                    print(memory_mb, file=sys.stderr)
+        air.close()
+        feed.close()
         log.seek(0)
         summary = log.read().splitlines()[-1]
     print(json.dumps({"memory_mb": memory_mb, "blocks_sent": sent, "summary": summary}, indent=1))
 
 
-def _stretch(cell, number, slots):
-    users = 1 + number % 4
-    grants = Scheduler(cell, users=users, least_share=0, features=FEATURES, seed=number)
-    places = (divmod(number * slots + n // users, FRAME_SLOTS) for n in count())
-    return [
-        replace(grant, sfn=sfn % FRAME_NUMBERS, slot=slot, rnti=grant.rnti + number % 5000)
-        for grant, (sfn, slot) in zip(grants.grants(slots), places, strict=False)
-    ]
+def _stretch(folder, seed):
+    """Grants from frame 0 on, and their samples. One in six has two users, and every feature."""
+    users, slots = 1 + (seed % 6 == 5), STRETCH_FRAMES * FRAME_SLOTS
+    choices = {"users": users, "least_share": 0, "features": FEATURES * (users - 1), "seed": seed}
+    grants = []
+    for n, grant in enumerate(Scheduler(cell_in(folder, "any")[1], **choices).grants(slots)):
+        sfn, slot = divmod(n // users, FRAME_SLOTS)
+        grants.append(replace(grant, sfn=sfn, slot=slot, rnti=grant.rnti + 2 * seed))
+    path, cell = cell_in(folder, "stretch", grants)
+    values = np.concatenate([run.values for run in on_air(path, antennas=2)])
+    return grants, values[: slots * cell.period_samples]
 
 
 if __name__ == "__main__":

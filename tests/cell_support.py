@@ -68,11 +68,11 @@ def on_air(cell, model="tdl-a", *, antennas=2, snr_db=30, users=(), **channel):
     return joined(Channel(cell, model, antennas=antennas, snr_db=snr_db, **channel).run(sent))
 
 
-def receive_cell(cell, runs, **options):
+def receive_cell(cell, runs, name="neural", **options):
     if isinstance(runs, np.ndarray):
         runs = [Samples(runs.astype(np.complex64))]
-    receiver = load_receiver("neural", cell, **{"packets_only": True} | options)
-    slots = CellSynchroniser(cell, receiver).run(runs)
+    receiver = load_receiver(name, cell, packets_only=True, **options)
+    slots = CellSynchroniser(cell, load_receiver("neural", cell, packets_only=True)).run(runs)
     return [packet for item in GrantEqualiser(cell, receiver).run(slots) for packet in item.packets]
 
 

@@ -7,6 +7,7 @@ that decodes a block is taken. If none does, as with HARQ alone, the one that ex
 import math
 from collections.abc import Iterator
 from itertools import chain, islice, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from argand.stream.uplink.slots import Slot, SlotMeter
 from argand.waveform.nr.pusch import Pusch
 
 _LEAST_NATS, _WORTH_NATS = 40.0, 10.0  # to lock without a block, and to look closer
+_ALIAS_SHARE = 0.3  # of the best peak's nats on its first slots; one with less is let go
 _FIRST_RIVALS, _FIRST_SLOTS = 256, 3
 _MOST_RIVALS = 2**17  # over twenty minutes of log
 _THOROUGH_PROBES, _THOROUGH_FAR_PROBES = 32, 4
@@ -26,6 +28,13 @@ _QUICK_PROBES = 4
 _THOROUGH_PEAKS, _QUICK_PEAKS = 128, 6
 _THOROUGH_EVERY = 256  # searches, after ever rarer ones at the start
 _RISE, _LEVEL_MEMORY = 1.1, 0.999  # of the strongest symbols' amplitude, from window to window
+
+
+class _Candidate(NamedTuple):
+    lock: CellLock
+    peak: Peak
+    probe: Pusch
+    untried_shifts: np.ndarray
 
 
 class CellSearch:
@@ -46,6 +55,7 @@ class CellSearch:
         self._rng = np.random.default_rng(0)
         self._cfo, self._failures, self._jobs = 0.0, 0, 0
         self._level, self._since_rise = 0.0, 0
+        self._most_first_nats = 0.0
         self._has_seen_pilots = False
 
     def search(
@@ -99,23 +109,30 @@ class CellSearch:
         is_thorough: bool,
         is_hurried: bool,
     ) -> CellLock | None:
-        tried: list[tuple[CellLock, Peak, Pusch]] = []
+        """The first lock that is confirmed, or else the likeliest."""
+        tried: list[_Candidate] = []
         scans = self._scans(expected, is_thorough, is_hurried)
         peaks = ((peak, probe) for probe, centre in scans for peak in spectrum.scan(probe, centre))
+        self._most_first_nats, read_for = 0.0, None
         for peak, probe in peaks:
             if len(tried) == (_THOROUGH_PEAKS if is_thorough else _QUICK_PEAKS):
                 break
-            if any(self._is_same(peak, probe, *other[1:]) for other in tried):
+            if any(self._is_same(peak, probe, other.peak, other.probe) for other in tried):
                 continue
-            shifts = self._shifts(peak, probe, begin, expected)[:_FIRST_RIVALS]
-            tried.append((lock := self._weighed(buffer, begin, peak, probe, shifts), peak, probe))
+            shifts = self._shifts(peak, probe, begin, expected)
+            lock = self._weighed(buffer, begin, peak, probe, shifts[:_FIRST_RIVALS])
+            tried.append(_Candidate(lock, peak, probe, shifts[_FIRST_RIVALS:_MOST_RIVALS]))
+            # The first clear peak is seldom an alias: more likely, its frame is further on.
+            if is_thorough and not read_for and lock.rivals.nats > _LEAST_NATS:
+                self._through_the_log(buffer, begin, read_for := tried[-1])
             if lock.rivals.is_confirmed:
                 return lock
         if not tried:
             return None
-        best, peak, probe = max(tried, key=lambda each: each[0].rivals.nats)
-        if is_thorough and best.rivals.nats > _WORTH_NATS:
-            best = self._through_the_log(buffer, begin, best, peak, probe, expected)
+        likeliest = max(tried, key=lambda each: each.lock.rivals.nats)
+        best = likeliest.lock
+        if is_thorough and likeliest is not read_for and best.rivals.nats > _WORTH_NATS:
+            self._through_the_log(buffer, begin, likeliest)
         self._has_seen_pilots |= best.rivals.nats > _LEAST_NATS
         is_likely = best.rivals.nats > _LEAST_NATS and not best.rivals.is_refuted
         return best if best.rivals.is_confirmed or is_likely else None
@@ -195,6 +212,10 @@ class CellSearch:
             lock = CellLock(self._meter, self._origin(peak, probe), peak.cfo, rivals)
             slots = self._slots(buffer, begin, lock, probe, most_slots)
             rivals.weigh(slots, least_merit=math.inf)
+            if most_slots:
+                self._most_first_nats = max(self._most_first_nats, rivals.nats)
+                if rivals.nats < _ALIAS_SHARE * self._most_first_nats - _LEAST_NATS:
+                    return lock
             if rivals.nats < _WORTH_NATS:
                 continue
             for _ in range(2):
@@ -225,19 +246,13 @@ class CellSearch:
         whole.sort(key=lambda n: abs(n - probe.grant.slot))
         return [lock.slot(buffer, n) for n in whole[:most]]
 
-    def _through_the_log(
-        self,
-        buffer: SampleBuffer,
-        begin: int,
-        lock: CellLock,
-        peak: Peak,
-        probe: Pusch,
-        expected: int,
-    ) -> CellLock:
-        """Try the rest of a long log on a lock's timing, until a block decodes."""
-        shifts = self._shifts(peak, probe, begin, expected)[:_MOST_RIVALS]
+    def _through_the_log(self, buffer: SampleBuffer, begin: int, candidate: _Candidate) -> None:
+        """Try the rest of a long log on a lock's timing, until blocks decode."""
+        lock, _, probe, shifts = candidate
+        if lock.rivals.is_confirmed or not len(shifts):
+            return
         slots, best_merit = self._slots(buffer, begin, lock, probe), -math.inf
-        for first in range(_FIRST_RIVALS, len(shifts), _FIRST_RIVALS):
+        for first in range(0, len(shifts), _FIRST_RIVALS):
             rivals = Rivals(self._meter, self._receiver, shifts[first : first + _FIRST_RIVALS])
             rivals.weigh(slots[:_FIRST_SLOTS], best_merit)
             if rivals.is_confirmed or rivals.merit > best_merit:
@@ -247,4 +262,3 @@ class CellSearch:
                     lock.rivals = rivals
             if lock.rivals.is_confirmed:
                 break
-        return lock

@@ -17,7 +17,8 @@ from argand.stream.frontend.buffer import SampleBuffer
 from argand.waveform.nr.pusch import Pilots, Pusch
 from argand.waveform.nr.scheduled import NrCell
 
-_SILENT_SIGMAS, _PLAIN_SIGMAS = 3.5, 4.5
+_SILENT_SIGMAS, _PLAIN_SIGMAS = 3.2, 4.0
+_FITTED_SIGMAS = 0.8  # that noise gains, as the delay is fitted to it
 _MOST_MEANS = 96  # that a routine measurement takes of one grant
 _AMPLE_SNR = 6.0  # over Shannon's; a block that fails with this much is not what its grant says
 _LEAST_PREFIX_ERROR = 0.01  # subcarriers, as echoes disturb a narrow signal's prefixes
@@ -192,7 +193,8 @@ class SlotMeter:
         means, freedom, ratio, nats, merit, delay, turns = measure_pilots(
             slot.grid, pusch.bins.start, derotation, tables, stride
         )
-        sigmas = -float(special.ndtri(special.fdtrc(2 * means, 2 * means * freedom, ratio)))
+        chance = special.fdtrc(2 * means, 2 * means * freedom, ratio)
+        sigmas = -float(special.ndtri(chance)) - _FITTED_SIGMAS
         if stride > 1 and not sigmas > 2 * _PLAIN_SIGMAS:
             return self.sight(slot, pusch, every_block=True)
         gain = count * tables.run * pilots.dmrs.cdm_groups_without_data

@@ -260,7 +260,7 @@ class NrCell(Waveform):
 
     @cached_property
     def _first_slot(self) -> int:
-        return int(self.log.index().slots[0])
+        return 0 if self.has_live_grants else self.log.likeliest_slot()
 
     @cached_property
     def _layers(self) -> dict[int, int]:
