@@ -121,7 +121,7 @@ def test_a_log_converts_past_its_bad_lines_and_then_decodes(tmp_path):
     ("line", "cause"),
     [
         (b"{", "not JSON"),
-        (b"[1]", "object"),
+        (b"[1]", "table"),
         (b"x" * 9000, "bytes long"),
         ({"rb_cuont": 3}, "rb_count"),
         ({"rb_start": 20}, "the carrier has 24"),
