@@ -107,19 +107,34 @@ def receive(path, runs):
     return time.process_time() - began, f"{graph.packets.passed} of {graph.packets.checked}"
 
 
-def speed(slots=1000):
+def times(path, runs):
+    """The seconds of the first third and of the whole, and the share that lies between them."""
+    start, _ = receive(path, runs[: len(runs) // 3])
+    whole, blocks = receive(path, runs)
+    share = sum(len(run.values) for run in runs[len(runs) // 3 :]) / runs[-1].end_sample
+    return start, whole, share, blocks
+
+
+def speed(slots=1500):
     with tempfile.TemporaryDirectory() as folder:
         made = [*links(Path(folder), slots)]
         tune_process()
-        results = [[receive(path, runs) for _, path, _, runs in made] for _ in range(RUNS)]
-    seconds, blocks = zip(*map(min, zip(*results, strict=True)), strict=True)
+        results = [[times(path, runs) for _, path, _, runs in made] for _ in range(RUNS)]
+    best = [[*map(min, zip(*each, strict=True))] for each in zip(*results, strict=True)]
+    seconds = [(whole - start) / share for start, whole, share, _ in best]
+    blocks = [each[-1] for each in best]
     costs = [each / elements for each, (_, _, elements, _) in zip(seconds, made, strict=True)]
     print(f"[[user]]: {1e3 * seconds[0] / slots:.2f} ms a slot, {blocks[0]} blocks")
-    print("| grants | blocks | ms a slot | an element, over fixed grants | over `[[user]]` |")
-    print("|---|---|---|---|---|")
+    print(
+        "| grants | blocks | ms a slot | an element, over fixed grants | over `[[user]]` | start |"
+    )
+    print("|---|---|---|---|---|---|")
     for n in range(2, len(made), 2):
         ratios = f"{costs[n] / costs[n - 1]:.2f} | {costs[n] / costs[0]:.2f}"
-        print(f"| {made[n][0]} | {blocks[n]} | {1e3 * seconds[n] / slots:.2f} | {ratios} |")
+        start = f"{best[n][1] - seconds[n]:.1f} s"
+        print(
+            f"| {made[n][0]} | {blocks[n]} | {1e3 * seconds[n] / slots:.2f} | {ratios} | {start} |"
+        )
 
 
 def soak(seconds=600):

@@ -260,6 +260,15 @@ def test_lost_samples_cost_only_the_slots_that_they_touch(told, tmp_path):
     assert got in (blocks[:50] + blocks[54:], blocks[:50] + blocks[53:])
 
 
+@pytest.mark.parametrize(("step", "most_lost"), [(25, 0), (-60, 0), (128, 0), (256, 32)])
+def test_a_step_in_timing_is_followed_even_where_pilots_alias(step, most_lost, tmp_path):
+    cell = cell_of(tmp_path, [grant(n, mcs=16, rb_count=20) for n in range(160)])
+    y, at = on_air(cell, DIRECT), 60 * cell.period_samples
+    got, blocks = delivered(receive_cell(cell, np.r_[y[:at], y[at - step :]])), blocks_of(cell)
+    assert got == [block for block in blocks if block in got]
+    assert len(got) >= len(blocks) - most_lost
+
+
 def test_a_drifting_clock_is_followed_through_silences(tmp_path):
     cell = cell_of(tmp_path, [grant(n, mcs=16) for n in range(900) if n % 100 < 30])
     y = joined(Radio(cell, 2, Faults(clock_ppm=20)).run([Samples(on_air(cell))]))

@@ -145,6 +145,15 @@ def test_version_2_weights_and_a_recipes_transmitters_open():
     assert (family.amplifier, family.backoff_db, family.image_db) == ("saleh", (2, 6), -30)
 
 
+def test_a_cell_and_its_grants_give_the_packets_that_they_gave():
+    folder = RELEASED / "0.6.0"
+    packets = received(folder / "cell.toml", folder / "cell.sigmf-meta")
+    facts = "outcome", "sfn", "slot", "rnti", "ack", "csi1", "csi2"
+    assert [(p.payload.hex(), *(getattr(p, name) for name in facts)) for p in packets] == [
+        (row["payload"], *map(row.get, facts)) for row in read_packets(folder / "cell.jsonl")
+    ]
+
+
 def test_a_checkpoint_resumes_on_its_data_set_to_the_releases_weights(release, monkeypatch, capsys):
     monkeypatch.chdir(release)  # the checkpoint names its data by a relative path
     output, released = release / "weights.safetensors", release / "released.safetensors"

@@ -45,7 +45,11 @@ class Sender(NamedTuple):
 
 
 class CodewordDecoder:
-    """For one frame, whose patches' workspaces write to `outputs`."""
+    """For one frame, whose patches' workspaces write to `outputs`.
+
+    Attributes:
+        has_passed: its block is decoded.
+    """
 
     def __init__(
         self,
@@ -72,11 +76,7 @@ class CodewordDecoder:
             self.decoder.combine(np.pad(earlier, [(0, 0), (0, never_sent)])[None])
         self._prior: np.ndarray | None = None  # [layer, bit, element]
         self._despread: Detection | None = None
-
-    @property
-    def has_passed(self) -> bool:
-        """Whether its block is decoded."""
-        return bool(self.decoder.crc_ok.all())
+        self.has_passed = False
 
     def note_detection(self) -> None:
         """The patches' outputs have changed."""
@@ -84,12 +84,15 @@ class CodewordDecoder:
 
     def decode(self, patient: np.ndarray) -> None:
         """As `UserDecoder.decode`."""
+        if self.has_passed:
+            return
         if self._is_in_place:
             self.decoder.decode(ONLY_FRAME, self._outputs[self.shares[0].patch].llr, patient)
-        elif not self.has_passed:
+        else:
             llr = self._llr()
             llr = self.codeword.block_llr(llr, self._seed) if self.codeword.control else llr
             self.decoder.decode(ONLY_FRAME, _batch(llr), patient)
+        self.has_passed = all(self.decoder.crc_ok[0].tolist())
 
     def feed_back(self, patches: Sequence[Workspace]) -> float:
         """Give the patches its priors. Returns the sum of their doubt."""

@@ -142,7 +142,7 @@ class GrantFinder(Block):
         """Follow a lock from a sample on, but give no slot twice."""
         self._lock, self._doubtful = lock, []
         self._group: list[GrantedSlot] = []
-        self._unchecked = 0
+        self._unchecked, lock.rivals.is_followed = 0, True
         self._idle = lock.start(lock.next_slot), self._cell.log.lines, False
         lock.go_to(max(begin, self._given, self._buffer.begin - self._cell.layout.frame_samples))
         self._recall(lock)

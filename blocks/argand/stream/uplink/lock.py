@@ -14,7 +14,7 @@ from argand.stream.uplink.slots import GrantedSlot, Prefixes, Sighting, Slot, Sl
 _GAIN = 0.5
 _SHARE_GAIN, _LEAST_PLAIN_SHARE = 0.2, 0.5
 _TRUSTED_SLOTS, _TRUST_CYCLE_SLOTS = 200, 300
-_PREFIX_MEMORY = 0.8
+_PREFIX_MEMORY, _LOST_PREFIXES = 0.8, 0.3
 _CFO_SPREAD = 0.01  # subcarriers; how far apart users are taken to be
 
 
@@ -64,6 +64,11 @@ class CellLock(SlotClock):
         old = self._prefixes
         by_slot = {slot.ordinal: slot.prefixes for slot, _, _ in seen}
         parts = [*by_slot.values(), old._replace(samples=_PREFIX_MEMORY * old.samples)]
+        # Pilots look the same half a symbol away, but prefixes do not.
+        if max(abs(part.likeness) for part in by_slot.values()) < _LOST_PREFIXES * abs(
+            old.likeness
+        ):
+            self.rivals.is_confirmed, self._unconfirmed = False, _TRUSTED_SLOTS
         samples = sum(part.samples for part in parts)
         likeness = sum(part.likeness * part.samples for part in parts) / samples
         self._prefixes = Prefixes(likeness, samples)

@@ -32,13 +32,14 @@ class Rivals:
     Attributes:
         nats, merit: the leader's in the last weighing; see `Sighting`.
         is_confirmed: blocks have decoded under the leader.
+        is_followed: unused grants then count for nothing, as the timing may have been lost.
     """
 
     def __init__(self, meter: SlotMeter, receiver: Receiver, shifts: np.ndarray) -> None:
         self._meter, self._receiver, self._log = meter, receiver, meter.cell.log
         self.shifts = shifts
         self.nats = self.merit = 0.0
-        self.is_confirmed = False
+        self.is_confirmed = self.is_followed = False
         self._trials = 0  # that are left to a weighing
         self._agreed = 0  # slots that have decoded, on which all rivals were alike
         self._failures = 0  # slots that should have decoded, since one did
@@ -79,7 +80,7 @@ class Rivals:
             kinds, firsts, kind_of = np.unique(row[running], True, True)
             pairs = zip(kinds.tolist(), self.shifts[running[firsts]].tolist(), strict=True)
             seen.append({kind: self.granted(slot, shift) for kind, shift in pairs})
-            totals[:, running] += np.array([*map(_explained, seen[-1].values())]).T[:, kind_of]
+            totals[:, running] += np.array([*map(self._explained, seen[-1].values())]).T[:, kind_of]
             running = running[nats[running] >= _bar(nats[running], _OUT_OF_THE_RUNNING)]
             running = running[merit[running] >= merit[running].max() - _HOPELESS_MERIT]
         running = running[np.argsort(-merit[running].round(), kind="stable")]
@@ -91,6 +92,13 @@ class Rivals:
             running = np.r_[np.sort(running[is_level]), running[~is_level]]
         self.shifts = self.shifts[running]
         self.nats, self.merit = totals[:, running[0]].tolist()
+
+    def _explained(self, granted: GrantedSlot) -> tuple[float, float]:
+        """A slot's nats and merit."""
+        used = [seen for seen in granted.sightings if not seen.is_silent]
+        unused = 0 if self.is_followed else len(granted.sightings) - len(used)
+        merit = sum(seen.merit for seen in used) - _UNUSED_MERIT * unused
+        return sum(max(seen.nats, 0) for seen in used), merit
 
     def _decode(self, running: np.ndarray, contents: np.ndarray, seen: list[_Seen]) -> np.ndarray:
         """Slot by slot, keep the rivals under which most blocks decode."""
@@ -143,13 +151,6 @@ class Rivals:
 
 def _allow_none(promise: np.ndarray) -> np.ndarray:
     return np.zeros(len(promise), bool)
-
-
-def _explained(granted: GrantedSlot) -> tuple[float, float]:
-    """A slot's nats and merit."""
-    used = [seen for seen in granted.sightings if not seen.is_silent]
-    merit = sum(seen.merit for seen in used) - _UNUSED_MERIT * (len(granted.sightings) - len(used))
-    return sum(max(seen.nats, 0) for seen in used), merit
 
 
 def _bar(nats: np.ndarray, share: float) -> float:
