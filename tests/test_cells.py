@@ -134,6 +134,36 @@ def test_a_lost_grant_neither_hides_a_new_block_nor_spoils_it(tmp_path):
     assert delivered(packets) == blocks_of(cell)
 
 
+def test_a_block_whose_first_grant_was_lost_is_still_combined(tmp_path):
+    grants = sent_four_times(1, mcs=16) + [
+        changed(g, slot=g.slot + 4) for g in sent_four_times(1, mcs=16)
+    ]
+    cell = cell_of(tmp_path, grants)
+    y = on_air(cell, "awgn", antennas=1, snr_db=6.5)
+    lacking = cell_of(tmp_path / "lacking", grants[:4] + grants[5:])
+    assert delivered(receive_cell(lacking, y)) == blocks_of(cell)
+
+
+def test_no_block_is_delivered_again_after_the_cell_is_found_anew(tmp_path):
+    grants = [grant(n, harq_id=n % 16, new_data=n // 16 % 2 == 0, mcs=n % 16) for n in range(128)]
+    cell = cell_of(tmp_path, grants)
+    y, at = on_air(cell), 48 * cell.period_samples
+    assert delivered(receive_cell(cell, np.r_[y[:at], y[at + 1000 :]])) == blocks_of(cell)
+
+
+@pytest.mark.parametrize("pause_frames", [1000, 1124, 2100])
+def test_a_pause_may_outlast_the_frame_numbers(pause_frames, tmp_path):
+    keys = {"subcarrier_spacing_hz": 15e3, "resource_blocks": 6}
+    numbers = [*range(30), *range(10 * pause_frames, 10 * pause_frames + 30)]
+    grants = [grant(n, 10, rb_start=0, rb_count=3 + n % 4, mcs=9 + n % 7) for n in numbers]
+    cell = cell_of(tmp_path, grants, **keys)
+    parts = [cell_of(tmp_path / f"{n}", grants[n : n + 30], **keys) for n in (0, 30)]
+    first, second = (on_air(part, DIRECT, antennas=1).astype(np.complex64) for part in parts)
+    idle = np.zeros((numbers[30] * cell.period_samples - len(first), 1), np.complex64)
+    packets = receive_cell(cell, cut([Samples(np.concatenate([first, idle, second]))], 10**7))
+    assert [p.payload for p in packets] == blocks_of(parts[0]) + blocks_of(parts[1])
+
+
 def test_soft_buffers_are_bounded(tmp_path, monkeypatch):
     firsts = [grant(n, mcs=16, harq_id=n) for n in range(6)]
     again = [changed(g, slot=11 - g.slot, rv=2, new_data=False) for g in reversed(firsts)]

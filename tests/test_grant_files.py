@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -29,7 +30,17 @@ from cell_support import (
     receive_cell,
     write_cell,
 )
-from support import ROOT, add, argand, assert_refused, nr_waveform, read_packets, write_recipe
+from support import (
+    ARGAND,
+    DEADLINE_S,
+    ROOT,
+    add,
+    argand,
+    assert_refused,
+    nr_waveform,
+    read_packets,
+    write_recipe,
+)
 
 OCUDU_INFO = (
     "2026-05-04T10:00:00.123456 [PHY     ] [I] [   258.{slot}] PUSCH: rnti=0x4601 harq_id=3 "
@@ -100,6 +111,15 @@ def test_openairinterfaces_lines_give_the_scheduled_slot_and_mapping_type_b():
     assert any("ack_bits" in name for name in lacking)
 
 
+def test_a_piped_logs_grant_does_not_wait_for_the_next_line():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*ARGAND, "grants", "-"], **pipes) as process:
+        print(ocudu(), end="", file=process.stdin, flush=True)
+        assert json.loads(process.stdout.readline())["sfn"] == 258
+        process.send_signal(signal.SIGINT)
+        assert process.wait(DEADLINE_S) == 130
+
+
 def test_a_log_converts_past_its_bad_lines_and_then_decodes(tmp_path):
     lines = [ocudu(1), ocudu(2).replace("prb=[4, 11) ", ""), "noise\xff\n", ocudu(3), ocudu(4)[:90]]
     (tmp_path / "gnb.log").write_text("".join(lines), "latin-1", newline="\r\n")
@@ -130,6 +150,8 @@ def test_a_log_converts_past_its_bad_lines_and_then_decodes(tmp_path):
         ({"mcs": 30, "new_data": False, "harq_id": 7}, "tbs_bits"),
         ({"symbol_start": 4, "symbol_count": 6}, "mapping type A"),
         ({"dmrs_ports": [0, 0]}, "differ"),
+        ({"dmrs_ports": [-1]}, "dmrs_ports"),
+        ({"mapping_type": "B", "symbol_count": 1, "dmrs_type": 2, "dmrs_ports": [3]}, "group 0"),
         ({"ack_bits": 3}, "uci_alpha"),
         ({"frequency_hopping": True}, "hopping"),
         ({"version": 2}, "version"),
@@ -228,7 +250,7 @@ def test_fixed_users_go_to_wireshark_too_and_other_waveforms_are_refused(tmp_pat
     [({"cell_id": 78}, "No pilots"), ({"data_scrambling_id": 1}, "Wrong grants")],
 )
 def test_a_cell_that_does_not_decode_is_diagnosed(keys, cause, tmp_path):
-    path = write_cell(tmp_path, [grant(n) for n in range(5)])
+    path = write_cell(tmp_path, random_grants(tmp_path, 30, users=3, features=["short"]))
     argand("simulate", "-w", path, "-o", air := tmp_path / "air.sigmf-meta")
     assert cause in argand("receive", air, "-w", write_cell(tmp_path, **keys)).stderr
 

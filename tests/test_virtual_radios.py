@@ -95,7 +95,7 @@ def test_untagged_antennas_are_lined_up_by_counting(context):
 
 def relay(radio, antennas, *words):
     targets = [word for _ in range(antennas) for word in ("--to", ANY_PORT)]
-    return background("relay", *radio.urls, *targets, "--sample-rate-hz", 7.68e6, *words)
+    return background("relay", *radio.urls, *targets, "--sample-rate-hz", 15.36e6, *words)
 
 
 def test_a_relay_keeps_both_ends_in_step_and_copies_everything(context, tmp_path):
@@ -186,3 +186,19 @@ def test_grants_that_come_too_late_are_counted_and_hold_nothing_up(context, tmp_
     assert delivered(packets) == blocks_of(cell)[:80] + blocks_of(cell)[100:]
     assert counts == {"bad grants": 1, "late grants": 20}
     assert any("grants_delay_ms" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize("jump_frames", [-200, 300])
+def test_a_cell_that_restarts_is_found_again(jump_frames, context, tmp_path, caplog):
+    script, blocks, sample = [], [], 0
+    for first in (500, 500 + jump_frames):
+        grants = [grant(20 * first + n, mcs=n % 13, rb_count=4 + n % 9) for n in range(200)]
+        cell = cell_of(tmp_path / str(first), grants)
+        runs, batches = in_frames(cell, grants, sample)
+        silence = Samples(np.zeros((10**6, 2), np.complex64), runs[-1].end_sample)
+        script += [*batches, 0.1, *runs, silence, 4.0]
+        blocks, sample = blocks + blocks_of(cell), silence.end_sample
+    packets, counts = receive_live(context, tmp_path, script)
+    assert delivered(packets) == blocks
+    assert not counts["late grants"]
+    assert "jumped" in caplog.text

@@ -1,8 +1,10 @@
 """`argand grants`"""
 
+import queue
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_LINE_CHARACTERS = 2**14
 _MOST_COMPLAINTS = 20
+_WAITING_LINES, _PAUSE_S = 1024, 0.03
 
 
 def grants(
@@ -42,16 +45,42 @@ def grants(
 
     given = dict(map(parse_setting, settings or []))
     is_piped = str(log) == "-"
+    # A pipe is left open, as closing it would wait for the thread that reads it.
+    file = open(0 if is_piped else log, encoding="utf-8-sig", errors="replace")  # noqa: SIM115, PTH123
     with (
-        open(0 if is_piped else log, encoding="utf-8-sig", errors="replace") as file,  # noqa: PTH123
+        nullcontext() if is_piped else file,
         _writer(output, [] if is_piped else [log], force) as write,
     ):
         lines = iter(partial(file.readline, _MOST_LINE_CHARACTERS), "")
-        if not sum(write(line) is None for line in _lines(read_gnb_log(lines), given, bwp_start)):
+        entries = read_gnb_log(_with_pauses(lines) if is_piped else lines)
+        if not sum(write(line) is None for line in _lines(entries, given, bwp_start)):
             raise ArgandError(
                 f"{log} has no usable PUSCH; OCUDU needs phy_level at info or debug, "
                 "OpenAirInterface needs NR_MAC at debug, and the text must be UTF-8"
             )
+
+
+def _with_pauses(lines: Iterator[str]) -> Iterator[str | None]:
+    """The same, with None whenever their writer has paused."""
+    waiting = queue.Queue[str](_WAITING_LINES)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                waiting.put(line)
+        finally:
+            waiting.put("")
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            line = waiting.get(timeout=_PAUSE_S)
+        except queue.Empty:
+            yield None
+            line = waiting.get()
+        if not line:
+            return
+        yield line
 
 
 def _lines(entries: Iterable["Entry"], given: dict[str, Any], bwp_start: int) -> Iterator[bytes]:

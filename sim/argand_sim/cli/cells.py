@@ -1,5 +1,6 @@
 """`argand schedule` and `argand relay`"""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -111,4 +112,6 @@ def relay(
     for name, url in graph.urls.items():
         if name != "air":
             print(f"Sending {name} on {url}", flush=True)
+    if copy and is_url(copy):
+        print("Nothing is passed on until the copy has a reader", file=sys.stderr)
     run_graph(graph)

@@ -26,20 +26,28 @@ class GrantListener(Block):
         self._feed, self._ended = feed, threading.Event()
         self._messages = Listener(feed.name, backlog=_WAITING_MESSAGES).__iter__()
         self._take(next(self._messages))  # which connects, so that a bad URL is refused now
+        self._error: Exception | None = None
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
 
     def process(self, item: Any) -> Iterator[Any]:
+        if self._error:
+            raise self._error
         yield item
 
     def close(self, failed: bool = False) -> None:
         self._ended.set()
         self._thread.join()
+        if self._error:
+            raise self._error
 
     def _listen(self) -> None:
-        with closing(self._messages):
-            while not self._ended.is_set():
-                self._take(next(self._messages))
+        try:
+            with closing(self._messages):
+                while not self._ended.is_set():
+                    self._take(next(self._messages))
+        except Exception as error:  # or the receiver would go on with no grants
+            self._error = error
 
     def _take(self, message: list[memoryview] | ArgandError | None) -> None:
         if isinstance(message, ArgandError):

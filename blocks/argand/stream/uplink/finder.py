@@ -1,5 +1,6 @@
 """The block that follows a cell through a stream, and gives its slots with their grants."""
 
+import math
 import time
 from bisect import bisect_left
 from collections import deque
@@ -15,6 +16,7 @@ from argand.stream.uplink.harq import BlockNumbers
 from argand.stream.uplink.lock import CellLock
 from argand.stream.uplink.search import CellSearch
 from argand.stream.uplink.slots import GrantedSlot, GrantedSlots, SlotMeter
+from argand.stream.uplink.unheard import Unheard
 from argand.waveform.nr.carrier import SYMBOLS
 from argand.waveform.nr.pusch import BlockSizes, Pusch
 from argand.waveform.nr.scheduled import NrCell
@@ -23,7 +25,6 @@ _HELD_S = 0.25  # of samples that were searched in vain, in case the next search
 _HISTORY_FRAMES = 20  # of the log before a lock, whose grants give retransmissions their size
 _CHECK_SLOTS = 1024  # with signal, after which a lock must be confirmed again
 _HURRIED_WINDOWS = 4  # of which one is searched, if the source cannot wait
-_IDLE_S = 1.0
 _POLL_S = 0.005
 
 
@@ -51,6 +52,8 @@ class GrantFinder(Block):
         self._window = self.search.window_samples
         self._numbers = BlockNumbers()
         self._expected: int | None = None  # the log's slot, as the last lock had it
+        self._given_slot: int | None = None  # the log's last that was given
+        self._unheard = Unheard()
         self._is_interrupted = self._is_live = False
         self._restart()
 
@@ -58,7 +61,7 @@ class GrantFinder(Block):
         self._buffer = SampleBuffer()
         self._arrivals: deque[tuple[int, float]] = deque()  # the end of each run, and when it came
         self._lock: CellLock | None = None
-        self._given = self._search_at = self._paused_at = -(2**62)  # samples
+        self._given = self._search_at = self._paused_at = self._jumped_at = -(2**62)  # samples
         self._doubtful: list[GrantedSlot] = []
 
     def process(self, item: Samples) -> Iterator[GrantedSlots]:
@@ -86,6 +89,7 @@ class GrantFinder(Block):
         while self._buffer and self._position < self._buffer.end and not self._is_interrupted:
             time.sleep(_POLL_S)
             yield from self._advance(_Pace.ENDED)
+        yield from self._item(self._unheard.release(math.inf))
         self._restart()
 
     def interrupt(self) -> None:
@@ -143,17 +147,20 @@ class GrantFinder(Block):
         self._lock, self._doubtful = lock, []
         self._group: list[GrantedSlot] = []
         self._unchecked, lock.rivals.is_followed = 0, True
-        self._idle = lock.start(lock.next_slot), self._cell.log.lines, False
         lock.go_to(max(begin, self._given, self._buffer.begin - self._cell.layout.frame_samples))
         self._recall(lock)
 
     def _recall(self, lock: CellLock) -> None:
         """Start afresh at the lock's place in the log."""
         self._sizes = BlockSizes()
-        self._numbers.forget()
-        here = lock.next_slot + lock.rivals.leader
-        for slot in range(here - _HISTORY_FRAMES * self._cell.carrier.slots, here):
-            self._cell.puschs(slot, self._sizes)
+        here = self._unheard_from = lock.next_slot + lock.rivals.leader
+        history = range(here - _HISTORY_FRAMES * self._cell.carrier.slots, here)
+        if (given := self._given_slot) is None or given not in history:
+            self._numbers.forget()
+        for slot in history:
+            for pusch in self._cell.puschs(slot, self._sizes):
+                if given is not None and slot > given:
+                    self._numbers.follow(pusch.grant)
 
     def _follow(self, lock: CellLock, pace: _Pace) -> Iterator[GrantedSlots]:
         """Take the rest of a group of slots, or as much of it as the pace asks for."""
@@ -173,7 +180,8 @@ class GrantFinder(Block):
                     sure += self._doubtful
                     self._doubtful = []
                     self._unchecked += 1
-        yield from self._give(sure)
+                    self._unheard_from = ordinal + lock.rivals.leader + 1
+        yield from self._give(sure, lock)
         if ordinals:
             lock.next_slot = ordinals.stop
             self._expected = ordinals.stop + lock.rivals.leader
@@ -221,14 +229,10 @@ class GrantFinder(Block):
         return self._buffer.holds(first, last + layout.fft_size - layout.guard_samples)
 
     def _end_group(self, lock: CellLock) -> None:
-        log, (since, lines, was_fed) = self._cell.log, self._idle
-        if self._group:
-            self._idle = self._position, log.lines, False
-        elif self._position - since > (_IDLE_S + 2 * log.wait_s) * self._cell.sample_rate_hz:
-            self._idle = self._position, log.lines, log.lines > lines
-            if was_fed:  # grants have come, but for none of our slots: the cell has been restarted
-                self._search_at, self._lock = self._position, None
-                log.release(None)
+        log, here = self._cell.log, lock.next_slot + lock.rivals.leader
+        if (not self._group and log.has_jumped()) or log.may_hide_cycle(self._unheard_from, here):
+            self._search_at, self._lock, self._expected = self._position, None, self._unheard_from
+            log.release(None)
         lock.learn(self._group)
         self._group = []
         if self._unchecked >= _CHECK_SLOTS:
@@ -241,17 +245,27 @@ class GrantFinder(Block):
         is_lost = not any(each.is_plain for slot in self._doubtful for each in slot.sightings)
         if other and (other.rivals.is_confirmed or is_lost):
             moved = other.start(expected - other.rivals.leader) - first.start
-            if abs(moved) > self._cell.layout.guard_samples or abs(other.cfo - lock.cfo) > 0.2:
+            differs = (
+                abs(moved) > self._cell.layout.guard_samples or abs(other.cfo - lock.cfo) > 0.2
+            )
+            if differs and begin > self._jumped_at + self._window:  # or two could take turns
+                self._jumped_at = begin
                 self._take(other, begin - self._window)
                 return
         doubtful, self._doubtful = self._doubtful, []
-        yield from self._give(doubtful)
+        if self._cell.has_live_grants or not self._unheard.keep(doubtful, lock.rivals.leader):
+            yield from self._give(doubtful, lock)
 
-    def _give(self, slots: list[GrantedSlot]) -> Iterator[GrantedSlots]:
+    def _give(self, slots: list[GrantedSlot], lock: CellLock) -> Iterator[GrantedSlots]:
+        if slots:
+            first, self._given_slot = (slots[n].slot.ordinal + lock.rivals.leader for n in (0, -1))
+            self._given = slots[-1].slot.start + self._cell.layout.span_samples // 2
+            yield from self._item(self._unheard.release(first) + slots)
+
+    def _item(self, slots: list[GrantedSlot]) -> Iterator[GrantedSlots]:
         if not slots:
             return
         starts, span = [granted.slot.start for granted in slots], self._cell.layout.span_samples
-        self._given = starts[-1] + span // 2
         if not self._is_live:
             yield GrantedSlots(slots, starts)
             return

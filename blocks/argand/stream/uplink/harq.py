@@ -1,7 +1,7 @@
 """Hybrid ARQ: what each process's earlier transmissions leave for its next one.
 
 Threads decode slots at once, so each grant gets a `Turn` while they are still in order. A turn
-waits for the one before it only if that carried the same block.
+waits for the one before it only if it is a retransmission.
 """
 
 from concurrent.futures import Future
@@ -42,17 +42,23 @@ class BlockNumbers:
 
 
 class _Block(NamedTuple):
-    """What is known of one: soft bits until it is delivered, and then a hash of its payload."""
+    """What is known of one. Should a new block's grant be lost, that block comes as a repeat."""
 
     soft_buffer: np.ndarray | None = None
-    delivered: int | None = None
+    delivered: int | None = None  # a hash of its payload
+    last_delivered: int | None = None  # the same of its process, if a grant may have been missed
 
 
 class Turn:
-    """One grant's place in its process. It must be ended, by `conclude` or else by `skip`."""
+    """One grant's place in its process. It must be ended, by `conclude` or else by `skip`.
 
-    def __init__(self, before: Future[_Block] | None) -> None:
-        self._before = before
+    Args:
+        before: the outcome of its process's last turn, unless its block is said to be new.
+        is_same_block: as far as is known.
+    """
+
+    def __init__(self, before: Future[_Block] | None, is_same_block: bool) -> None:
+        self._before, self._is_same_block = before, is_same_block
         self.after = Future[_Block]()
 
     def soft_buffer(self) -> np.ndarray | None:
@@ -63,14 +69,14 @@ class Turn:
         """Take in this transmission. `is_silent` says that its pilots were not seen."""
         known = self._known()
         if reading and reading.crc_ok:
-            outcome = Outcome.repeat if known.delivered == hash(reading.payload) else Outcome.ok
-            known = _Block(delivered=hash(reading.payload))
+            payload = hash(reading.payload)
+            outcome = Outcome.repeat if payload == known.last_delivered else Outcome.ok
+            known = _Block(None, payload, payload)
         elif is_silent:
             outcome = Outcome.dtx
-        elif known.delivered is not None:
-            outcome = Outcome.repeat
         else:
-            outcome, known = Outcome.failed, _Block(reading.soft_buffer) if reading else known
+            outcome = Outcome.failed if known.delivered is None else Outcome.repeat
+            known = known._replace(soft_buffer=reading.soft_buffer) if reading else known
         self.after.set_result(known)
         return outcome
 
@@ -80,7 +86,8 @@ class Turn:
             self.after.set_result(self._known())
 
     def _known(self) -> _Block:
-        return self._before.result() if self._before else _Block()
+        known = self._before.result() if self._before else _Block()
+        return known if self._is_same_block else _Block(last_delivered=known.last_delivered)
 
 
 class _Latest(NamedTuple):
@@ -105,7 +112,8 @@ class Harq:
         for pusch, number, last in zip(granted.puschs, granted.blocks, earlier, strict=True):
             block = pusch.codeword.block
             identity = number, block.payload_bits, block.ldpc
-            turns.append(Turn(last.after if last and last.identity == identity else None))
+            before = last.after if last and not pusch.grant.new_data else None
+            turns.append(Turn(before, last is not None and last.identity == identity))
             self._put(pusch.grant.process, _Latest(identity, _word_bits(block), turns[-1].after))
         return turns
 

@@ -65,7 +65,7 @@ class SlotReader(NamedTuple):
         pusch, seen, antennas = puschs[user], sightings[user], len(slot.grid)
         if len(pusch.pilots.ports) > antennas:
             return False
-        if not seen.is_silent or antennas * seen.most_snr > pusch.shannon_snr:
+        if not seen.rules_out(pusch, antennas):
             return True
         # A stronger user on the same elements may have hidden its pilots.
         others = zip(puschs, sightings, strict=True)

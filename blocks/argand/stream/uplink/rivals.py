@@ -31,6 +31,7 @@ class Rivals:
 
     Attributes:
         nats, merit: the leader's in the last weighing; see `Sighting`.
+        used_share: of its grants there, those whose pilots were seen.
         is_confirmed: blocks have decoded under the leader.
         is_followed: unused grants then count for nothing, as the timing may have been lost.
     """
@@ -38,7 +39,7 @@ class Rivals:
     def __init__(self, meter: SlotMeter, receiver: Receiver, shifts: np.ndarray) -> None:
         self._meter, self._receiver, self._log = meter, receiver, meter.cell.log
         self.shifts = shifts
-        self.nats = self.merit = 0.0
+        self.nats = self.merit = self.used_share = 0.0
         self.is_confirmed = self.is_followed = False
         self._trials = 0  # that are left to a weighing
         self._agreed = 0  # slots that have decoded, on which all rivals were alike
@@ -92,6 +93,9 @@ class Rivals:
             running = np.r_[np.sort(running[is_level]), running[~is_level]]
         self.shifts = self.shifts[running]
         self.nats, self.merit = totals[:, running[0]].tolist()
+        its = (each[row[running[0]]] for each, row in zip(seen, contents, strict=True))
+        is_used = [not sighting.is_silent for granted in its for sighting in granted.sightings]
+        self.used_share = sum(is_used) / max(len(is_used), 1)
 
     def _explained(self, granted: GrantedSlot) -> tuple[float, float]:
         """A slot's nats and merit."""

@@ -20,6 +20,7 @@ from argand.stream.uplink.slots import Slot, SlotMeter
 from argand.waveform.nr.pusch import Pusch
 
 _LEAST_NATS, _WORTH_NATS = 40.0, 10.0  # to lock without a block, and to look closer
+_LEAST_USED_SHARE = 0.4  # of the grants, for that too: among many, some match by chance
 _ALIAS_SHARE = 0.3  # of the best peak's nats on its first slots; one with less is let go
 _FIRST_RIVALS, _FIRST_SLOTS = 256, 3
 _MOST_RIVALS = 2**17  # over twenty minutes of log
@@ -133,8 +134,9 @@ class CellSearch:
         best = likeliest.lock
         if is_thorough and likeliest is not read_for and best.rivals.nats > _WORTH_NATS:
             self._through_the_log(buffer, begin, likeliest)
-        self._has_seen_pilots |= best.rivals.nats > _LEAST_NATS
-        is_likely = best.rivals.nats > _LEAST_NATS and not best.rivals.is_refuted
+        has_pilots = best.rivals.nats > _LEAST_NATS and best.rivals.used_share > _LEAST_USED_SHARE
+        self._has_seen_pilots |= has_pilots
+        is_likely = has_pilots and not best.rivals.is_refuted
         return best if best.rivals.is_confirmed or is_likely else None
 
     def explain(self) -> str:
@@ -145,7 +147,8 @@ class CellSearch:
         if self._has_seen_pilots:
             return (
                 "wrong grants or a weak signal: the cell's pilots are found, but its blocks fail; "
-                "check that the log is of this very time, then data_scrambling_id, "
+                "check that the log is of this very time, then resource_blocks, "
+                "data_scrambling_id, "
                 "frequency_shift_7p5khz, the grants' other keys, and the SNR"
             )
         return (

@@ -62,6 +62,10 @@ class Sighting(NamedTuple):
         """Whether its block should decode from this transmission alone, with much to spare."""
         return pusch.stands_alone and self.is_plain and self.snr > _AMPLE_SNR * pusch.shannon_snr
 
+    def rules_out(self, pusch: Pusch, antennas: int) -> bool:
+        """Whether too little has arrived for its block, if anything was sent at all."""
+        return self.is_silent and antennas * self.most_snr < pusch.shannon_snr
+
     def offset_near(self, centre: float) -> tuple[float, float]:
         """Of the carrier offsets that fit, the nearest to `centre`; and its standard error.
 

@@ -95,8 +95,9 @@ class Dmrs:
         in_run = np.arange(len(rows))[:, None] % self.dmrs_length
         known = np.zeros((len(ports), symbols, bins), np.complex64)
         for grid, port in zip(known, ports, strict=True):
+            is_in_group = group == self.group_of(port)
             time_code = port // (2 + 2 * self.dmrs_type)
-            cover = (-1) ** (time_code * in_run + port * place) * (group == self.group_of(port))
+            cover = (-1) ** (time_code * in_run + port * place) * is_in_group
             grid[[*rows]] = self.cdm_groups_without_data**0.5 * cover
         data = np.ones((symbols, bins), bool)
         data[[*rows]] = group >= self.cdm_groups_without_data

@@ -45,8 +45,11 @@ class Entry(NamedTuple):
     lacking: dict[str, str]
 
 
-def read_gnb_log(lines: Iterable[str]) -> Iterator[Entry]:
-    """Each PUSCH in a log of either kind. All other lines are passed over."""
+def read_gnb_log(lines: Iterable[str | None]) -> Iterator[Entry]:
+    """Each PUSCH in a log of either kind. All other lines are passed over.
+
+    None among the lines says that their writer has paused, and so has ended an entry.
+    """
     ocudu = _Ocudu()
     for number, text in _joined(lines):
         lacking: dict[str, str] = {}
@@ -63,11 +66,12 @@ def read_gnb_log(lines: Iterable[str]) -> Iterator[Entry]:
                 yield Entry(number, keys, lacking)
 
 
-def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+def _joined(lines: Iterable[str | None]) -> Iterator[tuple[int, str]]:
     """Lines with their numbers. One of OCUDU's PUSCHs takes in the indented ones after it."""
-    first, held = 0, list[str]()
-    for number, line in enumerate(chain(lines, ["end"]), 1):
-        if held and line[:1] in " \t" and len(held) < _MOST_ENTRY_LINES:
+    number, first, held = 0, 0, list[str]()
+    for given in chain(lines, [None]):
+        number, line = number + (given is not None), given or "pause"
+        if held and line[0] in " \t" and len(held) < _MOST_ENTRY_LINES:
             held.append(line.strip())
             continue
         if held:

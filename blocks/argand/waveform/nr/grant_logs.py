@@ -23,7 +23,9 @@ from argand.waveform.layout import MAX_STREAMS
 from argand.waveform.nr.grants import FRAME_NUMBERS, MAX_LINE_BYTES, Grant, parse_grant
 
 _MOST_COMPLAINTS = 20
-_DISORDER_FRAMES = 64  # a line may be so much earlier than the one before it
+_DISORDER_FRAMES = 8  # a line may be so much earlier than the one before it
+_CLOSE_FRAMES = 64
+_JUMP_FRAMES = 50  # by which a feed's lead on the samples may change at once, besides its delay
 _MOST_IN_A_SLOT = 64
 _KEPT_FRAMES = 100  # behind the receiver, for HARQ and in case it has counted the frames wrongly
 _REORDER_SLOTS, _REORDER_S = 8, 0.02  # a slot's grants all come within either of these
@@ -67,7 +69,7 @@ class GrantLog(ABC):
 
     Attributes:
         wait_s: how long after its samples a grant may yet come.
-        lines, bad_lines: how many have come live, and how many of any have been skipped.
+        bad_lines: how many have been skipped.
     """
 
     wait_s = 0.0
@@ -75,7 +77,7 @@ class GrantLog(ABC):
     def __init__(self, name: str, frame_slots: int, check: Callable[[Grant], object]) -> None:
         self.name, self._frame_slots, self._check = name, frame_slots, check
         self._cycle = FRAME_NUMBERS * frame_slots
-        self.lines = self.bad_lines = 0
+        self.bad_lines = 0
         self._named: set[int] = set()
 
     @abstractmethod
@@ -100,6 +102,14 @@ class GrantLog(ABC):
 
     def release(self, slot: int | None) -> None:  # noqa: B027
         """The receiver has passed all slots before this one, or has lost its place."""
+
+    def has_jumped(self) -> bool:
+        """Whether its slots have lost step with the receiver's, since that was last released."""
+        return False
+
+    def may_hide_cycle(self, unheard_from: int, slot: int) -> bool:
+        """Whether the grants from `unheard_from` on may be due anew, if none is heard by `slot`."""
+        return False
 
     def complain(self, line: int, problem: object) -> None:
         """Skip a line, and say why."""
@@ -182,6 +192,10 @@ class GrantFile(GrantLog):
     def most_layers(self) -> int:
         return self._most_layers
 
+    def may_hide_cycle(self, unheard_from: int, slot: int) -> bool:
+        is_long = slot - unheard_from > self._cycle - 2 * _DISORDER_FRAMES * self._frame_slots
+        return is_long and unheard_from <= self._slots[-1]
+
     def _scan(self) -> np.ndarray:
         """[(slot within the cycle, content, offset in the file, line), grant]"""
         start = self._file.read(len(codecs.BOM_UTF8))
@@ -212,7 +226,7 @@ class GrantFile(GrantLog):
         """The lines that would put a whole cycle between two close neighbours."""
         steps, across = self._steps(np.diff(in_cycle)), self._steps(in_cycle[2:] - in_cycle[:-2])
         is_stray = np.zeros(len(in_cycle), bool)
-        is_close = abs(across) < _DISORDER_FRAMES * self._frame_slots
+        is_close = abs(across) < _CLOSE_FRAMES * self._frame_slots
         is_stray[1:-1] = is_close & (steps[:-1] + steps[1:] != across)
         return is_stray
 
@@ -229,7 +243,9 @@ class GrantFeed(GrantLog):
     ) -> None:
         super().__init__(name, frame_slots, check)
         self.wait_s = wait_s
-        self.late = 0
+        self.late = self._lines = 0
+        self._lead: int | None = None  # slots, of the last grant on the receiver
+        self._has_jumped = False
         self._lock = threading.Lock()
         self._slots: list[int] = []
         self._entries: dict[int, list[Entry]] = {}
@@ -240,10 +256,10 @@ class GrantFeed(GrantLog):
     def add(self, message: bytes) -> None:
         """Take one or more lines."""
         for line in message.splitlines():
-            self.lines += 1
-            if grant := self._parsed(self.lines, line):
+            self._lines += 1
+            if grant := self._parsed(self._lines, line):
                 with self._lock:
-                    self._insert(Entry(self.lines, grant))
+                    self._insert(Entry(self._lines, grant))
 
     def index(self) -> SlotIndex:
         with self._lock:
@@ -266,10 +282,16 @@ class GrantFeed(GrantLog):
             is_quiet = time.monotonic() - self._last_s > _REORDER_S
             return self._last_slot + (1 if is_quiet else -_REORDER_SLOTS)
 
+    def has_jumped(self) -> bool:
+        return self._has_jumped
+
     def release(self, slot: int | None) -> None:
         with self._lock:
             self._released = slot
-            if slot is not None:
+            if slot is None:
+                self._lead, self._has_jumped = None, False
+            else:
+                self._lead = self._last_slot - slot if self._lead is None else self._lead
                 self._drop(0, bisect_left(self._slots, slot - _KEPT_FRAMES * self._frame_slots))
 
     def _insert(self, entry: Entry) -> None:
@@ -279,8 +301,8 @@ class GrantFeed(GrantLog):
         in_cycle = entry.grant.sfn * self._frame_slots + entry.grant.slot
         slot = near + (in_cycle - near + half) % self._cycle - half
         self._last_slot, self._last_s = slot, time.monotonic()
-        if self._released is not None and slot < self._released:
-            self._note_late()
+        if self._released is not None:
+            self._note_lead(slot - self._released)
         if slot not in self._entries:
             insort(self._slots, slot)
         if len(entries := self._entries.setdefault(slot, [])) <= _MOST_IN_A_SLOT:
@@ -294,9 +316,14 @@ class GrantFeed(GrantLog):
             del self._entries[slot], self._contents[slot]
         del self._slots[first:end]
 
-    def _note_late(self) -> None:
-        self.late += 1
-        if self.late == 1:
-            logging.getLogger("argand").warning(
-                "a grant from %s has come too late for its slot; raise grants_delay_ms", self.name
-            )
+    def _note_lead(self, lead: int) -> None:
+        warn = logging.getLogger("argand").warning
+        most_change = (_JUMP_FRAMES + 100 * self.wait_s) * self._frame_slots
+        if self._lead is not None and abs(lead - self._lead) > most_change and not self._has_jumped:
+            warn("the frame numbers from %s have jumped, so the cell is searched for", self.name)
+            self._has_jumped = True
+        self._lead = lead
+        if lead < 0 and not self._has_jumped:
+            self.late += 1
+            if self.late == 1:
+                warn("a grant from %s has come too late; raise grants_delay_ms", self.name)

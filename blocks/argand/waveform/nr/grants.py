@@ -13,6 +13,7 @@ from argand.waveform.nr.carrier import MAX_RESOURCE_BLOCKS, PRECODING_KEYS, SYMB
 FRAME_NUMBERS = 1024
 MAX_LINE_BYTES = 4096
 _Bits = Annotated[int, Meta(ge=0, le=MAX_CONTROL_BITS)]
+_Port = Annotated[int, Meta(ge=0, le=11)]
 _Beta = Annotated[float, Meta(ge=0, le=126)]
 _BlockBits = Annotated[int, Meta(ge=24, le=2**21, multiple_of=8)]
 
@@ -26,8 +27,8 @@ class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     rb_start: Annotated[int, Meta(ge=0)]
     rb_count: Annotated[int, Meta(ge=1, le=MAX_RESOURCE_BLOCKS)]
     mcs: Annotated[int, Meta(ge=0, le=31)]
-    dmrs_ports: Annotated[tuple[int, ...], Meta(min_length=1, max_length=4)]
-    mcs_table: int = 1
+    dmrs_ports: Annotated[tuple[_Port, ...], Meta(min_length=1, max_length=4)]
+    mcs_table: Annotated[int, Meta(ge=1, le=3)] = 1
     symbol_start: Annotated[int, Meta(ge=0, lt=SYMBOLS)] = 0
     symbol_count: Annotated[int, Meta(ge=1, le=SYMBOLS)] = SYMBOLS
     mapping_type: Literal["A", "B"] = "A"

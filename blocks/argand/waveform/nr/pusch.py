@@ -104,6 +104,9 @@ def pilots_of(
     pilots = Pilots(dmrs, symbols, pilot_symbols, ports, papr_group)
     if not pilots.block_elements:
         raise ArgandError("its pilots leave no room for data")
+    known, data = pilots.pattern(1)
+    if not (known[..., 0].any() or data[:, 0].any()):
+        raise ArgandError("a grant whose every symbol has pilots needs a port in CDM group 0")
     return pilots
 
 
