@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -15,6 +16,8 @@ import pytest
 
 from argand.errors import ArgandError
 from argand.graphs import Graph
+from argand.io.zeromq import pmt
+from argand.io.zeromq.sockets import Listener
 from argand.stream import Samples
 from argand.waveform import load_waveform
 from argand.waveform.nr.gnb_logs import read_gnb_log
@@ -31,6 +34,7 @@ from cell_support import (
     write_cell,
 )
 from support import (
+    ANY_PORT,
     ARGAND,
     DEADLINE_S,
     ROOT,
@@ -230,6 +234,19 @@ def test_a_simulated_cell_goes_from_its_schedule_to_wireshark(tmp_path):
     (tmp_path / "pdus").write_bytes(b"".join(pdus) + b"!")
     too_much = argand("transmit", tmp_path / "pdus", "-w", cell, "-o", air, "--force", check=False)
     assert_refused(too_much, f"room for only {len(pdus)} payloads")
+
+
+def test_a_cells_pdus_carry_their_grant_and_leave_repeats_behind(tmp_path):
+    control = {"ack_bits": 3, "uci_alpha": 1, "beta_ack": 8}
+    path = write_cell(tmp_path, [grant(0, **control), grant(1, new_data=False), grant(2)])
+    graph = add(Graph(path), "payloads", "transmitter", "channel", "synchroniser", "equaliser")
+    graph.add("decoder").add("pdus-out", url=ANY_PORT, socket="push", ends=True).build()
+    listener = Listener(graph.urls["pdus-out"], "pull", ends=True)
+    with ThreadPoolExecutor() as pool:
+        messages = pool.submit(lambda: [*filter(None, listener)])
+        graph.run()
+        facts = [pmt.Reader(parts[-1]).value()[0] for parts in messages.result()]
+    assert [(each["slot"], len(each.get("ack", ""))) for each in facts] == [(0, 3), (2, 0)]
 
 
 def test_fixed_users_go_to_wireshark_too_and_other_waveforms_are_refused(tmp_path):

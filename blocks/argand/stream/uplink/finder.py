@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from enum import Enum, auto
+from statistics import fmean
 
 from argand.phy.turbo import Receiver
 from argand.runtime.block import Block
@@ -25,6 +26,7 @@ _HELD_S = 0.25  # of samples that were searched in vain, in case the next search
 _HISTORY_FRAMES = 20  # of the log before a lock, whose grants give retransmissions their size
 _CHECK_SLOTS = 1024  # with signal, after which a lock must be confirmed again
 _HURRIED_WINDOWS = 4  # of which one is searched, if the source cannot wait
+_OTHER_CFO = 0.2  # subcarriers; a lock follows less than this by itself
 _POLL_S = 0.005
 
 
@@ -176,7 +178,7 @@ class GrantFinder(Block):
             if granted := self._granted(lock, ordinal):
                 self._group.append(granted)
                 self._doubtful.append(granted)
-                if lock.is_borne_out(granted):
+                if lock.is_borne_out(granted, ends_doubt=len(self._doubtful) > 1):
                     sure += self._doubtful
                     self._doubtful = []
                     self._unchecked += 1
@@ -242,12 +244,11 @@ class GrantFinder(Block):
         first = self._doubtful[0].slot
         expected, begin = first.ordinal + lock.rivals.leader, first.start
         other = self.search.search(self._buffer, begin, expected, self._is_pressed, is_new=False)
-        is_lost = not any(each.is_plain for slot in self._doubtful for each in slot.sightings)
+        is_lost = fmean(each.is_plain for slot in self._doubtful for each in slot.sightings) < 0.1
         if other and (other.rivals.is_confirmed or is_lost):
             moved = other.start(expected - other.rivals.leader) - first.start
-            differs = (
-                abs(moved) > self._cell.layout.guard_samples or abs(other.cfo - lock.cfo) > 0.2
-            )
+            is_retuned = abs(other.cfo - lock.cfo) > _OTHER_CFO
+            differs = is_retuned or abs(moved) > self._cell.layout.guard_samples
             if differs and begin > self._jumped_at + self._window:  # or two could take turns
                 self._jumped_at = begin
                 self._take(other, begin - self._window)

@@ -12,6 +12,7 @@ from argand.stream.uplink.rivals import Rivals
 from argand.stream.uplink.slots import GrantedSlot, Prefixes, Sighting, Slot, SlotMeter
 
 _GAIN = 0.5
+_SURE_SIGMAS = 7.0
 _SHARE_GAIN, _LEAST_PLAIN_SHARE = 0.2, 0.5
 _TRUSTED_SLOTS, _TRUST_CYCLE_SLOTS = 200, 300
 _PREFIX_MEMORY, _LOST_PREFIXES = 0.8, 0.3
@@ -33,15 +34,20 @@ class CellLock(SlotClock):
         """Demodulate one."""
         return self._meter.slot(buffer, ordinal, self.start(ordinal), self.cfo, self.drift_ppm)
 
-    def is_borne_out(self, granted: GrantedSlot) -> bool:
-        """Whether the next slot shows the lock to be right. Until a block decodes, most must."""
+    def is_borne_out(self, granted: GrantedSlot, ends_doubt: bool) -> bool:
+        """Whether the next slot shows the lock to be right. Until a block decodes, most must.
+
+        Args:
+            ends_doubt: the slot before it did not, so it must be past any chance.
+        """
         plain = [sighting.is_plain for sighting in granted.sightings]
         self._plain_share += _SHARE_GAIN * (fmean(plain) - self._plain_share)
         self._unconfirmed = 0 if self.rivals.is_confirmed else self._unconfirmed + 1
         # Pilots alone may be an alias, so now and then a lock that decodes is looked for.
         is_trusted = self._unconfirmed % _TRUST_CYCLE_SLOTS < _TRUSTED_SLOTS
         is_likely = not self._unconfirmed or (is_trusted and self._plain_share > _LEAST_PLAIN_SHARE)
-        return any(plain) and is_likely and not self.rivals.is_refuted
+        is_sure = max(sighting.sigmas for sighting in granted.sightings) > _SURE_SIGMAS
+        return (is_sure if ends_doubt else any(plain)) and is_likely and not self.rivals.is_refuted
 
     def learn(self, group: Sequence[GrantedSlot], afresh: bool = False) -> None:
         """Move towards what some slots show, or all the way if it is to learn `afresh`."""
