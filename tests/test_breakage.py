@@ -122,7 +122,7 @@ def test_one_socket_per_antenna_is_aligned_by_offset():
         assert (run.values == RAMP[700 + run.first_sample : 700 + run.end_sample]).all()
     assert len(joined(runs)) == len(RAMP) - 700 - 1000 - 333
     with pushing([RAMP[:9, 0].tobytes()]) as urls, pytest.raises(ArgandError, match="Pass Tags"):
-        read([*urls, "ipc://nobody"])
+        read([*urls, "ipc://nobody"], tags=True)
 
 
 def test_alignment_recovers_when_one_socket_misses_the_start_of_a_restart():

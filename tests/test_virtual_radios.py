@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import zmq
 
+from argand.errors import ArgandError
 from argand.graphs import Graph, block_type
 from argand.io.zeromq.sources import ZmqSource
 from argand.stream import Samples, Source
@@ -91,6 +92,15 @@ def test_untagged_antennas_are_lined_up_by_counting(context):
     threading.Thread(target=radio.send_unevenly, args=[values], daemon=True).start()
     source = ZmqSource(radio.urls, 3, socket="req").limit(len(values))
     np.testing.assert_array_equal(joined(source), values)
+
+
+def test_untagged_antennas_that_may_lose_samples_are_refused(context):
+    publisher, url = bound(context, zmq.XPUB)
+    threading.Thread(
+        target=lambda: publisher.recv() and publisher.send(bytes(80)), daemon=True
+    ).start()
+    with pytest.raises(ArgandError, match="Pass Tags"):
+        joined(ZmqSource([url, url], 2, timeout_s=DEADLINE_S))
 
 
 def relay(radio, antennas, *words):
