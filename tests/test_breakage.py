@@ -75,8 +75,8 @@ def pushing(*streams):
                 socket.close()
 
 
-def read(urls, antennas=2):
-    source = ZmqSource(urls, antennas, socket="pull", ends=True, timeout_s=DEADLINE_S)
+def read(urls, antennas=2, tags=None):
+    source = ZmqSource(urls, antennas, tags=tags, socket="pull", ends=True, timeout_s=DEADLINE_S)
     return source, [run for run in source if run]
 
 
