@@ -27,7 +27,7 @@ def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> li
     from argand.stream.uplink.receiving import CellSynchroniser
 
     receiver = load_receiver("neural", cell, rounds=_TRIAL_ROUNDS, packets_only=True)
-    warm_up_later(setup, cell, receiver)
+    warm_up_later(setup, cell, receiver, hardware=False)  # its trials model no radios
     block = CellSynchroniser(cell, receiver, graph.load, offset_hz)
     graph.explainers.append(block.finder.search.explain)
     if not isinstance(log, GrantFeed):
@@ -36,9 +36,9 @@ def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> li
     return [block, GrantListener(log)]
 
 
-def warm_up_later(setup: Setup, cell: NrCell, receiver: "Receiver") -> None:
-    """A recording can wait for the kernels of the radios' model, if it turns out to need them."""
+def warm_up_later(setup: Setup, cell: NrCell, receiver: "Receiver", hardware: bool) -> None:
+    """Before the stream starts. `hardware` is as for `Receiver.warm_up`."""
     from argand.stream.uplink.warming import warm_up_cell
 
     link = cell, receiver, setup.antennas or 1
-    setup.graph.before_start.append(partial(warm_up_cell, *link, setup.graph.source.live))
+    setup.graph.before_start.append(partial(warm_up_cell, *link, hardware))

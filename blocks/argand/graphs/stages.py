@@ -122,15 +122,16 @@ def equaliser(
     from argand.devices import GPU_THREADS
     from argand.stream.receiving import Equaliser
     from argand.stream.stages import Estimator
-    from argand.stream.uplink.receiving import GrantEqualiser
 
     load = partial(_load, setup, receiver, code, rounds)
     synchronises = "samples" in setup.upstream
     usual = GPU_THREADS if _has_gpu(setup) else default_threads(setup.graph.source.live)
     threads = (setup.graph.threads or usual + synchronises) - synchronises
     if isinstance(cell := setup.waveform, NrCell):
+        from argand.stream.uplink.receiving import GrantEqualiser
+
         by_grants = GrantEqualiser(cell, load(), setup.graph.load)
-        warm_up_later(setup, cell, by_grants.receiver)
+        warm_up_later(setup, cell, by_grants.receiver, hardware=setup.graph.source.live)
         return in_parallel(by_grants, threads)
     block = Equaliser(load(), setup.graph.load, partial(load, "cpu") if _has_gpu(setup) else None)
     # A recording can wait for the kernels of the radios' model, if it turns out to need them.
@@ -163,9 +164,10 @@ def decoder(setup: Setup) -> Block:
     """Turn symbols into packets, running the LDPC decoder unless an equaliser has."""
     from argand.receivers import decoding_backend
     from argand.stream.stages import Decoder
-    from argand.stream.uplink.receiving import GrantDeframer
 
     if isinstance(setup.waveform, NrCell):
+        from argand.stream.uplink.receiving import GrantDeframer
+
         return GrantDeframer()
     block = Decoder(setup.waveform, decoding_backend(_device(setup)))
     setup.graph.before_start.append(block.warm_up)

@@ -3,7 +3,7 @@
 Faults that can be undone are named only when undoing them makes it decode.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -59,15 +59,21 @@ class _Trier:
         return _Outcome(frames, any(packet.crc_ok is not False for packet in packets), float(bits))
 
 
-def _levels(samples: np.ndarray) -> Levels:
+def diagnose(
+    waveform: Waveform,
+    excerpt: Samples,
+    offset_hz: float | None = None,
+    live: bool = False,
+    explain: Callable[[], str] | None = None,
+) -> str:
+    """Say why an excerpt does not decode, as one line of the form "cause: advice".
+
+    Args:
+        explain: takes the place of all trials, once the samples have been found sound.
+    """
+    samples = excerpt.values
     levels = Levels(samples.shape[1])
     levels.add(samples)
-    return levels
-
-
-def unusable(waveform: Waveform, excerpt: Samples) -> str | None:
-    """Why an excerpt could hold no signal at all, in the form that `diagnose` gives."""
-    samples, levels = excerpt.values, _levels(excerpt.values)
     ratio = (excerpt.sample_rate_hz or waveform.sample_rate_hz) / waveform.sample_rate_hz
     if len(samples) < ratio * max(waveform.layout.frame_samples, 2048):
         return f"no data: only {len(samples)} samples came, too few to look at"
@@ -75,16 +81,8 @@ def unusable(waveform: Waveform, excerpt: Samples) -> str | None:
         return "bad samples: many are NaN, infinite or huge; check the datatype"
     if not levels.power.any():
         return "no signal: every sample is the same; check that the radio is streaming"
-    return None
-
-
-def diagnose(
-    waveform: Waveform, excerpt: Samples, offset_hz: float | None = None, live: bool = False
-) -> str:
-    """Say why an excerpt does not decode, as one line of the form "cause: advice"."""
-    if cause := unusable(waveform, excerpt):
-        return cause
-    samples, levels = excerpt.values, _levels(excerpt.values)
+    if explain:
+        return explain()
     samples = np.nan_to_num(samples, posinf=0, neginf=0) - levels.dc
     samples = samples / levels.power.max() ** 0.5
     trier = _Trier(waveform)

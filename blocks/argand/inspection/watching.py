@@ -104,7 +104,7 @@ class Watch(Block):
 
     def conclude(self) -> None:
         """Diagnose the kept excerpt unless something has decoded. Log the cause if it is new."""
-        from argand.inspection.diagnosis import diagnose, unusable
+        from argand.inspection.diagnosis import diagnose
 
         with self._lock:
             pieces = self._best.pieces
@@ -114,10 +114,8 @@ class Watch(Block):
         text = self._source.silence
         if pieces:
             excerpt = replace(self._facts, values=np.concatenate(pieces), arrived_s=None)
-            if self._explainers:
-                text = unusable(self._waveform, excerpt) or self._explainers[0]()
-            else:
-                text = diagnose(self._waveform, excerpt, self._offset_hz, self._source.live)
+            explain = next(iter(self._explainers), None)
+            text = diagnose(self._waveform, excerpt, self._offset_hz, self._source.live, explain)
         if (cause := text.partition(":")[0]) != self._said and not self._decoded:
             logging.getLogger("argand").warning("nothing decodes. %s", text[0].upper() + text[1:])
             self._said = cause

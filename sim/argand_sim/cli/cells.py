@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from argand.cli import options
 from argand.errors import ArgandError
+from argand_sim.cli.simulate import CarrierOffset, DelaySpread, Doppler
 
 
 def schedule(
@@ -67,9 +68,9 @@ def relay(
     noise_dbfs: Annotated[
         float | None, Option(help="On each antenna, over the whole sample rate. [default: none]")
     ] = None,
-    delay_spread_ns: Annotated[float, Option(help="RMS, for the multipath channels.")] = 100.0,
-    doppler_hz: Annotated[float, Option(help="The largest Doppler shift.")] = 10.0,
-    cfo_hz: Annotated[float, Option(help="Carrier offset.")] = 0.0,
+    delay_spread_ns: DelaySpread = 100.0,
+    doppler_hz: Doppler = 10.0,
+    cfo_hz: CarrierOffset = 0.0,
     seed: Annotated[int, Option(min=0, help="Fixes the channel and the noise.")] = 0,
     samples: options.SampleLimit = None,
     timeout: options.Timeout = None,

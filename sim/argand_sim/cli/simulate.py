@@ -8,6 +8,10 @@ from typer import Option
 from argand.cli import options
 from argand.errors import ArgandError
 
+DelaySpread = Annotated[float, Option(help="RMS, for the multipath channels.")]
+Doppler = Annotated[float, Option(help="The largest Doppler shift.")]
+CarrierOffset = Annotated[float, Option(help="Carrier offset.")]
+
 
 def simulate(
     waveform: options.WaveformName,
@@ -33,14 +37,14 @@ def simulate(
         int | None, Option(help="Receive antennas. [default: one per stream]")
     ] = None,
     snr_db: Annotated[float, Option(help="Per stream and antenna; inf for no noise.")] = 35.0,
-    delay_spread_ns: Annotated[float, Option(help="RMS, for the multipath channels.")] = 100.0,
-    doppler_hz: Annotated[float, Option(help="The largest Doppler shift.")] = 10.0,
+    delay_spread_ns: DelaySpread = 100.0,
+    doppler_hz: Doppler = 10.0,
     k_factor_db: Annotated[float, Option(help="Direct over scattered power, for rician.")] = 10.0,
     correlation: Annotated[float, Option(help="Between neighbouring antennas, 0 to 0.999.")] = 0.0,
     redraw: Annotated[
         bool, Option("--redraw", help="Give every frame an independent channel.")
     ] = False,
-    cfo_hz: Annotated[float, Option(help="Carrier offset.")] = 0.0,
+    cfo_hz: CarrierOffset = 0.0,
     delay_samples: Annotated[
         float, Option(help="Before the first frame; may be fractional.")
     ] = 0.0,

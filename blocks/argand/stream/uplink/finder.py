@@ -19,7 +19,7 @@ from argand.stream.uplink.search import CellSearch
 from argand.stream.uplink.slots import GrantedSlot, GrantedSlots, SlotMeter
 from argand.stream.uplink.unheard import Unheard
 from argand.waveform.nr.carrier import SYMBOLS
-from argand.waveform.nr.pusch import BlockSizes, Pusch
+from argand.waveform.nr.pusch import BlockSizes, symbols_of
 from argand.waveform.nr.scheduled import NrCell
 
 _HELD_S = 0.25  # of samples that were searched in vain, in case the next search succeeds
@@ -219,7 +219,8 @@ class GrantFinder(Block):
     def _granted(self, lock: CellLock, ordinal: int) -> GrantedSlot | None:
         puschs = self._cell.puschs(ordinal + lock.rivals.leader, self._sizes)
         blocks = [self._numbers.follow(pusch.grant) for pusch in puschs]
-        if not (puschs and self._is_held(lock.start(ordinal), _symbols(puschs))):
+        pilots = [pusch.pilots for pusch in puschs]
+        if not (puschs and self._is_held(lock.start(ordinal), symbols_of(pilots))):
             return None
         slot = lock.slot(self._buffer, ordinal)
         return GrantedSlot(slot, puschs, [self._meter.sight(slot, each) for each in puschs], blocks)
@@ -281,8 +282,3 @@ class GrantFinder(Block):
     def _has_waited(self, end: int) -> bool:
         """Whether it is too late for any grant of the samples before `end`."""
         return time.monotonic() - self._arrived_s(end) >= self._cell.log.wait_s
-
-
-def _symbols(puschs: list[Pusch]) -> range:
-    spans = [pusch.pilots.symbols for pusch in puschs]
-    return range(min(span.start for span in spans), max(span.stop for span in spans))

@@ -12,9 +12,9 @@ import numpy as np
 
 from argand.fec import LdpcCode, TransportBlock
 from argand.phy.joint import UserReading
-from argand.stream.uplink.packets import MOST_PROCESSES, Outcome
+from argand.stream.uplink.packets import Outcome
 from argand.stream.uplink.slots import GrantedSlot
-from argand.waveform.nr.grants import Grant
+from argand.waveform.nr.grants import MOST_PROCESSES, Grant
 
 MOST_SOFT_BITS = 2**27
 """Each takes a byte. Past this, the processes that were used longest ago are forgotten."""
@@ -45,8 +45,8 @@ class _Block(NamedTuple):
     """What is known of one. Should a new block's grant be lost, that block comes as a repeat."""
 
     soft_buffer: np.ndarray | None = None
-    delivered: int | None = None  # a hash of its payload
-    last_delivered: int | None = None  # the same of its process, if a grant may have been missed
+    is_delivered: bool = False
+    last_delivered: int | None = None  # a hash of the payload, which may be an earlier block's
 
 
 class Turn:
@@ -71,11 +71,11 @@ class Turn:
         if reading and reading.crc_ok:
             payload = hash(reading.payload)
             outcome = Outcome.repeat if payload == known.last_delivered else Outcome.ok
-            known = _Block(None, payload, payload)
+            known = _Block(is_delivered=True, last_delivered=payload)
         elif is_silent:
             outcome = Outcome.dtx
         else:
-            outcome = Outcome.failed if known.delivered is None else Outcome.repeat
+            outcome = Outcome.repeat if known.is_delivered else Outcome.failed
             known = known._replace(soft_buffer=reading.soft_buffer) if reading else known
         self.after.set_result(known)
         return outcome

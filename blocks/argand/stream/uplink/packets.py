@@ -6,9 +6,7 @@ from enum import StrEnum
 from argand.runtime.items import Packet, Symbols
 from argand.runtime.losses import Cause, Loss
 from argand.stream.tracking import LossTracker, loss_of
-
-MOST_PROCESSES = 4096
-"""HARQ processes that are remembered, of all users together."""
+from argand.waveform.nr.grants import MOST_PROCESSES
 
 
 class Outcome(StrEnum):

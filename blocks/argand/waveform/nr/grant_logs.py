@@ -203,13 +203,14 @@ class GrantFile(GrantLog):
             raise ArgandError(f"{self._path} is not UTF-8 text; save it in that encoding")
         offset = self._file.seek(len(start) * (start == codecs.BOM_UTF8))
         columns, number, is_line_start = array("q"), 0, True
-        together: list[Grant] = []
+        together, last_slot = list[Grant](), None
         for piece in iter(partial(self._file.readline, MAX_LINE_BYTES + 1), b""):
             number += is_line_start
             if is_line_start and (grant := self._parsed(number, piece)):
                 slot = grant.sfn * self._frame_slots + grant.slot
-                together = together[-_MOST_IN_A_SLOT:] if columns[-4:][:1].count(slot) else []
+                together = together[-_MOST_IN_A_SLOT:] if slot == last_slot else []
                 together.append(grant)
+                last_slot = slot
                 self._most_layers = max(self._most_layers, _layers_with(grant, together))
                 columns.extend((slot, _content(grant), offset, number))
             if self.bad_lines > 1000 and not columns:

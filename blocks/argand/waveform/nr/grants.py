@@ -12,6 +12,8 @@ from argand.waveform.nr.carrier import MAX_RESOURCE_BLOCKS, PRECODING_KEYS, SYMB
 
 FRAME_NUMBERS = 1024
 MAX_LINE_BYTES = 4096
+MOST_PROCESSES = 4096
+"""HARQ processes that are remembered, of all users together."""
 _Bits = Annotated[int, Meta(ge=0, le=MAX_CONTROL_BITS)]
 _Port = Annotated[int, Meta(ge=0, le=11)]
 _Beta = Annotated[float, Meta(ge=0, le=126)]

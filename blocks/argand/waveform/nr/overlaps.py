@@ -13,7 +13,7 @@ from argand.waveform.joint import JointFormat, Patch, Share
 from argand.waveform.layout import MAX_STREAMS, FrameLayout
 from argand.waveform.nr.carrier import BLOCK_BINS, Carrier, centred_layout
 from argand.waveform.nr.dmrs import Dmrs
-from argand.waveform.nr.pusch import Pilots, Pusch
+from argand.waveform.nr.pusch import Pilots, Pusch, symbols_of
 
 
 def collide(one: Pusch, other: Pusch) -> bool:
@@ -145,8 +145,7 @@ def _patch_format(
 ) -> tuple[FrameFormat, range, np.ndarray | None]:
     """Its format, its symbols, and `Patch.is_sent`."""
     all_pilots = [pilots for pilots, _ in sending]
-    spans = [pilots.symbols for pilots in all_pilots]
-    symbols = range(min(span.start for span in spans), max(span.stop for span in spans))
+    symbols = symbols_of(all_pilots)
     ports = tuple(port for pilots in all_pilots for port in pilots.ports)
     rows = tuple(symbol - symbols.start for symbol in all_pilots[0].pilot_symbols)
     shape = fft_size, guard_samples, len(symbols), blocks

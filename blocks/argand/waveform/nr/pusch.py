@@ -1,5 +1,6 @@
 """From a grant to what it puts on the air: its allocation, its pilots and its codeword."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -11,13 +12,12 @@ from argand.fec import TransportBlock
 from argand.waveform.joint import Codeword
 from argand.waveform.nr.carrier import BLOCK_BINS, SYMBOLS
 from argand.waveform.nr.dmrs import Dmrs, combs
-from argand.waveform.nr.grants import Grant
+from argand.waveform.nr.grants import MOST_PROCESSES, Grant
 from argand.waveform.nr.low_papr import low_papr_sequence
 from argand.waveform.nr.mcs import block_bits, mcs_rows, rated_mcs
 from argand.waveform.nr.uci import Uci, multiplex
 
 _RATE_OF_GRAPH = {1: 0.9, 2: 0.2}  # rates at which section 6.2.2 of TS 38.212 chooses each
-_MOST_PROCESSES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +108,12 @@ def pilots_of(
     if not (known[..., 0].any() or data[:, 0].any()):
         raise ArgandError("a grant whose every symbol has pilots needs a port in CDM group 0")
     return pilots
+
+
+def symbols_of(all_pilots: Sequence[Pilots]) -> range:
+    """From the first symbol of any of these allocations to the last of any."""
+    spans = [pilots.symbols for pilots in all_pilots]
+    return range(min(span.start for span in spans), max(span.stop for span in spans))
 
 
 class BlockSize(NamedTuple):
@@ -223,6 +229,6 @@ class BlockSizes:
         """That of the next grant in time."""
         size = block_size(grant, pilots, self._latest.pop(grant.process, None))
         self._latest[grant.process] = size
-        if len(self._latest) > _MOST_PROCESSES:
+        if len(self._latest) > MOST_PROCESSES:
             del self._latest[next(iter(self._latest))]
         return size

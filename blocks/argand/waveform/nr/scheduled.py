@@ -20,7 +20,6 @@ from argand.waveform.nr.fixed import scrambling_seed
 from argand.waveform.nr.grant_logs import GrantFeed, GrantFile, GrantLog
 from argand.waveform.nr.grants import FRAME_NUMBERS, Grant
 from argand.waveform.nr.low_papr import GROUPS
-from argand.waveform.nr.mcs import mcs_rows
 from argand.waveform.nr.pusch import (
     BlockSizes,
     Pilots,
@@ -141,7 +140,6 @@ class NrCell(Waveform):
         if end > most:
             raise ArgandError(f"rb_start plus rb_count is {end}, but the carrier has {most}")
         pilots = self.pilots(grant)
-        mcs_rows(grant.mcs_table, grant.transform_precoding)
         if grant.new_data:
             block_size(grant, pilots, None)
 
