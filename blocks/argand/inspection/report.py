@@ -13,6 +13,7 @@ from argand.inspection.levels import decibels
 from argand.inspection.spectra import power_spectrum
 from argand.stream import Block, Frames, Packet, Samples, Symbols
 from argand.waveform import Waveform
+from argand.waveform.nr.scheduled import NrCell
 
 _BINS = 512
 _SPECTRUM_SAMPLES = 2**12
@@ -84,10 +85,11 @@ class Report(Block):
         """Draw the picture, and write it to the file."""
         streams = self._waveform.layout.streams
         rows = -(-streams // 4)
-        heights = [3.1, 3 * rows, 3.1] + [3.1] * (self._amplifiers is not None)
+        has_channel = not isinstance(self._waveform, NrCell)  # each grant has one of its own
+        heights = [3.1, 3 * rows] + [3.1] * (has_channel + (self._amplifiers is not None))
         figure = Figure(figsize=(12, sum(heights)), layout="constrained")
         parts: Any = figure.subfigures(len(heights), height_ratios=heights)
-        top, middle, bottom, *rest = parts
+        top, middle, *rest = parts
         spectrum, history = top.subplots(1, 2)
         self._draw_spectrum(spectrum)
         self._draw_history(history)
@@ -106,9 +108,10 @@ class Report(Block):
                     norm=PowerNorm(0.5),
                     rasterized=True,
                 )
-        self._draw_channel(*bottom.subplots(1, 2))
+        if has_channel:
+            self._draw_channel(*rest[0].subplots(1, 2))
         if self._amplifiers is not None:
-            _draw_amplifiers(self._amplifiers, *rest[0].subplots(1, 2))
+            _draw_amplifiers(self._amplifiers, *rest[-1].subplots(1, 2))
         for axes in figure.get_axes():
             if not axes.has_data():
                 axes.text(0.5, 0.5, "nothing came", ha="center", transform=axes.transAxes)
