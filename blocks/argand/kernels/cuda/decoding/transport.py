@@ -137,7 +137,8 @@ def feed_back(k: Kernel, w: Any) -> None:
             certainty.value += (steps * steps).at_most(certain**2)
         total = k.block_sum([certainty.value])
         for _ in k.threads(1):
-            w.block_doubt[f, block] = sent_bits - total / certain**2
+            # In integers first, as a fused multiply-add would leave a sure block some doubt.
+            w.block_doubt[f, block] = (sent_bits * certain**2 - total) / certain**2
 
 
 DECODING = (Step(decode_blocks, threads=LARGEST_LIFT), Step(finish_payloads), Step(feed_back))
