@@ -96,5 +96,6 @@ def load_receiver(
     receiver = Receiver(
         waveform, backend, ROUNDS * whole if rounds is None else rounds, packets_only
     )
-    backend.plan(waveform.format, waveform.layout.streams)  # so that a misfit shows at once
+    if waveform.varies_by != "headers":
+        backend.plan(waveform.format, waveform.layout.streams)  # so that a misfit shows at once
     return receiver

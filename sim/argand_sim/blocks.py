@@ -68,6 +68,8 @@ def channel(
     from argand_sim.channels import ChannelModel
     from argand_sim.stream import Channel, Link
 
+    if redraw and setup.graph.transmitter:  # or the channel would change within a frame
+        setup.graph.transmitter.is_regular = True
     rate_hz = setup.graph.source.sample_rate_hz
     if setup.graph.waveform is None and rate_hz and setup.antennas:
         waveform: Waveform | Link = Link(rate_hz, streams := setup.antennas)

@@ -44,7 +44,10 @@ Sources = Annotated[
 WaveformName = Annotated[
     str,
     Option(
-        "--waveform", "-w", metavar="W", help="burst-1x1, burst-2x2, burst-4x4, or a TOML file."
+        "--waveform",
+        "-w",
+        metavar="W",
+        help="wifi, gr-ofdm, burst-1x1, -2x2 or -4x4, or a TOML file.",
     ),
 ]
 Socket = Annotated[

@@ -33,7 +33,6 @@ def probe(
     from argand.io.zeromq.sockets import is_url
     from argand.io.zeromq.sources import UnknownSource
     from argand.waveform import load_waveform
-    from argand.waveform.nr.scheduled import refuse_grants
 
     graph = Graph()
     if antennas is None and len(sources) == 1 and is_url(sources[0]):
@@ -48,7 +47,7 @@ def probe(
     graph.build()
     frames_of = load_waveform(waveform, graph.source.sample_rate_hz) if waveform else None
     if frames_of:
-        refuse_grants(frames_of, "probe's --waveform")
+        frames_of.require_fixed_format("probe's --waveform")
     seen: Probe = graph["probe"]
     began = None
     for run in graph.source:

@@ -36,7 +36,7 @@ def receive(
     ] = None,
     pcap: Annotated[
         str | None,
-        Option(metavar="FILE", help="A file, or -, for NR's MAC PDUs as Wireshark reads them."),
+        Option(metavar="FILE", help="A file, or -, for Wi-Fi or NR as Wireshark reads them."),
     ] = None,
     keep_doubtful: Annotated[
         bool,
@@ -112,7 +112,7 @@ def receive(
     if payloads:
         graph.add("payload-file", path=payloads, keep_doubtful=keep_doubtful)
     if pcap:
-        graph.add("pcap", path=pcap)
+        graph.add("pcap", path=pcap, offset_hz=offset_hz)
     if report:
         graph.add("report", path=report)
     if annotate:

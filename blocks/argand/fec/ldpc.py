@@ -49,6 +49,10 @@ class LdpcCode:
         return 22 if self.graph == 1 else 10
 
     @property
+    def core_rows(self) -> int:
+        return CORE_ROWS
+
+    @property
     def columns(self) -> int:
         return self.info_columns + len(self.row_ends)
 
@@ -83,12 +87,12 @@ class LdpcCode:
         word[:, :first] = info.reshape(len(info), first, self.z)
         check = partial(_parity, word)
         # The core's rows add up to one shift of its first parity column; all else cancels in pairs.
-        core = rows[:CORE_ROWS]
+        core = rows[: self.core_rows]
         shifts = np.array([shift for row in core for column, shift in row if column == first])
         word[:, first] = np.roll(
             np.bitwise_xor.reduce([*map(check, core)]), np.bitwise_xor.reduce(shifts), -1
         )
         # Every other parity column is the last, unshifted entry of some row.
-        for row in [*core[:-1], *rows[CORE_ROWS : word.shape[1] - first]]:
+        for row in [*core[:-1], *rows[len(core) : word.shape[1] - first]]:
             word[:, row[-1, 0]] = check(row[:-1])
         return word

@@ -91,7 +91,7 @@ class Announcer(logging.Handler):
 
     def __init__(self, endpoints: Endpoints, role: str, waveform: Waveform, **facts: Any) -> None:
         super().__init__()
-        streams = waveform.layout.streams if role == "receiver" else waveform.streams
+        streams = waveform.symbol_channels if role == "receiver" else waveform.streams
         facts |= {"role": role, "streams": streams, "gain": waveform.gain}
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.XPUB)

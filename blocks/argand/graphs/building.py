@@ -117,7 +117,7 @@ class Graph:
     @property
     def counts(self) -> dict[str, int]:
         """What its blocks have counted besides, such as bad grants."""
-        return {name: count() for name, count in self._shared.counters.items()}
+        return {name: n for counter in self._shared.counters for name, n in counter().items()}
 
     def add(
         self,

@@ -20,7 +20,7 @@ def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> li
     graph, log = setup.graph, cell.log
     if graph.device == "cuda":
         raise ArgandError("a waveform with grants is received on the CPU; leave out --device cuda")
-    graph.counters["bad grants"] = lambda: log.bad_lines
+    graph.counters.append(lambda: {"bad grants": log.bad_lines})
 
     from argand.io.zeromq.grants import GrantListener
     from argand.receivers import load_receiver
@@ -32,7 +32,7 @@ def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> li
     graph.explainers.append(block.finder.search.explain)
     if not isinstance(log, GrantFeed):
         return [block]
-    graph.counters["late grants"] = lambda: log.late
+    graph.counters.append(lambda: {"late grants": log.late})
     return [block, GrantListener(log)]
 
 

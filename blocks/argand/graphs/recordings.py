@@ -28,7 +28,9 @@ def sigmf(setup: Setup, path: str) -> Block:
     description = f"Soft symbols, one channel per stream, {layout.data_elements} to a frame"
     if isinstance(setup.waveform, NrCell):
         description = "Soft symbols, grant after grant, with each one's layers taking turns"
-    return SigmfSink(setup.path(path), layout.streams, description)
+    elif setup.waveform.varies_by:
+        description = "Soft symbols, body after body, with each one's streams taking turns"
+    return SigmfSink(setup.path(path), setup.waveform.symbol_channels, description)
 
 
 @block_type(takes="packets")

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 from argand.errors import ArgandError, check_choice
 from argand.runtime.load import LoadShedder
 from argand.stream import Block, Source
+from argand.stream.headers.packets import HeaderTracker
 from argand.stream.meters import Tap
 from argand.stream.tracking import LossTracker
+from argand.stream.transmitting import Transmitter
 from argand.stream.uplink.packets import BlockTracker
 from argand.waveform import Waveform, load_waveform
-from argand.waveform.nr.scheduled import NrCell, refuse_grants
+from argand.waveform.headers import HeaderWaveform
+from argand.waveform.nr.scheduled import NrCell
 
 KINDS = ("payloads", "samples", "frames", "estimates", "symbols", "packets")
 """What an edge can carry. Estimates are frames that have a channel."""
@@ -50,11 +53,12 @@ class Shared:
     load: LoadShedder
     folder: Path
     chosen_device: Any = None  # once a block has asked
+    transmitter: Transmitter | None = None
     tapped: set[str] = field(default_factory=set)  # the kinds that some sink taps
     source: Source = field(default_factory=Source)
     inputs: list[Path] = field(default_factory=list)
     for_gpu: list[Callable[[], object]] = field(default_factory=list)  # if samples will go to one
-    counters: dict[str, Callable[[], int]] = field(default_factory=dict)  # for the status line
+    counters: list[Callable[[], dict[str, int]]] = field(default_factory=list)  # for the status
     explainers: list[Callable[[], str]] = field(default_factory=list)  # of why nothing decodes
     before_start: list[Callable[[], object]] = field(default_factory=list)
     after_end: list[Callable[[], object]] = field(default_factory=list)
@@ -102,8 +106,9 @@ class Setup:
         return load_waveform(self.graph.waveform)
 
     def fixed_waveform(self, block_type: str) -> Waveform:
-        """The same, for a type of block that does not take grants."""
-        refuse_grants(waveform := self.waveform, block_type)
+        """The same, for a type of block that takes neither grants nor headers."""
+        waveform = self.waveform
+        waveform.require_fixed_format(block_type)
         return waveform
 
     def feeds_only(self, kind: str, *makers: Any) -> bool:
@@ -113,8 +118,13 @@ class Setup:
     def loss_tracker(self) -> LossTracker:
         """A tracker for the packets here, which is shown all that is lost on their way."""
         waveform = None if self.graph.waveform is None else self.waveform
-        is_cell = isinstance(waveform, NrCell)
-        tracker = BlockTracker() if is_cell else LossTracker(waveform, self.graph.source.whole)
+        tracker: LossTracker
+        if isinstance(waveform, HeaderWaveform):
+            tracker = HeaderTracker(waveform.frame_numbers)
+        elif isinstance(waveform, NrCell):
+            tracker = BlockTracker()
+        else:
+            tracker = LossTracker(waveform, self.graph.source.whole)
         found = next((kind for kind in _FRAME_KINDS if kind in self.upstream), "")
         self.lookouts += [("samples", Tap(tracker.see_samples)), (found, Tap(tracker.see_frames))]
         self.graph.load.watchers.append(tracker.see_loss)

@@ -7,7 +7,9 @@ from argand.graphs.setup import Setup, block_type
 from argand.inspection.watching import Watch
 from argand.io import file_sinks
 from argand.io.payload_sink import PayloadSink
-from argand.io.pcap import PcapSink
+from argand.io.pcap.nr import NrMacSink
+from argand.io.pcap.radiotap import RadiotapSink
+from argand.io.pcap.sink import PcapSink
 from argand.io.zeromq import sinks as zmq_sinks
 from argand.io.zeromq.fan_out import WorkSink, WorkSource
 from argand.io.zeromq.serving import SampleServer
@@ -16,8 +18,10 @@ from argand.outputs import check_picture
 from argand.stream import Block
 from argand.stream.doubt import Doubts
 from argand.stream.meters import Tap
+from argand.waveform.headers import HeaderWaveform
 from argand.waveform.nr import NrWaveform
 from argand.waveform.nr.scheduled import NrCell
+from argand.waveform.wifi.kind import WifiWaveform
 
 
 def _doubts(setup: Setup) -> Doubts:
@@ -55,23 +59,29 @@ def payload_file(setup: Setup, path: str, keep_doubtful: bool = False) -> Block:
     if is_url(path):
         raise ArgandError("payloads go to a file; to send them as PDUs, give the URL to --packets")
     doubts = Doubts() if keep_doubtful else _doubts(setup)
-    sink = PayloadSink(None if path == "-" else setup.path(path), setup.loss_tracker(), doubts)
+    check_bytes = 0 if setup.graph.waveform is None else setup.waveform.check_bytes
+    target = None if path == "-" else setup.path(path)
+    sink = PayloadSink(target, setup.loss_tracker(), doubts, check_bytes)
     setup.graph.after_end.append(sink.check_whole)
     return sink
 
 
 @block_type(takes="packets")
-def pcap(setup: Setup, path: str) -> Block:
-    """Write NR's transport blocks for Wireshark, to a file or to standard output for "-"."""
-    waveform = setup.waveform
-    if not isinstance(waveform, NrCell | NrWaveform):
-        raise ArgandError("a capture holds NR's MAC PDUs, so it needs an nr-pusch waveform")
-    sink = PcapSink(
-        None if path == "-" else setup.path(path),
-        waveform.sample_rate_hz,
-        is_tdd=waveform.spacing_hz > 15e3,
-        rntis=waveform.rntis if isinstance(waveform, NrWaveform) else (),
-    )
+def pcap(setup: Setup, path: str, offset_hz: float | None = None) -> Block:
+    """Write Wi-Fi's MPDUs or NR's blocks for Wireshark, to a file or to standard output for "-".
+
+    `offset_hz` must be the synchroniser's.
+    """
+    waveform, target = setup.waveform, None if path == "-" else setup.path(path)
+    rate_hz = waveform.sample_rate_hz
+    sink: PcapSink
+    if isinstance(waveform, WifiWaveform):
+        sink = RadiotapSink(target, rate_hz, waveform.carrier_frequency_hz, offset_hz or 0)
+    elif isinstance(waveform, NrCell | NrWaveform):
+        rntis = waveform.rntis if isinstance(waveform, NrWaveform) else ()
+        sink = NrMacSink(target, rate_hz, is_tdd=waveform.spacing_hz > 15e3, rntis=rntis)
+    else:
+        raise ArgandError("a capture holds 802.11 or NR, so it needs a wifi or nr-pusch waveform")
     setup.lookouts.append(("samples", Tap(sink.see_samples)))
     return sink
 
@@ -156,7 +166,9 @@ def worker_out(setup: Setup) -> Block:
 def diagnosis(setup: Setup, offset_hz: float | None = None) -> Block:
     """Log the likely cause if nothing decodes. `offset_hz` must be the synchroniser's."""
     needs_samples(setup)
-    watch = Watch(setup.waveform, setup.graph.source, offset_hz, setup.graph.explainers)
+    waveform = setup.waveform
+    waveform = waveform.listening if isinstance(waveform, HeaderWaveform) else waveform
+    watch = Watch(waveform, setup.graph.source, offset_hz, setup.graph.explainers)
     setup.taps["samples"] = Tap(watch.see_samples)
     setup.graph.before_start.append(watch.start)
     setup.graph.after_end.append(watch.conclude)
@@ -172,7 +184,7 @@ def report(setup: Setup, path: str) -> Block:
 
     block = Report(setup.path(path), setup.waveform)
     setup.taps["samples"] = Tap(block.see_samples)
-    if not isinstance(setup.waveform, NrCell):  # which has no one channel to draw
+    if not setup.waveform.varies_by:  # or there is no one channel to draw
         setup.taps["frames"] = Tap(block.see_frames)
     setup.taps["symbols"] = Tap(block.see_symbols)
     setup.graph.after_end.append(block.save)

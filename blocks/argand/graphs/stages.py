@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING
 
 from argand.errors import check_range
 from argand.graphs.cells import cell_synchroniser, warm_up_later
+from argand.graphs.headers import header_equaliser, header_synchroniser
 from argand.graphs.setup import Setup, block_type
 from argand.io.zeromq.fan_out import FanOut
 from argand.runtime.load import MAX_ROUNDS
 from argand.runtime.parallel import default_threads, in_parallel
 from argand.stream import Block, Frames
+from argand.stream.decoded import PacketTaker
 from argand.stream.transmitting import Transmitter
 from argand.stream.uplink.transmitting import GrantTransmitter
+from argand.waveform.headers import HeaderWaveform
 from argand.waveform.nr.scheduled import NrCell
 
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ def _device(setup: Setup) -> "torch.device":
     from argand.devices import choose_device
 
     graph, live = setup.graph, setup.graph.source.live
-    if isinstance(setup.waveform, NrCell):
+    if setup.waveform.varies_by:
         return torch.device("cpu")
     if graph.chosen_device is None:
         threads, batch_s = graph.threads or default_threads(live), graph.latency_s if live else inf
@@ -84,7 +87,8 @@ def transmitter(setup: Setup, gap_samples: int | None = None) -> Block:
     if isinstance(cell := setup.waveform, NrCell):
         check_range("this waveform's gap in samples", gap_samples or 0, 0, 0)
         return GrantTransmitter(cell)
-    return Transmitter(setup.waveform, gap_samples)
+    setup.graph.transmitter = Transmitter(setup.waveform, gap_samples)
+    return setup.graph.transmitter
 
 
 @block_type(takes="samples", gives="frames")
@@ -97,6 +101,8 @@ def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block | list[B
     waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
     if isinstance(waveform, NrCell):
         return cell_synchroniser(setup, waveform, offset_hz)
+    if isinstance(waveform, HeaderWaveform):
+        return header_synchroniser(setup, waveform, offset_hz)
 
     from argand.stream.receiving import synchroniser_for, warm_up_synchroniser
 
@@ -133,6 +139,8 @@ def equaliser(
         by_grants = GrantEqualiser(cell, load(), setup.graph.load)
         warm_up_later(setup, cell, by_grants.receiver, hardware=setup.graph.source.live)
         return in_parallel(by_grants, threads)
+    if isinstance(waveform := setup.waveform, HeaderWaveform):
+        return header_equaliser(setup, waveform, load(), threads)
     block = Equaliser(load(), setup.graph.load, partial(load, "cpu") if _has_gpu(setup) else None)
     # A recording can wait for the kernels of the radios' model, if it turns out to need them.
     warm_up = partial(block.receiver.warm_up, _antennas(setup), hardware=setup.graph.source.live)
@@ -165,10 +173,8 @@ def decoder(setup: Setup) -> Block:
     from argand.receivers import decoding_backend
     from argand.stream.stages import Decoder
 
-    if isinstance(setup.waveform, NrCell):
-        from argand.stream.uplink.receiving import GrantDeframer
-
-        return GrantDeframer()
+    if setup.waveform.varies_by:
+        return PacketTaker()
     block = Decoder(setup.waveform, decoding_backend(_device(setup)))
     setup.graph.before_start.append(block.warm_up)
     return block

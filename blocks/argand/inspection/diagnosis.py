@@ -142,7 +142,8 @@ def _undone(trier: _Trier, samples: np.ndarray, raw: Samples) -> Iterator[str]:
         )
     for name in preset_names():
         other = load_waveform(name)
-        if other.layout.streams <= samples.shape[1] and _Trier(other)(raw.values).decodes:
+        fits = not other.varies_by and other.layout.streams <= samples.shape[1]
+        if fits and _Trier(other)(raw.values).decodes:
             yield f"wrong waveform: the signal decodes as {name}"
 
 

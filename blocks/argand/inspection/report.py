@@ -13,7 +13,6 @@ from argand.inspection.levels import decibels
 from argand.inspection.spectra import power_spectrum
 from argand.stream import Block, Frames, Packet, Samples, Symbols
 from argand.waveform import Waveform
-from argand.waveform.nr.scheduled import NrCell
 
 _BINS = 512
 _SPECTRUM_SAMPLES = 2**12
@@ -83,9 +82,9 @@ class Report(Block):
 
     def save(self) -> None:
         """Draw the picture, and write it to the file."""
-        streams = self._waveform.layout.streams
+        streams = self._waveform.symbol_channels
         rows = -(-streams // 4)
-        has_channel = not isinstance(self._waveform, NrCell)  # each grant has one of its own
+        has_channel = not self._waveform.varies_by  # or each frame has one of its own
         heights = [3.1, 3 * rows] + [3.1] * (has_channel + (self._amplifiers is not None))
         figure = Figure(figsize=(12, sum(heights)), layout="constrained")
         parts: Any = figure.subfigures(len(heights), height_ratios=heights)

@@ -71,7 +71,8 @@ class PacketLogSink(PacketSink):
         lines = []
         for packet in item:
             row = {
-                key: round(v, 2) if isinstance(v, float) else v for key, v in vars(packet).items()
+                key: round(v, 2) if isinstance(v, float) else v
+                for key, v in packet.fields().items()
             }
             row["payload"] = row.pop("payload").hex()
             lines.append(msgspec.json.encode(row))

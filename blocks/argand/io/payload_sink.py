@@ -19,10 +19,17 @@ class LeftOut(ArgandError):
 
 
 class PayloadSink(PacketSink):
-    """Payloads one after another, less those that fail their CRC or, having none, are in doubt."""
+    """Payloads one after another, less those that fail their CRC or, having none, are in doubt.
 
-    def __init__(self, path: Path | None, tracker: LossTracker, doubts: Doubts) -> None:
+    Args:
+        check_bytes: to leave off the end of each.
+    """
+
+    def __init__(
+        self, path: Path | None, tracker: LossTracker, doubts: Doubts, check_bytes: int = 0
+    ) -> None:
         super().__init__(path)
+        self._kept = slice(-check_bytes or None)
         self._tracker = tracker
         self._doubts = doubts
         self._admitted_bytes = self._written_bytes = 0
@@ -44,11 +51,11 @@ class PayloadSink(PacketSink):
                 self.unread += 1
             elif packet.is_delivered:
                 kept.append(packet)
-                self._admitted_bytes += len(packet.payload)
+                self._admitted_bytes += len(packet.payload[self._kept])
         return None if is_missed else kept
 
     def process(self, item: list[Packet]) -> Iterable[None]:
-        content = b"".join(packet.payload for packet in item if packet.is_delivered)
+        content = b"".join(packet.payload[self._kept] for packet in item if packet.is_delivered)
         self.write(content)
         self._written_bytes += len(content)
         return ()

@@ -26,7 +26,7 @@ class Effort(Enum):
     FULL = "the chosen detector"
 
 
-class Workspace(ABC):
+class Steps(ABC):
     """The state of a few frames between the steps of the loop. `frames` list some of them.
 
     Attributes:
@@ -36,31 +36,6 @@ class Workspace(ABC):
 
     frames: int
     decoders: Sequence[UserResults]
-
-    @property
-    @abstractmethod
-    def llr(self) -> Tensor:
-        """[frame, stream, bit, element]; the detector's last. Rows may be padded."""
-
-    @property
-    @abstractmethod
-    def prior(self) -> Tensor:
-        """The same shape; the decoders' extrinsic LLRs, and zero where there are none."""
-
-    @abstractmethod
-    def rotate(self, y: Tensor, phase: Tensor) -> None:
-        """Before any detection, swap the grids that were fitted for ones whose streams rotate.
-
-        `phase` [frame, stream, symbol] complex is the unit factor that each stream has in `y`.
-        """
-
-    @abstractmethod
-    def replace_grids(self, frames: np.ndarray, y: Tensor) -> None:
-        """Have later refits take y, on the scale of the grids that these frames came with."""
-
-    @abstractmethod
-    def channel(self, frame: int) -> KnownChannel:
-        """One frame's fit, with its phases and on the scale of its grid, as a batch of one."""
 
     @abstractmethod
     def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
@@ -95,6 +70,35 @@ class Workspace(ABC):
     @abstractmethod
     def feed_back(self, frames: np.ndarray) -> np.ndarray:
         """Fill `prior`. Returns the mean doubt that it leaves of each frame's coded bits."""
+
+
+class Workspace(Steps):
+    """Steps on frames that are each one grid, which a model of their radios can work on too."""
+
+    @property
+    @abstractmethod
+    def llr(self) -> Tensor:
+        """[frame, stream, bit, element]; the detector's last. Rows may be padded."""
+
+    @property
+    @abstractmethod
+    def prior(self) -> Tensor:
+        """The same shape; the decoders' extrinsic LLRs, and zero where there are none."""
+
+    @abstractmethod
+    def rotate(self, y: Tensor, phase: Tensor) -> None:
+        """Before any detection, swap the grids that were fitted for ones whose streams rotate.
+
+        `phase` [frame, stream, symbol] complex is the unit factor that each stream has in `y`.
+        """
+
+    @abstractmethod
+    def replace_grids(self, frames: np.ndarray, y: Tensor) -> None:
+        """Have later refits take y, on the scale of the grids that these frames came with."""
+
+    @abstractmethod
+    def channel(self, frame: int) -> KnownChannel:
+        """One frame's fit, with its phases and on the scale of its grid, as a batch of one."""
 
     def assume(self, stream: int, mean: Tensor, variance: Tensor) -> None:
         """Have refits take these [frame, element] for a stream's data, and not their decisions."""

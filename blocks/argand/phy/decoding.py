@@ -15,7 +15,8 @@ from argand.waveform import UserFormat
 
 CERTAIN_NATS = 3
 """A prior L leaves its bit the doubt 1 - (L / CERTAIN_NATS)^2, and none from this size up."""
-_LIMIT_NATS = LIMIT / STEPS_PER_NAT  # the detectors are made for priors of the LDPC decoder's range
+PRIOR_LIMIT_NATS = LIMIT / STEPS_PER_NAT
+"""The detectors are made for priors of the LDPC decoder's range."""
 
 
 class UserResults(Protocol):
@@ -71,10 +72,10 @@ class _PlainDecoder:
                 self._payloads[frame] = payload
 
     def extrinsic(self, frames: np.ndarray) -> Tensor:
-        extrinsic = self._extrinsic[frames].clip(-_LIMIT_NATS, _LIMIT_NATS)
+        extrinsic = self._extrinsic[frames].clip(-PRIOR_LIMIT_NATS, PRIOR_LIMIT_NATS)
         if (passed := self.crc_ok[frames].all(1)).any():
             bits = self._code.encode([self._payloads[frame] for frame in frames[passed]])
-            extrinsic[passed] = np.where(bits, -_LIMIT_NATS, _LIMIT_NATS)
+            extrinsic[passed] = np.where(bits, -PRIOR_LIMIT_NATS, PRIOR_LIMIT_NATS)
         return torch.from_numpy(extrinsic)
 
     def decoded(self) -> Decoded:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from argand.phy.backend import Effort
-from argand.phy.hardware.radios import Radios
+from argand.phy.hardware.radios import IdealRadios, Radios
 
 Allow = Callable[[np.ndarray], np.ndarray]
 """Takes frames' promise, and says which of them there is time to take through another pass.
@@ -57,7 +57,7 @@ class Policy(NamedTuple):
     packets_only: bool
     surveys: bool
 
-    def iterate_coded(self, radios: Radios, rounds: np.ndarray) -> None:
+    def iterate_coded(self, radios: IdealRadios, rounds: np.ndarray) -> None:
         """Until each frame decodes or is stuck."""
         work = radios.work
         frames, full = self._first_pass(radios)
@@ -86,7 +86,7 @@ class Policy(NamedTuple):
         self._model_uncoded(radios, rounds, elements)
         self._choose_teachers(radios, rounds > 0, is_troubled=False)
 
-    def _first_pass(self, radios: Radios) -> tuple[np.ndarray, np.ndarray]:
+    def _first_pass(self, radios: IdealRadios) -> tuple[np.ndarray, np.ndarray]:
         """Detect and decode under the pilots' fit.
 
         Returns the frames that may go on, and for every frame whether it needs the full detector.
@@ -109,7 +109,7 @@ class Policy(NamedTuple):
         return self._detect_and_decode(radios, frames, full[frames], patient), full
 
     def _iterate(
-        self, radios: Radios, frames: np.ndarray, full: np.ndarray, rounds: np.ndarray
+        self, radios: IdealRadios, frames: np.ndarray, full: np.ndarray, rounds: np.ndarray
     ) -> None:
         work, doubt = radios.work, np.full(len(rounds), np.inf)
         pilots_noise = work.noise_cov(np.arange(len(rounds)))
@@ -157,7 +157,7 @@ class Policy(NamedTuple):
         return frames[self.allow(np.full(len(frames), _UNCODED_PROMISE))]
 
     def _choose_teachers(
-        self, radios: Radios, is_sure: np.ndarray, is_troubled: np.ndarray | bool
+        self, radios: IdealRadios, is_sure: np.ndarray, is_troubled: np.ndarray | bool
     ) -> None:
         """A few of the frames whose bits are sure, and more while nothing is known."""
         facts = radios.facts
@@ -166,7 +166,7 @@ class Policy(NamedTuple):
         radios.teachers = np.flatnonzero(is_sure & (is_news | is_surveyed))
 
     def _detect_and_decode(
-        self, radios: Radios, frames: np.ndarray, full: np.ndarray, patient: np.ndarray
+        self, radios: IdealRadios, frames: np.ndarray, full: np.ndarray, patient: np.ndarray
     ) -> np.ndarray:
         """Returns the frames that still have a failed block."""
         radios.detect(frames[~full], Effort.CANCELLING, only_failed=self.packets_only)

@@ -3,7 +3,7 @@
 Other backends derive from it, and replace the stages for which they have something faster.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from argand.phy.hardware.fitting import CLASSICAL, HardwareModel, HardwareNetwor
 from argand.phy.hardware.operations import Operations
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 from argand.waveform.constellation import MODULATIONS
+from argand.waveform.format import Run
 
 KEPT_PLANS = 256
 """Of layouts, each with any constellation. The one that has gone unused for longest is dropped."""
@@ -177,7 +178,8 @@ class _TorchWorkspace(UserByUser):
         if len(frames):
             prior = self._take(self.prior, frames) if self._has_prior else None
             seen = self._fitter.observe(self._take(self._fit, frames), prior)
-            self._out = self._put(self._out, frames, self._detectors[effort](seen), in_place=True)
+            found = _detect_runs(self._detectors[effort], seen, self._fitter.runs)
+            self._out = self._put(self._out, frames, found, in_place=True)
 
     def feed_back(self, frames: np.ndarray) -> np.ndarray:
         self._has_prior = True
@@ -229,6 +231,21 @@ class _TorchWorkspace(UserByUser):
         index = torch.from_numpy(frames).to(self.llr.device)
         put = Tensor.index_copy_ if in_place else Tensor.index_copy
         return map_tensors(lambda whole, some: put(whole, 0, index, some.to(whole)), nested, new)
+
+
+def _detect_runs(detector: nn.Module, seen: Observation, runs: Sequence[Run]) -> Detection:
+    """A detector takes one set of constellations at a time."""
+    if len(runs) == 1:
+        return detector(seen)
+    by_run, most_bits = [], seen.constellations[0].bits
+    for run in runs:
+        y, h, noise_var = (part[..., run.elements] for part in seen[:3])
+        prior = None if seen.prior is None else run.own_bits(seen.prior)
+        symbols, error_var, llr = detector(Observation(y, h, noise_var, run.constellations, prior))
+        by_run.append(
+            (symbols, error_var, nn.functional.pad(llr, (0, 0, 0, most_bits - llr.shape[2])))
+        )
+    return Detection(*(torch.cat(parts, -1) for parts in zip(*by_run, strict=True)))
 
 
 def _with_narrowband(fit: ChannelFit) -> ChannelFit:

@@ -270,7 +270,7 @@ class Receiver:
         )
         h = upload(noise, self.device)
         plan, frames = self.backend.plan(frame_format, antennas, known), np.arange(1)
-        cheap = self._saves_effort and frame_format.coded_users
+        cheap = self._saves_effort and (frame_format.coded_users or self.waveform.varies_by)
         y, out = h[:, :, 0], plan.outputs(1)
         with plan.estimate(y, KnownChannel(h) if known else None, out) as work:
             work.detect(frames, Effort.FULL)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -172,3 +172,12 @@ class Packet:
     def is_delivered(self) -> bool:
         """Whether its payload is one to pass on."""
         return self.crc_ok is not False
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it is sure to be its frame's first. That is not so if user 0 is silent."""
+        return self.user == 0
+
+    def fields(self) -> dict[str, Any]:
+        """By name, as logs and PDUs have them."""
+        return dict(vars(self))

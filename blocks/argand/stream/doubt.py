@@ -25,13 +25,16 @@ class Doubts:
     def judge(self, waveform: Waveform, item: Symbols) -> None:
         """Note which of these frames are in doubt."""
         wrong_bits = np.zeros(len(item.sample))
-        for stream, constellation in enumerate((item.format or waveform.format).constellations):
-            sizes = abs(item.llr[:, :, stream, : constellation.bits])
-            wrong_bits += (1 / (1 + np.exp(np.minimum(sizes, _SURE_NATS)))).sum((1, 2))
-            # Soft bits take the noise as steady, so a spoiled stretch leaves them far too sure.
-            symbols, error_var = item.values[..., stream], item.error_var[..., stream]
-            least = np.maximum(_STRAY * error_var, (constellation.unit / 2) ** 2)
-            wrong_bits += (abs(symbols - constellation.nearest(symbols)) ** 2 > least).sum(1) / 2
+        for run in (item.format or waveform.format).runs:
+            for stream, constellation in enumerate(run.constellations):
+                some = slice(None), run.elements, stream
+                sizes = abs(item.llr[some][..., : constellation.bits])
+                wrong_bits += (1 / (1 + np.exp(np.minimum(sizes, _SURE_NATS)))).sum((1, 2))
+                # Soft bits take the noise as steady, so a spoiled stretch leaves them far too sure.
+                symbols, error_var = item.values[some], item.error_var[some]
+                least = np.maximum(_STRAY * error_var, (constellation.unit / 2) ** 2)
+                is_stray = abs(symbols - constellation.nearest(symbols)) ** 2 > least
+                wrong_bits += is_stray.sum(1) / 2
         self.samples.update(compress(item.sample, wrong_bits > _MOST_WRONG_BITS))
 
     def take(self, packets: list[Packet]) -> set[int]:

@@ -70,8 +70,7 @@ class PacketMeter(Block):
         for packet in item:
             self._tracker.follow(packet)
             self.latency_ms = packet.latency_ms
-            # A frame's first packet is not user 0's if that one is silent.
-            self.frames += packet.user == 0 or packet.sample != self._last_sample
+            self.frames += packet.is_first or packet.sample != self._last_sample
             self._last_sample = packet.sample
             self.checked += packet.crc_ok is not None
             self.passed += bool(packet.crc_ok)

@@ -26,7 +26,6 @@ from argand.stream.symbol_phases import SymbolPhaseTrial
 from argand.stream.sync.demodulation import FrameDemodulator
 from argand.stream.sync.synchroniser import Synchroniser
 from argand.waveform import Waveform
-from argand.waveform.nr.scheduled import refuse_grants
 
 _JOINED_VALUES = 2**17  # in the grids of a batch that may still grow
 _SILENT_SINR = 0.05  # -13 dB, far below what any code decodes at
@@ -45,7 +44,7 @@ def synchroniser_for(
         offset_hz: how far the signal lies above the source's centre; see `Resampler`.
         raw: leave demodulation to the `Equaliser`, whose threads share it.
     """
-    refuse_grants(waveform, "synchroniser_for")
+    waveform.require_fixed_format("synchroniser_for")
     return Synchroniser(waveform, device, load or LoadShedder(), offset_hz, raw)
 
 

@@ -1,6 +1,7 @@
 """The block that turns payloads into samples."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -11,7 +12,13 @@ from argand.waveform import Waveform
 
 
 class Transmitter(Block):
-    """Lists of payloads -> `Samples`: a numbered frame for each, then `gap_samples` of silence."""
+    """Lists of payloads -> `Samples`: a numbered frame for each, then `gap_samples` of silence.
+
+    Attributes:
+        is_regular: frames start `period_samples` apart, even if their payloads make them shorter.
+    """
+
+    is_regular = False
 
     def __init__(self, waveform: Waveform, gap_samples: int | None = None) -> None:
         self.waveform = waveform
@@ -26,10 +33,12 @@ class Transmitter(Block):
     def process(self, item: list[bytes]) -> Iterator[Samples]:
         waveform = self.waveform
         batch = max(1, 2**16 // self.period_samples)
-        gap = np.zeros((self.gap_samples, waveform.layout.streams), np.complex64)
+        silence = np.zeros((self.period_samples, waveform.layout.streams), np.complex64)
         for first in range(0, len(item), batch):
             frames = waveform.transmit(item[first : first + batch], self._frames)
-            values = np.concatenate([part for frame in frames for part in (frame, gap)])
+            pads = self.is_regular and waveform.varies_by
+            gaps = (silence[len(f) :] if pads else silence[: self.gap_samples] for f in frames)
+            values = np.concatenate([*chain(*zip(frames, gaps, strict=True))])
             run = Samples(
                 values, self._samples, waveform.sample_rate_hz, waveform.carrier_frequency_hz
             )

@@ -43,6 +43,9 @@ class Waveform(ABC):
         symbol_phases: [frame of the schedule, symbol]; a part of the schedule's rotations that
             some transmitters leave out. None if there is no such part.
         has_crc: and scrambles its data, so that its spectrum is smooth whatever is sent.
+        check_bytes: how many of a received payload's last bytes the transmitter has added.
+        varies_by: what gives each frame a format of its own, such as "headers"; None if nothing.
+        adopts_rate: it works at many sample rates, so a file that names none gets the source's.
         files: those that the waveform was read from.
         unsupported: patterns of keys that ask for a feature which the kind lacks, and its name.
         ignored: a pattern of keys that a file may have, and that change nothing.
@@ -53,6 +56,9 @@ class Waveform(ABC):
     symbol_phases: np.ndarray | None = None
     files: tuple[Path, ...] = ()
     has_crc: ClassVar[bool] = True
+    check_bytes: ClassVar[int] = 0
+    varies_by: ClassVar[str | None] = None
+    adopts_rate: ClassVar[bool] = False
     default_gap_samples: ClassVar[int] = 256
     unsupported: ClassVar[dict[str, str]] = {}
     ignored: ClassVar[str | None] = None
@@ -134,15 +140,23 @@ class Waveform(ABC):
         return sum(self.user_streams)
 
     @property
+    def symbol_channels(self) -> int:
+        """Of a receiver's soft symbols. Where formats vary, the streams take turns in one."""
+        return 1 if self.varies_by else self.layout.streams
+
+    @property
     def constellations(self) -> tuple[Constellation, ...]:
         """Those of `format`, one for each stream."""
         return self.format.constellations
 
     def nearest(self, symbols: np.ndarray) -> np.ndarray:
-        """Hard decisions on symbols [..., stream]."""
-        return np.stack(
-            [each.nearest(symbols[..., s]) for s, each in enumerate(self.constellations)], -1
-        )
+        """Hard decisions on symbols [..., element, stream]."""
+        decided, runs = np.empty(symbols.shape, np.complex64), self.format.runs
+        for run in runs:
+            for stream, constellation in enumerate(run.constellations):
+                some = (..., run.elements, stream) if len(runs) > 1 else (..., stream)
+                decided[some] = constellation.nearest(symbols[some])
+        return decided
 
     @property
     def period_samples(self) -> int:
@@ -170,9 +184,7 @@ class Waveform(ABC):
             grids = np.zeros((len(symbols), *self.layout.known.shape), np.complex64)
             grids[:, : layout.streams, : layout.symbols] = layout.fill(symbols)
             frames += self.modulate(grids, first_frame + run.start)
-        gain = self.gain
-        # Turning a rare peaky frame down is invisible to the receiver; clipping it would not be.
-        return [frame * min(gain, PEAK_LEVEL / float(abs(frame).max())) for frame in frames]
+        return self._at_level(frames)
 
     def check_source(self, antennas: int, sample_rate_hz: float | None) -> None:
         """Refuse samples that cannot hold this waveform."""
@@ -188,6 +200,18 @@ class Waveform(ABC):
                 f"the source's sample rate is {sample_rate_hz:.10g} Hz, but this waveform needs "
                 f"{lowest_hz:.10g} to {highest_hz:.10g} Hz (its key is sample_rate_hz)"
             )
+
+    def require_fixed_format(self, what: str) -> None:
+        """Refuse it, for a feature that needs to know each frame's format beforehand."""
+        if self.varies_by:
+            raise ArgandError(
+                f"{what} needs a waveform of fixed frames, and not one with {self.varies_by}"
+            )
+
+    def _at_level(self, frames: list[np.ndarray]) -> list[np.ndarray]:
+        """Turning a rare peaky frame down is invisible to the receiver; clipping would not be."""
+        gain = self.gain
+        return [frame * min(gain, PEAK_LEVEL / float(abs(frame).max())) for frame in frames]
 
     def _check_sizes(self, payloads: Sequence[bytes], most_bytes: int) -> None:
         for payload in payloads:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,16 @@ import numpy as np
 from argand.errors import ArgandError, about, check_choice
 from argand.settings import check_version, convert_settings, drop_features, read_toml
 from argand.waveform.base import Waveform
-from argand.waveform.burst import BurstWaveform
-from argand.waveform.grid import GridWaveform
 from argand.waveform.layout import MAX_ELEMENTS, MAX_STREAMS, FrameLayout
 from argand.waveform.nr import NrWaveform
 
 FORMAT_VERSION = 1
-_BUILT_IN: dict[str, type[Waveform]] = {
-    "burst": BurstWaveform,
-    "grid": GridWaveform,
-    "nr-pusch": NrWaveform,
+_BUILT_IN = {  # by name, so that the kernels, which import this file, do not depend on them
+    "burst": "argand.waveform.burst:BurstWaveform",
+    "grid": "argand.waveform.grid:GridWaveform",
+    "gr-ofdm": "argand.waveform.gr_ofdm:GrOfdmWaveform",
+    "nr-pusch": "argand.waveform.nr:NrWaveform",
+    "wifi": "argand.waveform.wifi.kind:WifiWaveform",
 }
 _PRESETS = Path(__file__).with_name("presets")
 NPZ_ERRORS = (
@@ -55,9 +56,10 @@ def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Wave
         presets = ", ".join(preset_names())
         raise ArgandError(f"waveform {name} is neither a file nor a preset ({presets})")
     table = read_toml(path)
-    if sample_rate_hz and "sample_rate_hz" not in table and table.get("kind") == "nr-pusch":
+    if sample_rate_hz and "sample_rate_hz" not in table:
         with suppress(ArgandError):  # at any other rate, the source is resampled
-            return _build(deepcopy(table) | {"sample_rate_hz": sample_rate_hz}, path)
+            if _find_kind(table.get("kind")).adopts_rate:
+                return _build(deepcopy(table) | {"sample_rate_hz": sample_rate_hz}, path)
     with about(str(path)):
         return _build(table, path)
 
@@ -65,7 +67,7 @@ def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Wave
 def _find_kind(name: object) -> type[Waveform]:
     """One of ours, or a class in the `argand.waveforms` entry point group of any package."""
     if str(name) in _BUILT_IN:
-        return _BUILT_IN[str(name)]
+        return resolve_name(_BUILT_IN[str(name)])
     kinds = entry_points(group="argand.waveforms")
     names = [*_BUILT_IN, *sorted(kinds.names - _BUILT_IN.keys())]
     if name is None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +49,18 @@ class UserFormat:
         return self.constellation.map(bits.reshape(len(bits), -1, self.constellation.bits))
 
 
+class Run(NamedTuple):
+    """OFDM symbols in a row, their data elements, and each stream's constellation on them."""
+
+    symbols: np.ndarray
+    elements: slice
+    constellations: tuple[Constellation, ...]
+
+    def own_bits(self, llr: Any) -> Any:
+        """Its part of a frame's LLRs [..., stream, bit, element]."""
+        return llr[..., : max(each.bits for each in self.constellations), self.elements]
+
+
 @dataclass(frozen=True)
 class FrameFormat:
     """An allocation with its pilots, and the users who share it.
@@ -55,11 +69,14 @@ class FrameFormat:
 
     Attributes:
         is_single: its frames come one at a time, so a receiver need not prepare for batches.
+        symbol_constellations: for uncoded users, that of each OFDM symbol with data, if they differ.
+            The users' own is then the largest.
     """
 
     layout: FrameLayout
     users: tuple[UserFormat, ...]
     is_single: bool = False
+    symbol_constellations: tuple[Constellation, ...] = ()
 
     def __post_init__(self) -> None:
         streams = [stream for user in self.users for stream in user.streams]
@@ -68,6 +85,14 @@ class FrameFormat:
                 f"a format's users must send the layout's {self.layout.streams} streams in order, "
                 f"got {streams}"
             )
+        if mixed := self.symbol_constellations:
+            largest = max(mixed, key=lambda each: each.bits)
+            is_uncoded = not self.coded_users and {*self.constellations} == {largest}
+            if not is_uncoded or len(mixed) != self.layout.data.any(1).sum():
+                raise ArgandError(
+                    "symbol_constellations needs one for each symbol with data, and uncoded users "
+                    "that have the largest of them"
+                )
         for user in self.users:
             symbols = self.layout.data_elements * len(user.streams) - user.header_symbols
             if user.code and user.code.coded_bits != symbols * user.constellation.bits:
@@ -80,6 +105,20 @@ class FrameFormat:
     def constellations(self) -> tuple[Constellation, ...]:
         """One for each stream."""
         return tuple(user.constellation for user in self.users for _ in user.streams)
+
+    @cached_property
+    def runs(self) -> tuple[Run, ...]:
+        """Its symbols with data, cut wherever their constellations change."""
+        data, streams = self.layout.data, self.layout.streams
+        rows, ends = np.flatnonzero(data.any(1)), data.sum(1).cumsum()
+        mixed = [(each,) * streams for each in self.symbol_constellations]
+        runs, first_row, first = [], 0, 0
+        for constellations, alike in groupby(mixed or [self.constellations] * len(rows)):
+            its_rows = rows[first_row : (first_row := first_row + len([*alike]))]
+            runs.append(
+                Run(its_rows, slice(first, first := int(ends[its_rows[-1]])), constellations)
+            )
+        return tuple(runs)
 
     @cached_property
     def coded_users(self) -> tuple[UserFormat, ...]:

@@ -31,9 +31,9 @@ def bench(
 ) -> None:
     """Measure what this machine sustains, from a socket to packets: rate, latency and stages."""
     from argand.waveform import load_waveform
-    from argand.waveform.nr.scheduled import refuse_grants
 
-    refuse_grants(link := load_waveform(waveform), "argand bench")
+    link = load_waveform(waveform)
+    link.require_fixed_format("argand bench")
     antennas = link.layout.streams if antennas is None else antennas
     link.check_source(antennas, None)
 

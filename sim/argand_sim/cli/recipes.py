@@ -102,7 +102,6 @@ def evaluate(
 
     from argand.cli.status import progress_bar
     from argand.outputs import check_outputs, check_picture
-    from argand.waveform.nr.scheduled import refuse_grants
     from argand_sim import reports
     from argand_sim.cluster import Cluster
     from argand_sim.datasets.recipes import Recipe
@@ -111,7 +110,7 @@ def evaluate(
 
     torch.set_num_threads(1)
     source = Recipe(recipe)
-    refuse_grants(source.waveform, "argand evaluate")
+    source.waveform.require_fixed_format("argand evaluate")
     names = list(dict.fromkeys(receiver or ["neural", "ls-lmmse"]))
     low, high = source.snr_range_db
     plan = Sweep(source, _points(snr_db or f"{low}:{high}:{(high - low) / 6 or 1}"), frames)

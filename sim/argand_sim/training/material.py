@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Generator, Tensor
 
+from argand.errors import ArgandError
 from argand.models.networks import Networks
 from argand.phy.detection import LinearDetector, Observation
 from argand.phy.estimation.beams import BeamRefiner
@@ -76,6 +77,8 @@ class FrameMaterial(Material):
         about: Mapping[str, object],
         may_be_distorted: bool,
     ) -> None:
+        if waveform.format.symbol_constellations:
+            raise ArgandError("training needs a waveform that has one modulation on all symbols")
         self.may_be_distorted = may_be_distorted
         self.networks = networks
         self.device = device

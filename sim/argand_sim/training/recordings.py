@@ -16,7 +16,6 @@ from argand.receivers import ROUNDS, make_backend
 from argand.stream import Frames
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import load_waveform
-from argand.waveform.nr.scheduled import refuse_grants
 from argand_sim.examples import Examples, Picked
 from argand_sim.training.losses import bit_signs
 
@@ -52,7 +51,7 @@ class LabelledRecordings:
     def __init__(self, paths: list[str], waveform: str, networks: Networks) -> None:
         sources = [SigmfSource([path]).warn() for path in paths]
         self.waveform = link = load_waveform(waveform, sources[0].sample_rate_hz)
-        refuse_grants(link, "argand train")
+        link.require_fixed_format("argand train")
         if sources[0].antennas < link.layout.streams:
             raise ArgandError(
                 f"{paths[0]} has fewer antennas than the waveform's {link.layout.streams} streams; "

@@ -6,7 +6,6 @@ import torch
 
 from argand.errors import ArgandError
 from argand.models.networks import Networks
-from argand.waveform.nr.scheduled import refuse_grants
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
 from argand_sim.training.material import FrameMaterial, Material
@@ -37,7 +36,7 @@ def open_material(
             "give one data set's folder, one .toml recipe, or recordings and --waveform"
         )
     source = DataSet(path) if path.is_dir() else Recipe(path)
-    refuse_grants(source.waveform, "argand train")
+    source.waveform.require_fixed_format("argand train")
     about = {"data_recipe": source.table}
     is_distorted = "transmitter" in (source.table or ())
     return FrameMaterial(networks, device, source.waveform, source.pick, about, is_distorted), None

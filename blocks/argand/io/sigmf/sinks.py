@@ -15,6 +15,7 @@ from argand.io.sigmf.dialects import COUNT, START, Fields
 from argand.io.sigmf.files import DATA, META
 from argand.io.sigmf.writing import RECORDER, write_metadata
 from argand.stream import Packet, Samples, Symbols
+from argand.stream.headers.packets import HeaderPacket
 from argand.stream.uplink.packets import GrantPacket
 from argand.waveform import Waveform
 from argand.waveform.nr.carrier import BLOCK_BINS
@@ -153,9 +154,12 @@ class AnnotatedSink(SigmfSink):
             outcome, user = packet.outcome, f"sfn {packet.sfn}, RNTI {packet.rnti:#06x}"
         edges_hz = (subcarriers.ravel()[[0, -1]] + [-0.5, 0.5]) * waveform.spacing_hz
         seconds = waveform.layout.frame_samples / waveform.sample_rate_hz
+        count = (
+            packet.sample_count if isinstance(packet, HeaderPacket) else round(seconds * rate_hz)
+        )
         return {
             START: first_index + start,
-            COUNT: max(0, min(round(seconds * rate_hz), self._written - start)),
+            COUNT: max(0, min(count, self._written - start)),
             "core:freq_lower_edge": round(centre_hz + edges_hz[0]),
             "core:freq_upper_edge": round(centre_hz + edges_hz[1]),
             "core:label": outcome if packet.frame is None else f"{packet.frame} {outcome}",

@@ -112,7 +112,7 @@ class ZmqPacketSink(Sender):
     def process(self, item: list[Packet]) -> Iterable[None]:
         for packet in item:
             if packet.is_delivered:
-                facts = {key: value for key, value in vars(packet).items() if value is not None}
+                facts = {key: value for key, value in packet.fields().items() if value is not None}
                 payload = np.frombuffer(facts.pop("payload"), np.uint8)
                 self.send(pmt.serialise(pmt.Pair(facts, payload)))
         return ()
@@ -127,7 +127,7 @@ class ZmqMeasurementSink(Sender):
         for _, together in groupby(item, lambda packet: packet.sample):
             packets = list(together)
             worst = min(packets, key=lambda packet: packet.crc_ok is not False)
-            facts = {key: value for key, value in vars(worst).items() if value is not None}
+            facts = {key: value for key, value in worst.fields().items() if value is not None}
             del facts["payload"], facts["user"]
             self.send(pmt.serialise(facts))
         return ()

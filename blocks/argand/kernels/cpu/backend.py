@@ -55,13 +55,15 @@ class CpuBackend(TorchBackend):
         return super().make_hardware(layout, networks)
 
     def make_plan(self, frame_format: FrameFormat, antennas: int, known: bool) -> Plan:
-        layout = frame_format.layout
+        layout, runs = frame_format.layout, frame_format.runs
         if known:
             reason = "the frames bring their channel"
         elif not self._weights:
             reason = "only the neural estimator is compiled"
         elif Effort.FULL not in self._twins:
             reason = "the detector is not compiled"
+        elif len(runs) > 1 and min(run.elements.stop - run.elements.start for run in runs) < WIDTH:
+            reason = f"the constellation changes within {WIDTH} elements"
         elif (design := pilot_design(layout)).gain.shape[-1] > _MAX_MODES:
             reason = f"the pilots couple over {_MAX_MODES} unknowns"
         else:

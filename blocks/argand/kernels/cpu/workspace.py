@@ -102,6 +102,8 @@ class CompiledPlan(Plan):
         self.detectors, self.make_decoder, self._stages = detectors, make_decoder, stages
         self.most_frames = shared.most_frames
         self.bits, self.unit = constellation_tables(frame_format.constellations)
+        runs = frame_format.runs if frame_format.symbol_constellations else ()
+        self.mixed_runs = [(run, *constellation_tables(run.constellations)) for run in runs]
 
     @cached_property
     def block_vectors(self) -> np.ndarray | None:
@@ -123,7 +125,7 @@ class CompiledPlan(Plan):
     def outputs(self, frames: int) -> Detection:
         streams, bits, _ = self.format.llr_shape
         length = arrays.element_row(self.format.layout)
-        make_llr = zeros if self.bits.min() < bits else uninitialised
+        make_llr = zeros if self.mixed_runs or self.bits.min() < bits else uninitialised
         return Detection(
             torch.from_numpy(uninitialised(np.complex64, frames, streams, length)),
             torch.from_numpy(uninitialised(np.float32, frames, streams, length)),
@@ -200,7 +202,11 @@ class CompiledWorkspace(UserByUser):
         if only_failed and (cover := self._plan.block_vectors) is not None:
             failed = ~np.hstack([decoder.crc_ok[frames] for decoder in self.decoders])
             spans = marked_spans(frames, failed.astype(np.float32) @ cover > 0, length)
-        step(spans, ONE_ROW, self.arrays.detector)
+        for run, bits, unit in self._plan.mixed_runs:
+            spans[:, 1:] = run.elements.start, run.elements.stop
+            step(spans, ONE_ROW, self.arrays.detector._replace(bits=bits, unit=unit))
+        if not self._plan.mixed_runs:
+            step(spans, ONE_ROW, self.arrays.detector)
 
     def feed_back(self, frames: np.ndarray) -> np.ndarray:
         self._clear_prior(frames)
@@ -265,8 +271,13 @@ class CompiledWorkspace(UserByUser):
                     sent.swapaxes(1, 2)[is_data] = torch.view_as_real(mean[frame]).numpy()
                     work.sent_var[frame, :, stream][is_data] = variance[frame].numpy()
             work = work._replace(detector=work.detector._replace(bits=bits))
-        spans = whole_spans(frames, work.trust.shape[1])
-        compile_step(fitting.decide, self._streams)(spans, self._shared.all_rows, work)
+        spans, rows = whole_spans(frames, work.trust.shape[1]), self._shared.all_rows
+        decide = compile_step(fitting.decide, self._streams)
+        for run, bits, unit in self._plan.mixed_runs:
+            detector = work.detector._replace(bits=bits, unit=unit)
+            decide(spans, run.symbols, work._replace(detector=detector))
+            rows = np.setdiff1d(rows, run.symbols)
+        decide(spans, rows, work)
 
     def _search_interference(self, frames: np.ndarray) -> dict[int, Tensor]:
         """Cancel impulses. Returns `quiet_bins` for each frame that has a narrowband interferer."""

@@ -62,6 +62,8 @@ class CudaBackend(TorchBackend):
             reason = "only the neural estimator is compiled"
         elif not self._twin:
             reason = "the detector is not compiled"
+        elif frame_format.symbol_constellations:
+            reason = "the symbols differ in their constellation"
         elif any(type(user.code) is not TransportBlock for user in users):
             reason = "a code is not compiled"
         else:

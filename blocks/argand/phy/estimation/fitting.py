@@ -88,7 +88,7 @@ class ChannelFitter(Tables):
     def __init__(self, frame_format: FrameFormat, estimator: nn.Module) -> None:
         super().__init__()
         layout = frame_format.layout
-        self.constellations = frame_format.constellations
+        self.constellations, self.runs = frame_format.constellations, frame_format.runs
         self.estimator = estimator
         self.fft_size = layout.fft_size
         self.tracker = PhaseTracker(layout.symbols)
@@ -155,7 +155,8 @@ class ChannelFitter(Tables):
         bits do not give its symbols.
         """
         y, level, estimate, phase, *_ = fit
-        mean, variance = soft_symbols(llr, self.constellations)
+        by_run = (soft_symbols(run.own_bits(llr), run.constellations) for run in self.runs)
+        mean, variance = (torch.cat(parts, -1) for parts in zip(*by_run, strict=True))
         for stream, moments in (assumed or {}).items():
             mean[:, stream], variance[:, stream] = moments
         # Streams that look alike are in doubt together, and their errors cancel in y. Only the

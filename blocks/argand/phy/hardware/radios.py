@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from argand.phy.backend import Backend, Effort, Workspace
+from argand.phy.backend import Backend, Effort, Steps, Workspace
 from argand.phy.detection import Detection
 from argand.phy.hardware.facts import FrameFacts, TakenOut
 from argand.phy.hardware.fitting import Fault, Frame, HardwareFit, Lesson, Purpose
@@ -30,17 +30,49 @@ _CHANCE_NATS = 12  # for each stream or antenna
 _CERTAIN = 100  # times the priors of a block that has passed
 
 
-class Radios:
-    """The models of a workspace's frames. Its `refit` and `detect` stand in for the workspace's.
-
-    Args:
-        y, out: its grids, and its outputs.
-        taken_out: gives a frame's `TakenOut`. Without it, no frame gets a model.
+class IdealRadios:
+    """What the loop asks of `Radios`, for frames that never get a model.
 
     Attributes:
         is_modelled: [frame] bool.
         teachers: the frames to `learn` from, whose bits are as sure as they will be.
     """
+
+    def __init__(self, work: Steps, facts: FrameFacts) -> None:
+        self.work, self.facts = work, facts
+        self.is_modelled = np.zeros(work.frames, bool)
+        self.teachers = np.zeros(0, np.intp)
+
+    def recall(self, frames: np.ndarray) -> None:
+        """Nothing is remembered."""
+
+    def examine(self, frames: np.ndarray) -> np.ndarray:
+        """Returns which of them have a model."""
+        return self.is_modelled[frames]
+
+    def are_improving(self, frames: np.ndarray) -> np.ndarray:
+        """Which of them have a model that is still getting better."""
+        return self.is_modelled[frames]
+
+    def refit(self, frames: np.ndarray, interference: np.ndarray) -> None:
+        """As `Steps.refit`."""
+        self.work.refit(frames, interference)
+
+    def detect(self, frames: np.ndarray, effort: Effort, only_failed: bool = False) -> None:
+        """As `Steps.detect`."""
+        self.work.detect(frames, effort, only_failed)
+
+
+class Radios(IdealRadios):
+    """The models of a workspace's frames. Its `refit` and `detect` stand in for the workspace's.
+
+    Args:
+        y, out: its grids, and its outputs.
+        taken_out: gives a frame's `TakenOut`. Without it, no frame gets a model. Nor does one
+            whose symbols differ in their constellation.
+    """
+
+    work: Workspace
 
     def __init__(
         self,
@@ -52,11 +84,9 @@ class Radios:
         out: Detection,
         facts: FrameFacts,
     ) -> None:
-        self.work, self._backend, self._taken_out = work, backend, taken_out
+        super().__init__(work, facts)
+        self._backend, self._taken_out = backend, taken_out
         self._format, self._y, self._out = frame_format, y, out
-        self.facts = facts
-        self.is_modelled = np.zeros(work.frames, bool)
-        self.teachers = np.zeros(0, np.intp)
         self._fits: dict[int, HardwareFit] = {}
 
     def recall(self, frames: np.ndarray) -> None:
@@ -80,7 +110,6 @@ class Radios:
         return self.is_modelled[frames]
 
     def are_improving(self, frames: np.ndarray) -> np.ndarray:
-        """Which of them have a model that is still getting better."""
         fits = (self.is_modelled[n] and self._fits[n] for n in frames.tolist())
         return np.array([bool(fit) and fit.is_improving for fit in fits], bool)
 
@@ -118,6 +147,8 @@ class Radios:
 
     def warm_up(self) -> None:
         """Take the first frame through every part of a model."""
+        if self._format.symbol_constellations:
+            return
         frames = np.arange(1)
         self._start(0, Lesson(~Fault.NONE))
         self.is_modelled[0] = True
@@ -134,7 +165,7 @@ class Radios:
 
     def _in_range(self, frames: np.ndarray) -> list[int]:
         """Those that are not silent, nor so faint or loud that their powers leave float32."""
-        if not self._taken_out:
+        if not self._taken_out or self._format.symbol_constellations:
             return []
         low, high = _PEAKS
         peaks = {n: torch.view_as_real(self._grid(n)).abs().max() for n in frames.tolist()}

@@ -1,10 +1,10 @@
-"""What both frame finders share: holding samples until they can be used."""
+"""What all frame finders share: holding samples until they can be used."""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
 
 
 class FrameFinder(Block):
-    """Clean `Samples` at the waveform's rate -> `RawFrames`. A gap ends a run of samples.
+    """Clean `Samples` at the waveform's rate -> frames, such as `RawFrames`. A gap ends a run of samples.
 
     It searches on the CPU, whatever the device.
 
@@ -56,7 +56,7 @@ class FrameFinder(Block):
         values = GPU_BATCH_VALUES if self.gpu else _BATCH_VALUES
         return max(values // self.run_antennas, 2 * self.waveform.period_samples)
 
-    def find(self, final: bool, hurried: bool) -> Iterator[RawFrames]:
+    def find(self, final: bool, hurried: bool) -> Iterator[Any]:
         """Emit the frames that the samples held so far settle.
 
         Args:
@@ -74,7 +74,7 @@ class FrameFinder(Block):
         self._drop_run()
         self.restart()
 
-    def process(self, item: Samples) -> Iterator[RawFrames]:
+    def process(self, item: Samples) -> Iterator[Any]:
         if self._restarted or item.first_sample != self.end or not self.run_antennas:
             yield from self.finish()
             self.run_antennas = item.values.shape[1]
@@ -91,12 +91,12 @@ class FrameFinder(Block):
                 self._examined = self.end
                 yield from self.find(final=False, hurried=False)
 
-    def flush(self) -> Iterator[RawFrames]:
+    def flush(self) -> Iterator[Any]:
         if self.run_antennas:
             self._examined = self.end
             yield from self.find(final=False, hurried=True)
 
-    def finish(self) -> Iterator[RawFrames]:
+    def finish(self) -> Iterator[Any]:
         if self.run_antennas:
             yield from self.find(final=True, hurried=True)
             self._drop_run()
@@ -152,16 +152,18 @@ class FrameFinder(Block):
         cut: Callable[[slice], list[Cut]],
     ) -> Iterator[RawFrames]:
         """An item for each run of frames that have one format, whose samples `cut` gives."""
-        arrived_s = None
-        if self._arrivals:
-            ends, times = zip(*self._arrivals, strict=True)
-            whole = self.layout.frame_samples - self.layout.guard_samples
-            arrived_s = [
-                times[min(bisect_left(ends, start + whole), len(ends) - 1)] for start in starts
-            ]
+        whole = self.layout.frame_samples - self.layout.guard_samples
+        arrived_s = self.arrival_times([start + whole for start in starts])
         for frame_format, run in self.waveform.runs(numbers):
             arrivals = arrived_s and arrived_s[run]
             yield RawFrames(cut(run), [*starts[run]], [*numbers[run]], frame_format, arrivals)
+
+    def arrival_times(self, samples: Sequence[int]) -> list[float] | None:
+        """When each of these came, if the source is live."""
+        if not self._arrivals:
+            return None
+        ends, times = zip(*self._arrivals, strict=True)
+        return [times[min(bisect_left(ends, sample), len(ends) - 1)] for sample in samples]
 
     def release(self, before: int) -> None:
         """Stop holding the pieces of the stream that lie wholly before this sample."""

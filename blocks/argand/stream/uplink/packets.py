@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from argand.runtime.items import Packet, Symbols
+from argand.runtime.items import Packet
 from argand.runtime.losses import Cause, Loss
 from argand.stream.tracking import LossTracker, loss_of
 from argand.waveform.nr.grants import MOST_PROCESSES
@@ -43,13 +43,6 @@ class GrantPacket(Packet):
     @property
     def is_delivered(self) -> bool:
         return bool(self.crc_ok)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GrantedSymbols(Symbols):
-    """Packets, and the symbols of at most one grant: its layers take turns in a single stream."""
-
-    packets: list[GrantPacket]
 
 
 class BlockTracker(LossTracker):

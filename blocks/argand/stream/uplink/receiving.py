@@ -13,16 +13,16 @@ from argand.phy.turbo import Receiver
 from argand.runtime.block import Block
 from argand.runtime.load import LoadShedder
 from argand.runtime.losses import Cause, Loss
+from argand.stream.decoded import DecodedSymbols, Soft
 from argand.stream.sync.synchroniser import FrontEnd
 from argand.stream.uplink.finder import GrantFinder
 from argand.stream.uplink.harq import Harq, Turn
-from argand.stream.uplink.packets import GrantedSymbols, GrantPacket, Outcome
+from argand.stream.uplink.packets import GrantPacket, Outcome
 from argand.stream.uplink.reading import Heard, SlotReader
 from argand.stream.uplink.slots import GrantedSlot, GrantedSlots, SlotMeter
 from argand.waveform.nr.scheduled import NrCell
 
 _CRC_OK = {Outcome.ok: True, Outcome.failed: False}
-_NO_VALUES = np.zeros((0, 0, 1), np.complex64)
 
 
 class CellSynchroniser(FrontEnd):
@@ -48,7 +48,7 @@ class CellSynchroniser(FrontEnd):
 
 
 class GrantEqualiser(Block):
-    """`GrantedSlots` -> `GrantedSymbols`, by the turbo loop and HARQ. Threads may share one."""
+    """`GrantedSlots` -> `DecodedSymbols`, by the turbo loop and HARQ. Threads may share one."""
 
     backlog = 2
 
@@ -57,16 +57,16 @@ class GrantEqualiser(Block):
         self.max_delay_s = self.load.max_delay_s
         self._meter, self._harq = SlotMeter(cell), Harq()
 
-    def process(self, item: GrantedSlots) -> Iterator[GrantedSymbols]:
+    def process(self, item: GrantedSlots) -> Iterator[DecodedSymbols]:
         yield from self.in_turn(item)()
 
-    def in_turn(self, item: GrantedSlots) -> Callable[[], list[GrantedSymbols]]:
+    def in_turn(self, item: GrantedSlots) -> Callable[[], list[DecodedSymbols]]:
         return partial(self._process, item, [*map(self._harq.turns, item.slots)])
 
     def close(self, failed: bool = False) -> None:
         self._harq = Harq()
 
-    def _process(self, item: GrantedSlots, turns: list[list[Turn]]) -> list[GrantedSymbols]:
+    def _process(self, item: GrantedSlots, turns: list[list[Turn]]) -> list[DecodedSymbols]:
         try:
             if not self.load.allows_frames(item.arrived_s):
                 grants = sum(map(len, turns))
@@ -82,8 +82,8 @@ class GrantEqualiser(Block):
             for turn in (turn for its_turns in turns for turn in its_turns):
                 turn.skip()
         if self.receiver.packets_only:
-            return [_symbols([packet for packet, _ in results], None)]
-        return [_symbols([packet], heard) for packet, heard in results]
+            return [DecodedSymbols.of([packet for packet, _ in results])]
+        return [DecodedSymbols.of([packet], _soft(heard)) for packet, heard in results]
 
     def _receive(
         self, item: GrantedSlots, place: int, turns: list[Turn]
@@ -139,30 +139,9 @@ class GrantEqualiser(Block):
         )
 
 
-def _symbols(packets: list[GrantPacket], heard: Heard | None) -> GrantedSymbols:
-    values, error_var, llr, shown = _NO_VALUES, _NO_VALUES.real, _NO_VALUES.real[..., None], []
-    if heard and heard.reading.detection:
-        by_element = (np.moveaxis(part, -1, 0) for part in heard.reading.detection)
-        values, error_var, llr = (part.reshape(1, -1, 1, *part.shape[2:]) for part in by_element)
-        shown = packets
-    return GrantedSymbols(
-        values=values,
-        error_var=error_var,
-        llr=llr,
-        decoded=[],
-        sample=[packet.sample for packet in shown],
-        cfo_hz=[packet.cfo_hz for packet in shown],
-        number=[packet.frame for packet in shown],
-        snr_db=[packet.snr_db for packet in shown],
-        rounds=[packet.rounds for packet in shown],
-        packets=packets,
-    )
-
-
-class GrantDeframer(Block):
-    """`GrantedSymbols` -> their packets."""
-
-    inline = True
-
-    def process(self, item: GrantedSymbols) -> Iterator[list[GrantPacket]]:
-        yield item.packets
+def _soft(heard: Heard | None) -> Soft | None:
+    """Its layers take turns."""
+    if not (heard and heard.reading.detection):
+        return None
+    symbols, error_var, llr = (np.moveaxis(part, -1, 0) for part in heard.reading.detection)
+    return symbols.ravel(), error_var.ravel(), llr.reshape(symbols.size, -1)

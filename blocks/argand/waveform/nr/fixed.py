@@ -67,6 +67,7 @@ class NrWaveform(Waveform):
         rntis: each user's.
     """
 
+    adopts_rate = True
     default_gap_samples = 0
     ignored = PRECODING_KEYS
     unsupported: ClassVar = UNSUPPORTED | {

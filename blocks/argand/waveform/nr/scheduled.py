@@ -53,6 +53,7 @@ class NrCell(Waveform):
         shift: how far the signal lies above the carrier frequency, in subcarriers.
     """
 
+    varies_by = "grants"
     default_gap_samples = 0
     ignored = PRECODING_KEYS
     unsupported: ClassVar = UNSUPPORTED
@@ -288,9 +289,3 @@ def simulated_control(pusch: Pusch) -> dict[str, np.ndarray]:
     grant, fields = pusch.grant, pusch.codeword.control
     seed = ((grant.slot * FRAME_NUMBERS + grant.sfn) << 16 | grant.rnti) % 2**31
     return {name: gold_bits(seed + n, code.bits) for n, (name, code, _) in enumerate(fields)}
-
-
-def refuse_grants(waveform: Waveform, what: str) -> None:
-    """For a feature that needs every frame to have one format."""
-    if isinstance(waveform, NrCell):
-        raise ArgandError(f"{what} needs a waveform with [[user]] tables, and not one with grants")

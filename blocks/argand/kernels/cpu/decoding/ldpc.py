@@ -22,8 +22,8 @@ from argand.kernels.operands import opaque, rolled_range
 from argand.kernels.target import nonallocating
 from argand.kernels.vectors import uninitialised, zeros
 
-DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 19)
-"""The kernel is unrolled for checks of these many bits: those of both base graphs."""
+DEGREES = (3, 4, 5, 6, 7, 8, 9, 10, 11, 14, 15, 19, 20, 21, 22)
+"""The kernel is unrolled for checks of these many bits: those of NR's codes and of 802.11's."""
 
 
 def _box_plus(a: Bytes, b: Bytes) -> Bytes:

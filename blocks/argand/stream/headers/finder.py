@@ -1,0 +1,227 @@
+"""Finding preambles, reading their headers, and waiting for the bodies that those announce.
+
+Every sample is searched, whatever a header has said, so a false one hides nothing. Frames come out
+in the order in which they end, so it holds none back either.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from argand.kernels.cpu.decoding.fields import decode_field
+from argand.kernels.cpu.sync.preambles import HIT, reach_samples, search, search_tables
+from argand.phy.backend import Backend, Effort
+from argand.stream.headers.rows import demodulate, margin_samples
+from argand.stream.headers.segments import Segments
+from argand.stream.sync.finder import FrameFinder
+from argand.waveform.fields import Field
+from argand.waveform.headers import DAMAGED, MOST_FRAME_SAMPLES, HeaderWaveform
+
+TOO_FEW_ANTENNAS = "frames of more streams than antennas"
+_CERTAIN_SCORE = 0.6  # no frame's data come near it, and none outlast a preamble that has it
+_OVERLAP_SYMBOLS = 2  # that a frame may lose to the next, and still be taken as whole
+
+
+class Cutting(NamedTuple):
+    """Samples [time, antenna], and the HIT of each frame in them."""
+
+    samples: np.ndarray
+    hits: np.ndarray
+
+
+@dataclass(frozen=True)
+class FoundFrames:
+    """Frames whose headers have been read. `sample`, `number` and `arrived_s` are as in `Frames`.
+
+    Attributes:
+        cuttings: of one run of these frames after another.
+        symbols: how many of each body's came before the stream ended, or another frame began.
+        end_sample: one past each frame's last, counted as `sample` is.
+        rate_hz: that of the cuttings.
+    """
+
+    cuttings: list[Cutting]
+    bodies: list[Field]
+    symbols: list[int]
+    sample: list[int]
+    end_sample: list[int]
+    number: list[int | None]
+    arrived_s: list[float] | None
+    rate_hz: float
+
+
+class _Hit(NamedTuple):
+    """A HIT whose start counts the stream's samples."""
+
+    start: int
+    cfo: float
+    score: float
+    power: float
+    noise: float
+
+
+@dataclass
+class _Frame:
+    hit: _Hit
+    body: Field
+    symbols: int
+    end: int
+
+    @classmethod
+    def whole(cls, hit: _Hit, body: Field) -> "_Frame":
+        return cls(hit, body, body.symbols, hit.start + body.end_sample)
+
+    def cut_off(self, sample: int) -> None:
+        """Keep only the symbols before this sample, but at least the first."""
+        layout = self.body.layout
+        first, together = self.hit.start + layout.first_sample, layout.joint_symbols
+        fitting = (sample - first) // (together * layout.symbol_samples)
+        self.symbols = min(self.symbols, together * max(1, fitting))
+        self.end = first + self.symbols * layout.symbol_samples
+
+
+class HeaderFinder(FrameFinder):
+    """Clean `Samples` -> `FoundFrames`.
+
+    Attributes:
+        counts: of the frames that it has found and cannot pass on, by the name of the reason.
+        unread: the starts of those whose header is damaged, until somebody takes them.
+    """
+
+    def __init__(self, waveform: HeaderWaveform, backend: Backend) -> None:
+        super().__init__(waveform.listening, "cpu")
+        self._kind, self._header, self._backend = waveform, waveform.header, backend
+        self._guard = self._header.layout.prefix_samples
+        self._margin = 2 * margin_samples(self._header.layout)
+        self.counts = Counter[str]()
+        self.unread: list[int] = []
+
+    def start_run(self, restarted: bool) -> None:
+        kind, header = self._kind, self._header
+        most_cfo = kind.max_cfo_hz / kind.sample_rate_hz
+        self._tables = tables = search_tables(
+            kind.preamble, self._guard, most_cfo, self.run_antennas
+        )
+        before, after = reach_samples(tables)
+        self._history = before + self._margin
+        self._lookahead = max(after, tables.slack + header.end_sample + self._margin)
+        self._next = (self.begin - tables.slack) // tables.block * tables.block
+        self._waiting: list[_Frame] = []
+        self._early: set[int] = set()  # the starts of frames that a pause has let out
+        self._last = _Hit(-MOST_FRAME_SAMPLES, 0, 0, 0, 0)
+        self._busy_until = self._last.start
+
+    def find(self, final: bool, hurried: bool) -> Iterator[FoundFrames]:
+        end = self.end + final * self._lookahead
+        count = max(0, (end - self._lookahead - self._next) // self._tables.block)
+        if not (count or final):
+            return
+        samples = self.read(first := self._first_needed, end).numpy()
+        for hit, body in self._search(samples, first, count):
+            self._take(hit, body)
+        self._next += count * self._tables.block
+        for frame in self._waiting if final else ():
+            frame.cut_off(self.end + self._guard)
+        # No frame that is yet to be found can cut these off.
+        settled = [frame for frame in self._waiting if final or frame.end <= self._next]
+        self._waiting = [frame for frame in self._waiting if not final and frame.end > self._next]
+        yield from self._give(settled, samples, first)
+        self._early -= {frame.hit.start for frame in settled}
+        self.release(self._first_needed)
+
+    def drain(self) -> Iterator[FoundFrames]:
+        """The source has paused, perhaps just after a frame. Give all that are whole.
+
+        Nothing is settled by that, as it may as well have paused within a header.
+        """
+        if not self.run_antennas:
+            return
+        yield from self.flush()
+        samples = self.read(first := self._first_needed, self.end + self._lookahead).numpy()
+        latest = [
+            _Frame.whole(hit, body)
+            for hit, body in self._search(
+                samples, first, (self.end - self._next) // self._tables.block
+            )
+            if isinstance(body, Field) and self._can_receive(body) and not self._is_image(hit)
+        ]
+        whole = [f for f in (*self._waiting, *latest) if f.end <= self.end + self._guard // 4]
+        yield from self._give(whole, samples, first)
+        self._early |= {frame.hit.start for frame in whole}
+
+    @property
+    def _first_needed(self) -> int:
+        return min([self._next, *(frame.hit.start for frame in self._waiting)]) - self._history
+
+    def _search(
+        self, samples: np.ndarray, first: int, count: int
+    ) -> list[tuple[_Hit, Field | str]]:
+        """The hits among so many next starts, and what their headers say."""
+        header, hits = self._header, np.empty(count, HIT)
+        hits = hits[: search(samples, self._next - first, count, self._tables, hits)]
+        first_end = header.layout.first_sample + header.layout.symbol_samples
+        if not len(hits := hits[first + hits["start"] + first_end <= self.end]):
+            return []
+        rows, _ = demodulate(header.layout, samples, hits, np.full(len(hits), header.symbols))
+        llr, *_ = Segments(self._backend, rows, int(rows.counts[0])).detect_once(Effort.LINEAR)
+        coded = llr.reshape(len(hits), -1)[:, : header.code.coded_bits]
+        hits["start"] += first
+        bodies = self._kind.read_headers(coded, decode_field)
+        return [*zip(map(_Hit._make, hits.tolist()), bodies, strict=True)]
+
+    def _take(self, hit: _Hit, body: Field | str) -> None:
+        if self._is_image(hit):
+            return
+        overlap = _OVERLAP_SYMBOLS * self._header.layout.symbol_samples
+        if hit.score > _CERTAIN_SCORE and hit.start + overlap < self._busy_until:
+            for frame in self._waiting:
+                frame.cut_off(hit.start + overlap)
+        if isinstance(body, Field) and body.end_sample > MOST_FRAME_SAMPLES:
+            body = DAMAGED
+        self._last, known = hit, body if isinstance(body, Field) else self._header
+        self._busy_until = hit.start + known.end_sample
+        if isinstance(body, Field) and self._can_receive(body):
+            self._waiting.append(_Frame.whole(hit, body))
+        else:
+            self.counts[TOO_FEW_ANTENNAS if isinstance(body, Field) else body] += 1
+            self.unread += [hit.start] * (body == DAMAGED)
+
+    def _is_image(self, hit: _Hit) -> bool:
+        """Whether it is the last preamble again, or a faint likeness in that frame's own symbols."""
+        last = self._last
+        if hit.start - last.start < self._tables.half:
+            return hit.score < 2 * last.score
+        return (
+            hit.start < self._busy_until
+            and 2 * hit.score < last.score
+            and 2 * hit.power > last.power
+        )
+
+    def _can_receive(self, body: Field) -> bool:
+        return body.layout.streams <= self.run_antennas
+
+    def _give(self, frames: list[_Frame], samples: np.ndarray, first: int) -> Iterator[FoundFrames]:
+        """`samples` start at `first`."""
+        if not (frames := [frame for frame in frames if frame.hit.start not in self._early]):
+            return
+        frames.sort(key=lambda frame: frame.end)
+        ends, starts = [frame.end for frame in frames], [frame.hit.start for frame in frames]
+        margin = max(map(margin_samples, {frame.body.layout for frame in frames}))
+        begin, end = min(starts) - margin, ends[-1] + margin
+        is_held = first <= begin and end <= first + len(samples)
+        samples = samples[begin - first : end - first] if is_held else self.read(begin, end).numpy()
+        hits = np.array([tuple(frame.hit) for frame in frames], HIT)
+        hits["start"] -= begin
+        yield FoundFrames(
+            cuttings=[Cutting(samples, hits)],
+            bodies=[frame.body for frame in frames],
+            symbols=[frame.symbols for frame in frames],
+            sample=starts,
+            end_sample=ends,
+            number=[frame.body.number for frame in frames],
+            arrived_s=self.arrival_times([end - self._guard for end in ends]),
+            rate_hz=self._kind.sample_rate_hz,
+        )

@@ -1,0 +1,154 @@
+"""From samples to the payloads of bodies that share a layout. Effort follows need:
+
+1. All are detected under their training's fit, in segments of a few sizes, and decoded.
+2. Those that fail go through the turbo loop, in segments that repeat no row.
+3. One whose training the estimator could not explain tries again with longer echoes.
+4. One that starts well and ends badly tries again with its channel followed from start to end.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from argand.phy.backend import Effort
+from argand.phy.hardware.facts import FrameFacts
+from argand.phy.hardware.radios import IdealRadios
+from argand.phy.iterations import Allow
+from argand.phy.turbo import Receiver
+from argand.stream.decoded import Soft
+from argand.stream.headers.rows import FieldRows, demodulate
+from argand.stream.headers.segments import Segments
+from argand.stream.headers.workspace import FieldWorkspace, better, have_passed, read_field
+from argand.waveform import Payload
+from argand.waveform.fields import Field
+
+SEGMENT_ROWS = 32
+_SHORT_ROWS = 8  # a first pass takes fields up to this long in segments of their own
+_MOST_LOOP_ROWS = 2048  # in one turbo loop, to bound its memory
+_MISFIT_DB = 4.0  # by which the estimator's SNR falls short of the preamble's, for step 3
+_GOOD_START = 0.5  # the most doubt in a first segment, and its share of the worst one's, for step 4
+_RETRY_PROMISE = np.array([0.01])
+
+
+@dataclass
+class Reading:
+    """What has been made of one body so far. `cfo` is in cycles per sample."""
+
+    payloads: list[Payload]
+    cfo: float
+    snr_db: float
+    soft: Soft | None
+    rounds: int = 0
+    is_fading: bool = False
+
+
+class BodyReader(NamedTuple):
+    """For one batch of a stream."""
+
+    receiver: Receiver
+    allow: Allow
+
+    def read(
+        self, samples: np.ndarray, hits: np.ndarray, bodies: Sequence[Field], symbols: np.ndarray
+    ) -> list[Reading]:
+        """`symbols` says how many each has, which is fewer than its own if it was cut off."""
+        rows, cfo = demodulate(bodies[0].layout, samples, hits, symbols)
+        readings = self._first_pass(rows, bodies, cfo)
+        failed = [
+            n
+            for n, (reading, body) in enumerate(zip(readings, bodies, strict=True))
+            if not have_passed(reading.payloads) and body.iterates and symbols[n] == body.symbols
+        ]
+        if not (failed and self.receiver.rounds):
+            return readings
+        promise = np.full(len(failed), _RETRY_PROMISE)
+        chosen = np.array(failed)[self.allow(promise)]
+        for n in chosen:
+            _fill_empty_elements(rows, n, bodies[n])
+        for size, some in _alike(rows.counts, chosen):
+            self._iterate(
+                Segments(self.receiver.backend, rows.take(some), size), some, bodies, readings
+            )
+        for n in chosen:
+            self._retry(rows, n, hits[n], bodies, readings)
+        return readings
+
+    def _first_pass(
+        self, rows: FieldRows, bodies: Sequence[Field], cfo: np.ndarray
+    ) -> list[Reading]:
+        receiver, readings = self.receiver, {}
+        is_cheap = (receiver.packets_only and receiver.rounds > 0) or not bodies[0].iterates
+        is_short = rows.counts <= _SHORT_ROWS
+        for size, is_taken in ((_SHORT_ROWS, is_short), (SEGMENT_ROWS, ~is_short)):
+            if not len(some := np.flatnonzero(is_taken)):
+                continue
+            segments = Segments(receiver.backend, rows.take(some), size)
+            bits, snr_db, outputs = segments.detect_once(Effort.LINEAR if is_cheap else Effort.FULL)
+            soft = [None] * len(some) if receiver.packets_only else segments.soft(outputs)
+            edges = segments.row_edges.tolist()
+            for k, n in enumerate(some.tolist()):
+                payloads = read_field(bodies[n], bits[edges[k] : edges[k + 1]])
+                readings[n] = Reading(payloads, float(cfo[n]), float(snr_db[k]), soft[k])
+        return [readings[n] for n in range(len(bodies))]
+
+    def _retry(
+        self,
+        rows: FieldRows,
+        n: int,
+        hit: np.void,
+        bodies: Sequence[Field],
+        readings: list[Reading],
+    ) -> None:
+        """Steps 3 and 4."""
+        reading, one, backend = readings[n], np.array([n]), self.receiver.backend
+        size, layout = min(int(rows.counts[n]), SEGMENT_ROWS), rows.shape.layout
+        preamble_db = 10 * np.log10(hit["power"] / (len(layout.training) * hit["noise"]))
+        echo_samples = None
+        if reading.snr_db < preamble_db - _MISFIT_DB and self._may_retry(reading):
+            echo_samples = layout.fft_size * 5 // 8
+            self._iterate(
+                Segments(backend, rows.take(one), size, echo_samples), one, bodies, readings
+            )
+        if reading.is_fading and self._may_retry(reading):
+            segments = Segments(backend, rows.take(one), size, echo_samples)
+            segments.follow_channel()
+            self._iterate(segments, one, bodies, readings)
+
+    def _may_retry(self, reading: Reading) -> bool:
+        return not have_passed(reading.payloads) and bool(self.allow(_RETRY_PROMISE)[0])
+
+    def _iterate(
+        self, segments: Segments, some: np.ndarray, bodies: Sequence[Field], readings: list[Reading]
+    ) -> None:
+        """Run the turbo loop on `some` of the bodies, and improve their readings."""
+        receiver, rounds = self.receiver, np.zeros(len(some), np.int32)
+        with FieldWorkspace.estimated(segments, [bodies[n] for n in some]) as work:
+            radios = IdealRadios(work, FrameFacts(np.arange(len(some))))
+            receiver.policy(self.allow).iterate_coded(radios, rounds)
+        soft = None if receiver.packets_only else segments.soft(work.outputs)
+        for k, doubt in enumerate(np.split(work.doubt, segments.edges[1:-1])):
+            reading = readings[some[k]]
+            reading.rounds += int(rounds[k])
+            reading.is_fading |= doubt[0] < _GOOD_START * doubt.max()
+            reading.payloads = better(reading.payloads, work.payloads[k])
+            if soft and reading.payloads is work.payloads[k]:
+                reading.soft = soft[k]
+
+
+def _alike(counts: np.ndarray, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Sizes of segment, each with a few of the chosen fields that take it."""
+    sizes = np.minimum(counts[chosen], SEGMENT_ROWS)
+    for size in np.unique(sizes).tolist():
+        some = chosen[sizes == size]
+        loops = counts[some].cumsum() // _MOST_LOOP_ROWS
+        for loop in np.unique(loops):
+            yield size, some[loops == loop]
+
+
+def _fill_empty_elements(rows: FieldRows, n: int, body: Field) -> None:
+    """A refit would take empty elements for data, so they get those of the row before."""
+    layout, last = body.layout, rows.firsts[n] + rows.shape.training_rows + rows.counts[n] - 1
+    bins = np.flatnonzero(layout.data[layout.band])[body.empty_elements]
+    rows.values[last, :, bins] = rows.values[last - 1, :, bins]

@@ -1,0 +1,138 @@
+"""Cutting fields of any length into segments of one, so that they can share a plan and a batch.
+
+A segment is a small frame of its own: its field's training, and then a run of data rows. A field's
+last segment overlaps the one before it. One that is shorter than a segment repeats its rows.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from argand.kernels.cpu.decoding.fields import collect_bits, spread_bits
+from argand.kernels.cpu.sync.fields import cut_segments
+from argand.phy.backend import Backend, Effort
+from argand.phy.detection import Detection
+from argand.stream.decoded import Soft
+from argand.stream.headers.rows import FieldRows
+
+_FOLLOWING_REFITS = 2
+
+
+class Segments:
+    """Those of some fields. Data rows are counted through all of these, one after another.
+
+    Args:
+        size: the data rows in a segment.
+        echo_samples: in place of the layout's own.
+
+    Attributes:
+        edges: [field + 1]; where each one's segments start, and where the last one's end.
+        row_edges: the same, for data rows.
+        rows: [segment, row]; which data rows each holds.
+        grids: [segment, rx, training and data row, bin].
+    """
+
+    def __init__(
+        self, backend: Backend, fields: FieldRows, size: int, echo_samples: int | None = None
+    ) -> None:
+        self.shape, self.size = (shape := fields.shape), size
+        self.format = shape.format(size, echo_samples)
+        self.plan = backend.plan(self.format, antennas := fields.values.shape[1])
+        counts = fields.counts
+        self.edges, self.row_edges = np.zeros((2, len(counts) + 1), np.intp)
+        np.cumsum(-(-counts // size), out=self.edges[1:])
+        np.cumsum(counts, out=self.row_edges[1:])
+        self.owners = owners = np.arange(len(counts)).repeat(np.diff(self.edges))
+        nominal = size * (np.arange(len(owners)) - self.edges[owners])
+        starts = np.minimum(nominal, np.maximum(counts - size, 0)[owners])
+        within = starts[:, None] + np.arange(size)
+        # Of a row's copies, the first gives its soft bits.
+        self._is_home = (nominal[:, None] <= within) & (within < counts[owners, None])
+        within %= counts[owners, None]
+        self.rows = self.row_edges[owners, None] + within
+
+        chosen = np.empty((len(owners), shape.training_rows + size), np.intp)
+        chosen[:, : shape.training_rows] = np.arange(shape.training_rows)
+        chosen[:, shape.training_rows :] = shape.training_rows + within
+        self.grids = np.empty((len(owners), antennas, chosen.shape[1], shape.bins), np.complex64)
+        cut_segments(fields.values, chosen + fields.firsts[owners, None], self.grids)
+
+    def batches(self) -> list[slice]:
+        """Runs of segments that one workspace takes."""
+        count, most = len(self.grids), self.plan.most_frames
+        return [slice(first, min(first + most, count)) for first in range(0, count, most)]
+
+    def grid(self, batch: slice) -> Tensor:
+        """As a plan takes it."""
+        return torch.from_numpy(self.grids[batch])
+
+    def new_bits(self) -> np.ndarray:
+        """Room for LLRs [data row, coded bit]."""
+        return np.empty((self.row_edges[-1], self.shape.row_bits), np.float32)
+
+    def collect(self, batch: slice, llr: Tensor, bits: np.ndarray) -> None:
+        """Copy a batch's LLRs into the rows of `new_bits` that are at home in it."""
+        is_home = self._is_home[batch]
+        firsts, first_row = self._firsts(llr)[is_home], self.rows[batch.start][is_home[0]][0]
+        places = self.shape.bit_places(llr.shape[3])
+        collect_bits(llr.numpy().ravel(), firsts, places, bits[first_row:])
+
+    def spread(self, batch: slice, segments: np.ndarray, bits: np.ndarray, prior: Tensor) -> None:
+        """Copy such rows into the prior of some `segments`, which count from the batch's first."""
+        firsts, places = (
+            self._firsts(prior)[segments].ravel(),
+            self.shape.bit_places(prior.shape[3]),
+        )
+        spread_bits(bits[self.rows[batch][segments].ravel()], firsts, places, prior.numpy().ravel())
+
+    def soft(self, outputs: list[Detection]) -> list[Soft]:
+        """Each field's, from the outputs of all batches."""
+        shape, (segment, row) = self.shape, np.nonzero(self._is_home)
+        symbols, error_var, llr = (torch.cat(parts).numpy() for parts in zip(*outputs, strict=True))
+        elements = row[:, None] * shape.row_elements + shape.elements
+        symbols, error_var = (
+            part[segment[:, None], shape.streams, elements] for part in (symbols, error_var)
+        )
+        llr = llr[segment[:, None], shape.streams, :, elements]
+        symbols.imag[:, shape.is_conjugate] *= -1
+        llr[:, shape.is_conjugate, 1:2] *= -1
+        by_field = (np.split(part, self.row_edges[1:-1]) for part in (symbols, error_var, llr))
+        return [
+            (s.ravel(), v.ravel(), b.reshape(s.size, -1)) for s, v, b in zip(*by_field, strict=True)
+        ]
+
+    def detect_once(self, effort: Effort) -> tuple[np.ndarray, np.ndarray, list[Detection]]:
+        """Under the training's fit alone: the LLRs, each field's SNR in dB, and the outputs."""
+        bits, snr_db, outputs = self.new_bits(), [], []
+        for batch in self.batches():
+            outputs.append(out := self.plan.outputs(count := batch.stop - batch.start))
+            with self.plan.estimate(self.grid(batch), None, out) as work:
+                work.detect(np.arange(count), effort)
+                snr_db.append(work.snr_db().numpy())
+            self.collect(batch, out.llr, bits)
+        return bits, np.concatenate(snr_db)[self.edges[:-1]], outputs
+
+    def follow_channel(self) -> None:
+        """Give each later segment of a single field the training that it would have had.
+
+        That is made from the channel at its start, as decisions on the segment before it show. It
+        keeps the real training's noise, which is all that the estimator measures that on.
+        """
+        known = self.shape.known[..., self.shape.layout.band].astype(np.complex64)
+        only, no = np.zeros(1, np.intp), np.zeros(1, bool)
+        trained, noise = self.shape.training_rows, None
+        for n, step in enumerate(np.diff(self.rows[:, 0])):
+            with self.plan.estimate(self.grid(slice(n, n + 1)), None, self.plan.outputs(1)) as work:
+                if noise is None:
+                    h = work.channel(0).h[0, :, :, :trained].numpy()
+                    noise = self.grids[0, :, :trained] - (h * known).sum(1)
+                for _ in range(_FOLLOWING_REFITS):
+                    work.detect(only, Effort.FULL)
+                    work.refit(only, no)
+                h = work.channel(0).h[0, :, :, trained + step - 1, None].numpy()
+            self.grids[n + 1, :, :trained] = (h * known).sum(1) + noise
+
+    def _firsts(self, llr: Tensor) -> np.ndarray:
+        """[segment, row]: where each row starts in a batch's flat LLRs."""
+        segments = llr.stride(0) * np.arange(len(llr))
+        return segments[:, None] + self.shape.row_elements * np.arange(self.size)
