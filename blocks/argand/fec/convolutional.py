@@ -4,12 +4,13 @@ Each data bit gives two coded bits, A and B, of which puncturing drops some. Six
 trellis in state 0. A state holds the last six bits, with the newest lowest, so states j and j + 32
 both lead to 2j and 2j + 1.
 
-`decode` is Viterbi's algorithm, and `extrinsic` the max-log form of Bahl, Cocke, Jelinek and
-Raviv's. Both work on integer steps, and their compiled twins match them exactly.
+`decode` is Viterbi's algorithm, run from the end. `extrinsic` is the max-log form of Bahl, Cocke,
+Jelinek and Raviv's. Both work on integer steps, and their compiled twins match them.
 """
 
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
@@ -20,9 +21,9 @@ STATES, TAIL_BITS = 64, 6
 PUNCTURING = {"1/2": "11", "2/3": "1110", "3/4": "111001", "5/6": "1110011001"}
 """By rate: which of A0 B0 A1 B1 ... are sent."""
 _TAPS = np.array([[1, 0, 1, 1, 0, 1, 1], [1, 1, 1, 1, 0, 0, 1]], np.uint8)  # 133 and 171 octal
-_REGISTERS = 2 * np.arange(STATES // 2)[:, None] >> np.arange(TAIL_BITS + 1) & 1
-OUTPUTS = (_REGISTERS @ _TAPS.T % 2).T
-"""[(A, B), j]: sent from state j to 2j, and from j + 32 to 2j + 1. The other two send the inverse."""
+_REGISTERS = np.arange(2 * STATES)[:, None] >> np.arange(TAIL_BITS + 1) & 1
+OUTPUTS = (_TAPS @ _REGISTERS.T % 2).reshape(2, STATES, 2)
+"""[(A, B), state, value of the next bit]. Flipping that bit, or the oldest, flips both."""
 
 MOST_STEPS_PER_NAT, USUAL_STEPS, STEP_LIMIT = 8, 48, 255
 SIZE_STRIDE = 7
@@ -33,24 +34,21 @@ UNREACHED = -8192
 
 
 def _branches(steps: np.ndarray) -> np.ndarray:
-    """[bit, (A, B)] -> [bit, j]: twice the log likelihood of `OUTPUTS`, and less that of the rest."""
-    return steps @ (1 - 2 * OUTPUTS)
+    """[bit, (A, B)] -> [bit, state, value of the bit]: twice the log likelihood of each branch."""
+    return np.tensordot(steps, 1 - 2 * OUTPUTS, 1)
 
 
 def _known_state() -> np.ndarray:
     return np.r_[0, np.full(STATES - 1, UNREACHED)]
 
 
-def _forward(branches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each state's metric before each bit; and whether its best path came from the upper half."""
-    metrics, from_upper = np.empty((2, len(branches), STATES), int)
-    metric = _known_state()
-    for n, branch in enumerate(branches):
-        metrics[n] = metric
-        signed = np.stack([branch, -branch], 1)
-        lower, upper = metric[:32, None] + signed, metric[32:, None] - signed
-        metric, from_upper[n] = np.maximum(lower, upper).ravel(), (upper > lower).ravel()
-    return metrics, from_upper
+def _onward(branches: np.ndarray) -> np.ndarray:
+    """[bit, state, value of the bit]: the metric of the best path from there to the end."""
+    paths, after = np.empty((len(branches), STATES, 2), int), _known_state()
+    for n in reversed(range(len(branches))):
+        paths[n] = np.tile(after.reshape(-1, 2), (2, 1)) + branches[n]
+        after = paths[n].max(1)
+    return paths
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Convolutional(FieldCode):
     def __post_init__(self) -> None:
         check_choice("the code rate", self.rate, PUNCTURING)
 
-    @property
+    @cached_property
     def coded_bits(self) -> int:
         pattern = PUNCTURING[self.rate]
         periods, rest = divmod(2 * (self.data_bits + TAIL_BITS), len(pattern))
@@ -78,28 +76,20 @@ class Convolutional(FieldCode):
         return pairs[self._is_sent(len(bits))]
 
     def decode(self, llr: np.ndarray) -> np.ndarray:
-        _, from_upper = _forward(_branches(self._steps(llr)[0]))
-        bits, state = np.empty(len(from_upper), np.uint8), 0
-        for n in reversed(range(len(bits))):
-            bits[n] = state & 1
-            state = state >> 1 | from_upper[n, state] << 5
-        return bits[: self.data_bits]
+        onward = _onward(_branches(self._steps(llr)[0]))
+        bits, state = np.empty(self.data_bits, np.uint8), 0
+        for n in range(len(bits)):
+            bits[n] = bit = onward[n, state].argmax()
+            state = (2 * state + bit) % STATES
+        return bits
 
     def extrinsic(self, llr: np.ndarray) -> np.ndarray:
         steps, steps_per_nat = self._steps(llr)
-        branches = _branches(steps)
-        before, _ = _forward(branches)
-        after, posterior = _known_state(), np.empty_like(steps)
-        sent = np.hstack([OUTPUTS, 1 - OUTPUTS])
-        for n in reversed(range(len(steps))):
-            signed = np.stack([branches[n], -branches[n]], 1)
-            lower, upper = after.reshape(-1, 2) + signed, after.reshape(-1, 2) - signed
-            paths = np.maximum(
-                before[n, :32, None] + lower, (before[n, 32:, None] + upper)[:, ::-1]
-            )
-            paths = paths.T.ravel()
-            posterior[n] = [paths[bit == 0].max() - paths[bit == 1].max() for bit in sent]
-            after = np.r_[lower.max(1), upper.max(1)]
+        branches, before, posterior = _branches(steps), _known_state(), np.empty_like(steps)
+        for n, onward in enumerate(_onward(branches)):
+            paths = before[:, None] + onward
+            posterior[n] = [paths[sent == 0].max() - paths[sent == 1].max() for sent in OUTPUTS]
+            before = (before[:, None] + branches[n]).reshape(2, STATES).max(0)
         extrinsic = (posterior / 2 - steps)[self._is_sent(len(steps))]
         return (extrinsic / steps_per_nat).astype(np.float32)
 

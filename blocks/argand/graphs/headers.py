@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from argand.errors import ArgandError
 from argand.graphs.setup import Setup
-from argand.runtime.parallel import in_parallel
+from argand.runtime.parallel import default_threads, in_parallel
 from argand.stream import Block
 from argand.waveform.headers import HeaderWaveform
 
@@ -41,6 +41,6 @@ def header_equaliser(
     graph = setup.graph
     if graph.source.live:
         graph.before_start.append(partial(warm_up_bodies, waveform, receiver, setup.antennas or 1))
-    # Finding frames is a third of the work, so it shares its thread only if it is told to.
-    threads = threads if graph.threads else max(1, threads - 1)
-    return in_parallel(HeaderEqualiser(receiver, graph.load), threads)
+    # A live stream leaves no core free here, as a busy channel needs two.
+    threads = threads if graph.threads else default_threads(live=False)
+    return in_parallel(HeaderEqualiser(receiver, graph.load), threads, joins=graph.source.live)

@@ -164,6 +164,15 @@ class Plan(ABC):
     ) -> AbstractContextManager[Workspace]:
         """Fit grids [frame, rx, symbol, bin] to their pilots. The workspace writes to `out`."""
 
+    def estimate_alike(
+        self, y: Tensor, alike: np.ndarray, out: Detection
+    ) -> AbstractContextManager[Workspace]:
+        """The same, where grids with the same number in `alike` have the very same pilots.
+
+        Those numbers do not fall. A backend may then fit such grids only once.
+        """
+        return self.estimate(y, None, out)
+
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """How each stage is run, and why, where that is not compiled."""

@@ -22,8 +22,8 @@ DAMAGED = "damaged headers"
 """What `body_of` gives for a header that fails its check."""
 _USUAL_SYMBOLS = 96  # of a frame, for the front end's surveys
 
-FieldDecoder = Callable[[FieldCode, np.ndarray], bytes]
-"""As `FieldCode.decode`, but it may be compiled, and gives bytes."""
+FieldDecoder = Callable[[FieldCode, np.ndarray], list[bytes]]
+"""As `FieldCode.decode`, but compiled, and from LLRs [field, coded bit] to each one's bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +138,7 @@ class HeaderWaveform(Waveform):
 
     def read_headers(self, llr: np.ndarray, decode: FieldDecoder) -> Sequence[Field | str]:
         """The LLRs of headers [frame, coded bit] -> `body_of` each."""
-        return [self.body_of(decode(self.header.code, each)) for each in llr]
+        return [*map(self.body_of, decode(self.header.code, llr))]
 
     def frame(self, payload: bytes, number: int) -> OfdmSymbols:
         """All symbols of one frame. Its body's data have unit power."""

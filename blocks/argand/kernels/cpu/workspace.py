@@ -10,7 +10,7 @@ from torch import Tensor
 
 from argand.fec import TransportBlock
 from argand.kernels.cpu import arrays
-from argand.kernels.cpu.estimation.first_fit import finish_fit, fit_pilots
+from argand.kernels.cpu.estimation.first_fit import finish_fit, fit_pilots, share_fits
 from argand.kernels.cpu.estimation.impulses import ImpulseTables, cancel_impulses, impulse_tables
 from argand.kernels.cpu.estimation.narrowband import null_interferer
 from argand.kernels.cpu.estimation.noise import mean_snr, measure_noise, whiten_grid
@@ -139,15 +139,25 @@ class CompiledPlan(Plan):
         with self.shared.memory() as work:
             yield CompiledWorkspace(self, work, _whole_rows(y), out)
 
+    @contextmanager
+    def estimate_alike(self, y: Tensor, alike: np.ndarray, out: Detection) -> Iterator[Workspace]:
+        with self.shared.memory() as work:
+            yield CompiledWorkspace(self, work, _whole_rows(y), out, alike)
+
     def describe(self) -> dict[str, str]:
         return self._stages
 
 
 class CompiledWorkspace(UserByUser):
-    """Making one fits the pilots of its grids."""
+    """Making one fits the pilots of its grids. `alike` is as for `Plan.estimate_alike`."""
 
     def __init__(
-        self, plan: CompiledPlan, work: arrays.Arrays, grids: np.ndarray, out: Detection
+        self,
+        plan: CompiledPlan,
+        work: arrays.Arrays,
+        grids: np.ndarray,
+        out: Detection,
+        alike: np.ndarray | None = None,
     ) -> None:
         self._plan, self._shared, self._grids = plan, plan.shared, grids
         self._streams = plan.format.layout.streams
@@ -166,7 +176,14 @@ class CompiledWorkspace(UserByUser):
         decoders = [plan.make_decoder(user, len(grids)) for user in plan.format.coded_users]
         super().__init__(out.llr, torch.from_numpy(prior), decoders, plan.format.coded_bits)
         shared = plan.shared
-        fit_pilots(grids, work, shared.pilots, plan.network, shared.posterior, shared.response)
+        tables = shared.pilots, plan.network, shared.posterior, shared.response
+        if alike is None:
+            fit_pilots(grids, work, *tables)
+        else:
+            is_first = np.ones(len(grids), bool)
+            is_first[1:] = alike[1:] != alike[:-1]
+            fit_pilots(grids[is_first], work, *tables)
+            share_fits(is_first, work)
         finish_fit(grids, work, shared.phase, shared.design.noise_samples)
 
     def rotate(self, y: Tensor, phase: Tensor) -> None:

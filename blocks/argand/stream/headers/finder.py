@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from argand.kernels.cpu.decoding.fields import decode_field
 from argand.kernels.cpu.sync.preambles import HIT, reach_samples, search, search_tables
-from argand.phy.backend import Backend, Effort
-from argand.stream.headers.rows import demodulate, margin_samples
-from argand.stream.headers.segments import Segments
+from argand.phy.backend import Backend
+from argand.stream.headers.header_reading import read_headers
+from argand.stream.headers.rows import margin_samples
 from argand.stream.sync.finder import FrameFinder
 from argand.waveform.fields import Field
 from argand.waveform.headers import DAMAGED, MOST_FRAME_SAMPLES, HeaderWaveform
 
 TOO_FEW_ANTENNAS = "frames of more streams than antennas"
+BATCH_VALUES = 2**21
+"""Samples times antennas. Each layout in a batch has a fixed cost, so batches are large."""
 _CERTAIN_SCORE = 0.6  # no frame's data come near it, and none outlast a preamble that has it
 _OVERLAP_SYMBOLS = 2  # that a frame may lose to the next, and still be taken as whole
 
@@ -99,6 +100,10 @@ class HeaderFinder(FrameFinder):
         self.counts = Counter[str]()
         self.unread: list[int] = []
 
+    @property
+    def batch_samples(self) -> int:
+        return BATCH_VALUES // self.run_antennas
+
     def start_run(self, restarted: bool) -> None:
         kind, header = self._kind, self._header
         most_cfo = kind.max_cfo_hz / kind.sample_rate_hz
@@ -165,11 +170,8 @@ class HeaderFinder(FrameFinder):
         first_end = header.layout.first_sample + header.layout.symbol_samples
         if not len(hits := hits[first + hits["start"] + first_end <= self.end]):
             return []
-        rows, _ = demodulate(header.layout, samples, hits, np.full(len(hits), header.symbols))
-        llr, *_ = Segments(self._backend, rows, int(rows.counts[0])).detect_once(Effort.LINEAR)
-        coded = llr.reshape(len(hits), -1)[:, : header.code.coded_bits]
+        bodies = read_headers(self._kind, self._backend, samples, hits)
         hits["start"] += first
-        bodies = self._kind.read_headers(coded, decode_field)
         return [*zip(map(_Hit._make, hits.tolist()), bodies, strict=True)]
 
     def _take(self, hit: _Hit, body: Field | str) -> None:

@@ -1,9 +1,10 @@
 """From samples to the payloads of bodies that share a layout. Effort follows need:
 
-1. All are detected under their training's fit, in segments of a few sizes, and decoded.
+1. All are detected under their training's fit, in segments of one size, and decoded.
 2. Those that fail go through the turbo loop, in segments that repeat no row.
 3. One whose training the estimator could not explain tries again with longer echoes.
-4. One that starts well and ends badly tries again with its channel followed from start to end.
+4. One whose channel changes has that followed from start to end, and then takes the loop. If its
+   pilots show the change, that is all it takes. Or else it shows by starting well and ending badly.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,15 +21,16 @@ from argand.phy.turbo import Receiver
 from argand.stream.decoded import Soft
 from argand.stream.headers.rows import FieldRows, demodulate
 from argand.stream.headers.segments import Segments
-from argand.stream.headers.workspace import FieldWorkspace, better, have_passed, read_field
+from argand.stream.headers.workspace import FieldWorkspace, better, have_passed, read_fields
 from argand.waveform import Payload
 from argand.waveform.fields import Field
 
-SEGMENT_ROWS = 32
-_SHORT_ROWS = 8  # a first pass takes fields up to this long in segments of their own
-_MOST_LOOP_ROWS = 2048  # in one turbo loop, to bound its memory
+_SHORT_ROWS = 16  # in a segment of the first pass, or one whose channel is followed
+_LOOP_ROWS = 32  # the most in any other
+_MOST_BATCH_ROWS = 2048  # in one turbo loop, to bound its memory
 _MISFIT_DB = 4.0  # by which the estimator's SNR falls short of the preamble's, for step 3
 _GOOD_START = 0.5  # the most doubt in a first segment, and its share of the worst one's, for step 4
+_FADING = 2.0  # times what noise explains
 _RETRY_PROMISE = np.array([0.01])
 
 
@@ -54,8 +56,8 @@ class BodyReader(NamedTuple):
         self, samples: np.ndarray, hits: np.ndarray, bodies: Sequence[Field], symbols: np.ndarray
     ) -> list[Reading]:
         """`symbols` says how many each has, which is fewer than its own if it was cut off."""
-        rows, cfo = demodulate(bodies[0].layout, samples, hits, symbols)
-        readings = self._first_pass(rows, bodies, cfo)
+        rows = demodulate(bodies[0].layout, samples, hits, symbols)
+        readings = self._first_pass(rows, bodies)
         failed = [
             n
             for n, (reading, body) in enumerate(zip(readings, bodies, strict=True))
@@ -63,11 +65,12 @@ class BodyReader(NamedTuple):
         ]
         if not (failed and self.receiver.rounds):
             return readings
-        promise = np.full(len(failed), _RETRY_PROMISE)
-        chosen = np.array(failed)[self.allow(promise)]
+        chosen = np.array(failed)[self.allow(np.full(len(failed), _RETRY_PROMISE))]
         for n in chosen:
             _fill_empty_elements(rows, n, bodies[n])
-        for size, some in _alike(rows.counts, chosen):
+            readings[n].is_fading = rows.fading[n] > _FADING and rows.counts[n] > _LOOP_ROWS
+        steady = np.array([n for n in chosen if not readings[n].is_fading], np.intp)
+        for size, some in _alike(rows.counts, steady):
             self._iterate(
                 Segments(self.receiver.backend, rows.take(some), size), some, bodies, readings
             )
@@ -75,23 +78,13 @@ class BodyReader(NamedTuple):
             self._retry(rows, n, hits[n], bodies, readings)
         return readings
 
-    def _first_pass(
-        self, rows: FieldRows, bodies: Sequence[Field], cfo: np.ndarray
-    ) -> list[Reading]:
-        receiver, readings = self.receiver, {}
+    def _first_pass(self, rows: FieldRows, bodies: Sequence[Field]) -> list[Reading]:
+        receiver, segments = self.receiver, Segments(self.receiver.backend, rows, _SHORT_ROWS)
         is_cheap = (receiver.packets_only and receiver.rounds > 0) or not bodies[0].iterates
-        is_short = rows.counts <= _SHORT_ROWS
-        for size, is_taken in ((_SHORT_ROWS, is_short), (SEGMENT_ROWS, ~is_short)):
-            if not len(some := np.flatnonzero(is_taken)):
-                continue
-            segments = Segments(receiver.backend, rows.take(some), size)
-            bits, snr_db, outputs = segments.detect_once(Effort.LINEAR if is_cheap else Effort.FULL)
-            soft = [None] * len(some) if receiver.packets_only else segments.soft(outputs)
-            edges = segments.row_edges.tolist()
-            for k, n in enumerate(some.tolist()):
-                payloads = read_field(bodies[n], bits[edges[k] : edges[k + 1]])
-                readings[n] = Reading(payloads, float(cfo[n]), float(snr_db[k]), soft[k])
-        return [readings[n] for n in range(len(bodies))]
+        bits, snr_db, outputs = segments.detect_once(Effort.LINEAR if is_cheap else Effort.FULL)
+        soft = [None] * len(bodies) if receiver.packets_only else segments.soft(outputs)
+        payloads = read_fields(bodies, bits, segments.row_edges)
+        return [*map(Reading, payloads, rows.cfo.tolist(), snr_db.tolist(), soft)]
 
     def _retry(
         self,
@@ -103,7 +96,7 @@ class BodyReader(NamedTuple):
     ) -> None:
         """Steps 3 and 4."""
         reading, one, backend = readings[n], np.array([n]), self.receiver.backend
-        size, layout = min(int(rows.counts[n]), SEGMENT_ROWS), rows.shape.layout
+        size, layout = min(int(rows.counts[n]), _LOOP_ROWS), rows.shape.layout
         preamble_db = 10 * np.log10(hit["power"] / (len(layout.training) * hit["noise"]))
         echo_samples = None
         if reading.snr_db < preamble_db - _MISFIT_DB and self._may_retry(reading):
@@ -112,7 +105,7 @@ class BodyReader(NamedTuple):
                 Segments(backend, rows.take(one), size, echo_samples), one, bodies, readings
             )
         if reading.is_fading and self._may_retry(reading):
-            segments = Segments(backend, rows.take(one), size, echo_samples)
+            segments = Segments(backend, rows.take(one), _SHORT_ROWS, echo_samples)
             segments.follow_channel()
             self._iterate(segments, one, bodies, readings)
 
@@ -139,10 +132,10 @@ class BodyReader(NamedTuple):
 
 def _alike(counts: np.ndarray, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Sizes of segment, each with a few of the chosen fields that take it."""
-    sizes = np.minimum(counts[chosen], SEGMENT_ROWS)
+    sizes = np.minimum(counts[chosen], _LOOP_ROWS)
     for size in np.unique(sizes).tolist():
         some = chosen[sizes == size]
-        loops = counts[some].cumsum() // _MOST_LOOP_ROWS
+        loops = counts[some].cumsum() // _MOST_BATCH_ROWS
         for loop in np.unique(loops):
             yield size, some[loops == loop]
 

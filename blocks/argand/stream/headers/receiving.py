@@ -16,14 +16,13 @@ from argand.runtime.items import Samples
 from argand.runtime.load import LoadShedder
 from argand.runtime.losses import Cause, Loss
 from argand.stream.decoded import DecodedSymbols
-from argand.stream.headers.finder import Cutting, FoundFrames, HeaderFinder
+from argand.stream.headers.finder import BATCH_VALUES, Cutting, FoundFrames, HeaderFinder
 from argand.stream.headers.packets import HeaderPacket
 from argand.stream.headers.reading import BodyReader, Reading
 from argand.stream.sync.synchroniser import FrontEnd
 from argand.waveform.fields import FieldLayout
 from argand.waveform.headers import HeaderWaveform
 
-_JOINED_VALUES = 2**20  # samples times antennas, in a batch that may still grow
 _BY_FRAME = "cuttings", "bodies", "symbols", "sample", "end_sample", "number", "arrived_s"
 
 
@@ -90,7 +89,7 @@ class HeaderEqualiser(Block):
         """A live stream's small batches grow when it falls behind, which is how it catches up."""
         cuttings = first.cuttings + second.cuttings
         is_alike = len({each.samples.shape[1] for each in cuttings}) == 1
-        is_small = sum(each.samples.size for each in cuttings) <= _JOINED_VALUES
+        is_small = sum(each.samples.size for each in cuttings) <= BATCH_VALUES
         if not (first.arrived_s and second.arrived_s and is_alike and is_small):
             return None
         return replace(

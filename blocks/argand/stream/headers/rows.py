@@ -96,16 +96,19 @@ class FieldRows(NamedTuple):
         values: [row, rx, bin] complex; bins are padded to whole vectors.
         firsts: [field]; the first of each one's training rows.
         counts: [field]; of its rows of data, which follow those.
+        cfo, fading: [field]; as `demodulate_fields` gives them.
     """
 
     shape: RowShape
     values: np.ndarray
     firsts: np.ndarray
     counts: np.ndarray
+    cfo: np.ndarray
+    fading: np.ndarray
 
     def take(self, fields: np.ndarray) -> "FieldRows":
         """Some of them."""
-        return self._replace(firsts=self.firsts[fields], counts=self.counts[fields])
+        return FieldRows(self.shape, self.values, *(part[fields] for part in self[2:]))
 
 
 def margin_samples(layout: FieldLayout) -> int:
@@ -115,8 +118,8 @@ def margin_samples(layout: FieldLayout) -> int:
 
 def demodulate(
     layout: FieldLayout, samples: np.ndarray, hits: np.ndarray, symbols: np.ndarray
-) -> tuple[FieldRows, np.ndarray]:
-    """So many `symbols` of each hit's field; and its carrier offset, in cycles per sample."""
+) -> FieldRows:
+    """So many `symbols` of each hit's field."""
     shape, trained, starts = row_shape(layout), len(layout.training_starts), hits["start"]
     last = max(layout.first_sample, layout.training_starts.max() + layout.fft_size)
     ends = starts + last + symbols * layout.symbol_samples
@@ -127,9 +130,9 @@ def demodulate(
     edges = np.zeros(len(hits) + 1, np.intp)
     np.cumsum(trained + symbols, out=edges[1:])
     values = uninitialised(np.complex64, edges[-1], samples.shape[1], padded(shape.bins))
-    cfo = demodulate_fields(samples, hits, edges, shape.tables, values)
+    found = demodulate_fields(samples, hits, edges, shape.tables, values)
     if not layout.alamouti_streams:
-        return FieldRows(shape, values, edges[:-1], symbols), cfo
+        return FieldRows(shape, values, edges[:-1], symbols, *found)
     by_field = [*map(shape.paired, np.split(values, edges[1:-1]))]
     firsts = np.cumsum([0, *map(len, by_field[:-1])])
-    return FieldRows(shape, np.vstack(by_field), firsts, symbols // 2), cfo
+    return FieldRows(shape, np.vstack(by_field), firsts, symbols // 2, *found)

@@ -4,18 +4,21 @@ A segment is a small frame of its own: its field's training, and then a run of d
 last segment overlaps the one before it. One that is shorter than a segment repeats its rows.
 """
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from argand.kernels.cpu.decoding.fields import collect_bits, spread_bits
 from argand.kernels.cpu.sync.fields import cut_segments
-from argand.phy.backend import Backend, Effort
+from argand.phy.backend import Backend, Effort, Workspace
 from argand.phy.detection import Detection
 from argand.stream.decoded import Soft
 from argand.stream.headers.rows import FieldRows
 
 _FOLLOWING_REFITS = 2
+_CHANGE_GAIN = 0.3  # the share of each segment's change that goes into the rate of change
 
 
 class Segments:
@@ -42,7 +45,7 @@ class Segments:
         self.edges, self.row_edges = np.zeros((2, len(counts) + 1), np.intp)
         np.cumsum(-(-counts // size), out=self.edges[1:])
         np.cumsum(counts, out=self.row_edges[1:])
-        self.owners = owners = np.arange(len(counts)).repeat(np.diff(self.edges))
+        self.owners = self._alike = owners = np.arange(len(counts)).repeat(np.diff(self.edges))
         nominal = size * (np.arange(len(owners)) - self.edges[owners])
         starts = np.minimum(nominal, np.maximum(counts - size, 0)[owners])
         within = starts[:, None] + np.arange(size)
@@ -62,9 +65,11 @@ class Segments:
         count, most = len(self.grids), self.plan.most_frames
         return [slice(first, min(first + most, count)) for first in range(0, count, most)]
 
-    def grid(self, batch: slice) -> Tensor:
-        """As a plan takes it."""
-        return torch.from_numpy(self.grids[batch])
+    def estimate(self, batch: slice, out: Detection) -> AbstractContextManager[Workspace]:
+        """Fit a batch to its training."""
+        return self.plan.estimate_alike(
+            torch.from_numpy(self.grids[batch]), self._alike[batch], out
+        )
 
     def new_bits(self) -> np.ndarray:
         """Room for LLRs [data row, coded bit]."""
@@ -106,7 +111,7 @@ class Segments:
         bits, snr_db, outputs = self.new_bits(), [], []
         for batch in self.batches():
             outputs.append(out := self.plan.outputs(count := batch.stop - batch.start))
-            with self.plan.estimate(self.grid(batch), None, out) as work:
+            with self.estimate(batch, out) as work:
                 work.detect(np.arange(count), effort)
                 snr_db.append(work.snr_db().numpy())
             self.collect(batch, out.llr, bits)
@@ -115,22 +120,26 @@ class Segments:
     def follow_channel(self) -> None:
         """Give each later segment of a single field the training that it would have had.
 
-        That is made from the channel at its start, as decisions on the segment before it show. It
-        keeps the real training's noise, which is all that the estimator measures that on.
+        Decisions on one segment after another show their mean channels, which are extrapolated at
+        their recent rate of change. The new training keeps the real one's noise, as the estimator
+        measures it there.
         """
         known = self.shape.known[..., self.shape.layout.band].astype(np.complex64)
-        only, no = np.zeros(1, np.intp), np.zeros(1, bool)
-        trained, noise = self.shape.training_rows, None
-        for n, step in enumerate(np.diff(self.rows[:, 0])):
-            with self.plan.estimate(self.grid(slice(n, n + 1)), None, self.plan.outputs(1)) as work:
-                if noise is None:
-                    h = work.channel(0).h[0, :, :, :trained].numpy()
-                    noise = self.grids[0, :, :trained] - (h * known).sum(1)
+        only, no, trained = np.zeros(1, np.intp), np.zeros(1, bool), self.shape.training_rows
+        self._alike = np.arange(len(self.grids))
+        for n, step in enumerate(np.diff(self.rows[:, 0]) / self.size):
+            with self.estimate(slice(n, n + 1), self.plan.outputs(1)) as work:
+                if not n:
+                    fitted = work.channel(0).h[0, :, :, :trained].numpy()
+                    noise = self.grids[0, :, :trained] - (fitted * known).sum(1)
                 for _ in range(_FOLLOWING_REFITS):
                     work.detect(only, Effort.FULL)
                     work.refit(only, no)
-                h = work.channel(0).h[0, :, :, trained + step - 1, None].numpy()
-            self.grids[n + 1, :, :trained] = (h * known).sum(1) + noise
+                h = work.channel(0).h[0, :, :, trained:].numpy().mean(2, keepdims=True)
+            if not n:
+                last, change = h, np.zeros_like(h)
+            last, change = h, change + _CHANGE_GAIN * (h - last - change)
+            self.grids[n + 1, :, :trained] = ((h + step * change) * known).sum(1) + noise
 
     def _firsts(self, llr: Tensor) -> np.ndarray:
         """[segment, row]: where each row starts in a batch's flat LLRs."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from argand.fec import Decoded
 from argand.fec.field_codes import Uncoded
-from argand.kernels.cpu.decoding.fields import decode_field, field_extrinsic
+from argand.kernels.cpu.decoding.fields import decode_fields, field_extrinsic
 from argand.phy.backend import Effort, Steps, Workspace
 from argand.phy.decoding import CERTAIN_NATS, PRIOR_LIMIT_NATS
 from argand.phy.detection import Detection
@@ -22,15 +22,14 @@ from argand.waveform import Payload
 from argand.waveform.fields import Field
 
 
-def coded_llr(field: Field, rows: np.ndarray) -> np.ndarray:
-    """LLRs [row, coded bit] -> those of the field's code, with zeros for rows that are missing."""
-    llr, count = rows.ravel(), field.code.coded_bits
-    return llr[:count] if len(llr) >= count else np.pad(llr, (0, count - len(llr)))
-
-
-def read_field(field: Field, rows: np.ndarray) -> list[Payload]:
-    """Decode and check the LLRs of its rows."""
-    return field.unpack(decode_field(field.code, coded_llr(field, rows)))
+def read_fields(
+    fields: Sequence[Field], bits: np.ndarray, edges: np.ndarray
+) -> list[list[Payload]]:
+    """Decode and check fields, whose LLRs [row, coded bit] lie between these rows."""
+    data = decode_fields(
+        [field.code for field in fields], bits.ravel(), (edges * bits.shape[1]).tolist()
+    )
+    return [field.unpack(its_data) for field, its_data in zip(fields, data, strict=True)]
 
 
 def have_passed(payloads: list[Payload]) -> bool:
@@ -77,7 +76,7 @@ class FieldWorkspace(Steps):
         outputs = [plan.outputs(batch.stop - batch.start) for batch in batches]
         with ExitStack() as fitted:
             works = [
-                fitted.enter_context(plan.estimate(segments.grid(batch), None, out))
+                fitted.enter_context(segments.estimate(batch, out))
                 for batch, out in zip(batches, outputs, strict=True)
             ]
             yield cls(segments, fields, works, outputs)
@@ -94,7 +93,9 @@ class FieldWorkspace(Steps):
 
     def decode(self, frames: np.ndarray, patient: np.ndarray) -> np.ndarray:
         for f in frames.tolist():
-            found = read_field(self._fields[f], self._bits[self._rows(f)])
+            (found,) = read_fields(
+                [self._fields[f]], self._bits, self._segments.row_edges[f : f + 2]
+            )
             self.payloads[f], self.crc_ok[f] = better(self.payloads[f], found), have_passed(found)
         return self.crc_ok[frames, 0]
 
@@ -102,15 +103,14 @@ class FieldWorkspace(Steps):
         row_doubt = np.zeros(len(self._bits))
         for f in frames.tolist():
             field, rows = self._fields[f], self._rows(f)
-            llr, prior = coded_llr(field, self._bits[rows]), self._extrinsic[rows].ravel()
-            prior[: len(llr)] = field_extrinsic(field.code, llr).clip(
-                -PRIOR_LIMIT_NATS, PRIOR_LIMIT_NATS
-            )
-            prior[len(llr) :] = 0
+            extrinsic = field_extrinsic(field.code, self._bits[rows].ravel())
+            prior, count = self._extrinsic[rows].ravel(), len(extrinsic)
+            extrinsic.clip(-PRIOR_LIMIT_NATS, PRIOR_LIMIT_NATS, prior[:count])
+            prior[count:] = 0
             # With no code, only the detector can tell whether a refit has helped.
             evidence = (self._bits if isinstance(field.code, Uncoded) else self._extrinsic)[rows]
             doubt = 1 - np.minimum(abs(evidence) / CERTAIN_NATS, 1) ** 2
-            doubt.ravel()[len(llr) :] = 0
+            doubt.ravel()[count:] = 0
             row_doubt[rows] = doubt.mean(1)
         for batch, work, chosen in self._of(frames):
             work.feed_back(chosen)  # it has no decoders, so this only readies its prior

@@ -44,24 +44,20 @@ def aggregate(mpdus: Sequence[bytes]) -> bytes:
 
 def _deaggregate(psdu: bytes) -> Iterator[Payload]:
     """The bytes from a bad delimiter to the next good one count as one failed MPDU."""
-    place = read = 0
-    while place + DELIMITER_BYTES <= len(psdu):
-        body = place + DELIMITER_BYTES
+    read, last = 0, psdu.find(_SIGNATURE)  # the last byte of what may be a delimiter
+    while last >= 0:
+        place, body = last + 1 - DELIMITER_BYTES, last + 1
         first_bytes = int.from_bytes(psdu[place : place + 2], "little")
         end = body + (first_bytes >> 4)
-        if (
-            psdu[body - 1] != _SIGNATURE
-            or psdu[place:body] != _delimiter(first_bytes)
-            or end > len(psdu)
-        ):
-            place = body
-            continue
-        if place > read:
-            yield Payload(psdu[read:place], False)
-        if mpdu := psdu[body:end]:
-            yield Payload(mpdu, ends_in_crc(mpdu))
-        place = read = end + -end % DELIMITER_BYTES
-    if place > read:
+        is_placed = place >= read and body % DELIMITER_BYTES == 0 and end <= len(psdu)
+        if is_placed and psdu[place:body] == _delimiter(first_bytes):
+            if place > read:
+                yield Payload(psdu[read:place], False)
+            if mpdu := psdu[body:end]:
+                yield Payload(mpdu, ends_in_crc(mpdu))
+            body = read = end + -end % DELIMITER_BYTES
+        last = psdu.find(_SIGNATURE, body)
+    if len(psdu) - read >= DELIMITER_BYTES:
         yield Payload(psdu[read:], False)
 
 

@@ -3,6 +3,7 @@
 A header here is the bytes of L-SIG, and then those of any HT-SIG, without their tails.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -166,24 +167,29 @@ def read_headers(llr: np.ndarray, decode: FieldDecoder) -> list[DataField | str]
     Formats differ in which of those symbols have their BPSK on Q, and HE repeats L-SIG.
     """
     sizes = abs(llr).sum(3)
-    on_q = (sizes[..., 1] > sizes[..., 0]).tolist()
+    is_on_q = sizes[..., 1] > sizes[..., 0]
     first, second = np.sign(llr[:, :2, 0]).swapaxes(0, 1)
-    repeats = ((first * second).mean(1) > _ALIKE).tolist()
-    return [_read(*frame, decode) for frame in zip(llr, on_q, repeats, strict=True)]
+    l_sigs = decode(L_SIG, llr[:, 0, 0])
+    legacy = [*map(_legacy_signal, l_sigs)]
+    bodies = [*map(body_of, l_sigs)]
+    # All later formats announce 6 Mbit/s.
+    may_be_later = np.array([not (signal and signal[0]) for signal in legacy])
 
+    def read(
+        is_chosen: np.ndarray, code: FieldCode, *places: tuple[int, int]
+    ) -> Iterator[tuple[int, bytes]]:
+        """The chosen frames, each with a field on these symbols and axes."""
+        if len(frames := np.flatnonzero(is_chosen)):
+            soft = np.hstack([llr[frames, symbol, axis] for symbol, axis in places])
+            yield from zip(frames.tolist(), decode(code, soft), strict=True)
 
-def _read(
-    llr: np.ndarray, on_q: list[bool], repeats: bool, decode: FieldDecoder
-) -> DataField | str:
-    if on_q[0] and on_q[1] and _passes(decode(HT_SIG, llr[:2, 1].ravel())):
-        return "unsupported greenfield frames"
-    legacy = _legacy_signal(l_sig := decode(L_SIG, llr[0, 0]))
-    if legacy and legacy[0]:  # all later formats announce 6 Mbit/s
-        return body_of(l_sig)
-    if on_q[1] and on_q[2]:
-        return body_of(bytes(L_SIG_BYTES) + decode(HT_SIG, llr[1:, 1].ravel()))
-    if on_q[2] and _passes(decode(HT_SIG, np.r_[llr[1, 0], llr[2, 1]])):
-        return "unsupported VHT frames"
-    if legacy and repeats and decode(L_SIG, llr[1, 0]) == l_sig:
-        return f"unsupported {'HE' if legacy[1] % 3 else 'EHT'} frames"
-    return body_of(l_sig)
+    for n, again in read(may_be_later & ((first * second).mean(1) > _ALIKE), L_SIG, (1, 0)):
+        if again == l_sigs[n] and (signal := legacy[n]):
+            bodies[n] = f"unsupported {'HE' if signal[1] % 3 else 'EHT'} frames"
+    for n, sig in read(may_be_later & ~is_on_q[:, 1] & is_on_q[:, 2], HT_SIG, (1, 0), (2, 1)):
+        bodies[n] = "unsupported VHT frames" if _passes(sig) else bodies[n]
+    for n, sig in read(may_be_later & is_on_q[:, 1] & is_on_q[:, 2], HT_SIG, (1, 1), (2, 1)):
+        bodies[n] = body_of(bytes(L_SIG_BYTES) + sig)
+    for n, sig in read(is_on_q[:, 0] & is_on_q[:, 1], HT_SIG, (0, 1), (1, 1)):
+        bodies[n] = "unsupported greenfield frames" if _passes(sig) else bodies[n]
+    return bodies

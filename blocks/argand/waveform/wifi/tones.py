@@ -132,7 +132,7 @@ def ht_layout(bits: int, streams: int, stbc: int, short_guard: bool, ldpc: bool)
         alamouti_streams=stbc,
         late_samples=round(late_samples),
         mean_delay_samples=float(late_samples + np.mean(HT_SHIFTS[sent])),
-        echo_samples=PREFIX - min(HT_SHIFTS[sent]) * 2 // 3,
+        echo_samples=PREFIX + 4 * (sent > 1),
     )
 
 

@@ -4,8 +4,6 @@ Steps are put before those of the code, to make whole runs. They say that the en
 0 there, which is the same as starting in it.
 """
 
-from functools import cache
-
 import numpy as np
 
 from argand.fec.convolutional import (
@@ -22,15 +20,18 @@ from argand.fec.convolutional import (
 from argand.kernels.cpu.decoding.trellis import RUN_BITS, choose_paths, keep_metrics, weigh_outputs
 from argand.kernels.target import kernel, nonallocating
 
+_REVERSED = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
 _BLOCK_BITS = 512  # whose forward metrics are kept at once, so that they stay in the cache
 _AT_REST = 2 * STEP_LIMIT  # a step that no path can afford to contradict
 
 
-@cache
-def sent_places(rate: str) -> np.ndarray:
-    """Those within one period of the puncturing, and then the period."""
-    pattern = PUNCTURING[rate]
+def _sent_places(pattern: str) -> np.ndarray:
     return np.array([*(n for n, mark in enumerate(pattern) if mark == "1"), len(pattern)])
+
+
+SENT_PLACES = tuple(map(_sent_places, PUNCTURING.values()))
+"""For each rate, the places that are sent in one period of its puncturing, and then the period."""
+RATE_NUMBERS = {rate: number for number, rate in enumerate(PUNCTURING)}
 
 
 @nonallocating
@@ -39,13 +40,26 @@ def _limited(llr: np.float32) -> np.float32:
     return min(max(llr, -limit), limit) if llr == llr else np.float32(0)
 
 
+@nonallocating
+def _depuncture(sent: np.ndarray, places: np.ndarray, steps: np.ndarray) -> None:
+    count, period = np.uintp(len(places) - 1), np.uintp(places[-1])
+    if count == period:
+        for n in range(len(sent)):
+            steps[n] = sent[n]
+        return
+    for k in range(count):
+        source, target = sent[k:], steps[places[k] :]
+        for n in range(np.uintp(len(sent)) // count):
+            target[n * period] = source[n * count]
+
+
 @kernel
 def _steps(llr: np.ndarray, data_bits: int, places: np.ndarray) -> tuple[np.ndarray, int, float]:
     """The steps [bit, (A, B)], the first of them that is the code's, and how many make a nat."""
     size = 0.0
     for n in range(0, len(llr), SIZE_STRIDE):
         size += abs(_limited(llr[n]))
-    size /= -(-len(llr) // SIZE_STRIDE)
+    size /= max(1, -(-len(llr) // SIZE_STRIDE))
     scale = np.float32(USUAL_STEPS / max(size, USUAL_STEPS / MOST_STEPS_PER_NAT))
     sent, period, limit = len(places) - 1, places[-1], np.float32(STEP_LIMIT)
     rounded = np.zeros(len(llr) + sent, np.int16)
@@ -55,11 +69,7 @@ def _steps(llr: np.ndarray, data_bits: int, places: np.ndarray) -> tuple[np.ndar
     count = 2 * (first + data_bits + TAIL_BITS)
     steps = np.zeros(count + period, np.int16)
     steps[: 2 * first] = _AT_REST
-    for k in range(sent):
-        source, target = np.uintp(k), np.uintp(2 * first + places[k])
-        for _ in range(-(-len(llr) // sent)):
-            steps[target] = rounded[source]
-            source, target = source + np.uintp(sent), target + np.uintp(period)
+    _depuncture(rounded[: len(llr) + sent - 1], places, steps[2 * first :])
     return steps[:count].reshape(-1, 2), first, float(scale)
 
 
@@ -71,20 +81,34 @@ def _known_state() -> np.ndarray:
 
 
 @kernel
-def viterbi(llr: np.ndarray, data_bits: int, places: np.ndarray, out: np.ndarray) -> None:
-    """Fill `out` with the data bits, as `to_bytes` packs them. `places` are `sent_places`."""
+def _viterbi(llr: np.ndarray, data_bits: int, places: np.ndarray, out: np.ndarray) -> None:
     steps, first, _ = _steps(llr, data_bits, places)
     choices = np.empty(len(steps), np.uint64)
     choose_paths(steps, _known_state(), choices.view(np.uint32))
-    one, five = np.uint64(1), np.uint64(5)
-    history = np.uint64(0)  # of the path, with the latest bit lowest; the low six are its state
-    ahead = np.uint64(0)  # the data bits from the present one on, with that one lowest
-    for n in range(len(steps) - 1, first - 1, -1):
-        ahead = ahead << one | history & one
-        if (n - first) % 8 == 0 and n - first < data_bits:
-            out[(n - first) // 8] = np.uint8(ahead)
-        mask_bit = (history & one) << five | history >> one
-        history = history >> one | (choices[np.uintp(n)] >> mask_bit & one) << five
+    one, path = np.uint64(1), np.uint64(0)  # its latest bit is lowest, so the low six are its state
+    for n in range(len(out)):  # the tail is zeros, and at most one bit lies past it
+        for k in range(8):
+            choice = choices[np.uintp(min(first + 8 * n + k, len(choices) - 1))]
+            path = path + path + (choice >> (path & np.uint64(STATES - 1)) & one)
+        out[n] = _REVERSED[np.uint8(path)]
+
+
+@kernel
+def viterbi(llr: np.ndarray, jobs: np.ndarray, places: tuple) -> tuple[np.ndarray, np.ndarray]:
+    """The fields' bytes one after another, and the edges between them.
+
+    Args:
+        jobs: [field, (first LLR, end, data bits, rate number)]. It may end before its code does.
+        places: SENT_PLACES.
+    """
+    edges = np.zeros(len(jobs) + 1, np.intp)
+    for n in range(len(jobs)):
+        edges[n + 1] = edges[n] + -(-jobs[n, 2] // 8)
+    data = np.empty(edges[-1], np.uint8)
+    for n in range(len(jobs)):
+        first, end, data_bits, rate = jobs[n]
+        _viterbi(llr[first:end], data_bits, places[rate], data[edges[n] : edges[n + 1]])
+    return data, edges
 
 
 @kernel

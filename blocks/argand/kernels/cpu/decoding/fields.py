@@ -1,5 +1,7 @@
 """Decoding a `FieldCode`: compiled for the codes that have a twin, and by its own methods if not."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,12 @@ from argand.fec.convolutional import Convolutional
 from argand.fec.field_codes import FieldCode, to_bytes
 from argand.fec.ldpc_decoder import CHANNEL_LIMIT, LIMIT, MAX_ITERATIONS, STEPS_PER_NAT
 from argand.fec.wifi_ldpc import COLUMNS, WifiLdpc
-from argand.kernels.cpu.decoding.convolutional import max_log_extrinsic, sent_places, viterbi
+from argand.kernels.cpu.decoding.convolutional import (
+    RATE_NUMBERS,
+    SENT_PLACES,
+    max_log_extrinsic,
+    viterbi,
+)
 from argand.kernels.cpu.decoding.ldpc import LdpcScratch, decode_word, ldpc_scratch
 from argand.kernels.target import kernel, nonallocating
 
@@ -86,28 +93,44 @@ def _ldpc(code: WifiLdpc, llr: np.ndarray, gained: np.ndarray) -> np.ndarray:
     return bits
 
 
-def _checked(code: FieldCode, llr: np.ndarray) -> np.ndarray:
-    """The kernels check no bounds."""
-    if llr.shape != (code.coded_bits,):
-        raise ValueError(f"LLRs shaped {llr.shape} are not the {code.coded_bits} of {code}")
-    return np.ascontiguousarray(llr, np.float32)
+def _whole(code: FieldCode, llr: np.ndarray) -> np.ndarray:
+    """As many as the code has. Bits that did not come are unknown."""
+    whole = np.zeros(code.coded_bits, np.float32)
+    whole[: len(llr)] = llr[: len(whole)]
+    return whole
 
 
-def decode_field(code: FieldCode, llr: np.ndarray) -> bytes:
-    """As `code.decode`, and then `to_bytes`."""
-    llr = _checked(code, llr)
+def decode_fields(codes: Sequence[FieldCode], llr: np.ndarray, edges: Sequence[int]) -> list[bytes]:
+    """As `decode` and then `to_bytes`, for fields whose LLRs lie between `edges` of a flat array."""
+    llr, spans = np.ascontiguousarray(llr, np.float32), [*zip(codes, pairwise(edges), strict=True)]
+    jobs = [
+        (first, min(end, first + code.coded_bits), code.data_bits, RATE_NUMBERS[code.rate])
+        for code, (first, end) in spans
+        if type(code) is Convolutional
+    ]
+    if not jobs or len(jobs) < len(codes):
+        return [_decode(code, _whole(code, llr[first:end])) for code, (first, end) in spans]
+    data, ends = viterbi(llr, np.array(jobs), SENT_PLACES)
+    joined = data.tobytes()
+    return [joined[first:end] for first, end in pairwise(ends.tolist())]
+
+
+def decode_alike(code: FieldCode, llr: np.ndarray) -> list[bytes]:
+    """The same for LLRs [field, coded bit] under one code."""
+    return decode_fields([code] * len(llr), llr.ravel(), range(0, llr.size + 1, llr.shape[1]))
+
+
+def _decode(code: FieldCode, llr: np.ndarray) -> bytes:
     if type(code) is Convolutional:
-        data = np.empty(-(-code.data_bits // 8), np.uint8)
-        viterbi(llr, code.data_bits, sent_places(code.rate), data)
-        return data.tobytes()
+        return decode_alike(code, llr[None])[0]
     return to_bytes(_ldpc(code, llr, llr[:0]) if type(code) is WifiLdpc else code.decode(llr))
 
 
 def field_extrinsic(code: FieldCode, llr: np.ndarray) -> np.ndarray:
-    """As `code.extrinsic`."""
-    llr = _checked(code, llr)
+    """As `code.extrinsic`, for LLRs that may go on past the code's."""
+    llr = _whole(code, llr)
     if type(code) is Convolutional:
-        return max_log_extrinsic(llr, code.data_bits, sent_places(code.rate))
+        return max_log_extrinsic(llr, code.data_bits, SENT_PLACES[RATE_NUMBERS[code.rate]])
     if type(code) is WifiLdpc:
         _ldpc(code, llr, gained := np.empty_like(llr))
         return gained

@@ -18,7 +18,8 @@ from argand.fec.convolutional import OUTPUTS, STATES
 _HALF = STATES // 2
 _SHORT, _INT = ir.IntType(16), ir.IntType(32)
 _METRICS = ir.VectorType(_SHORT, _HALF)
-RUN_BITS = 8
+_LABELS = [2, 1] @ OUTPUTS[:, :_HALF, 0]  # 2 A + B, from each lower state by a zero
+RUN_BITS = _HALF // 4
 """Passes take whole runs of so many bits. After each, the metrics are brought back near zero."""
 
 
@@ -29,51 +30,58 @@ class _Trellis:
         self.builder, self._steps, self._edge = builder, steps, edge
 
     @contextmanager
-    def runs(self, count: Any) -> Iterator[Any]:
+    def runs(self, count: Any, backwards: bool) -> Iterator[Any]:
         """A loop over so many runs, in whose body `halves` may be replaced."""
         builder = self.builder
         cells = [cgutils.alloca_once_value(builder, half) for half in self.load(self._edge, 0)]
         with cgutils.for_range(builder, count) as loop:
             self.halves = [builder.load(cell) for cell in cells]
-            yield loop.index
+            yield (
+                builder.sub(builder.sub(count, count.type(1)), loop.index)
+                if backwards
+                else loop.index
+            )
             base = self.pick(self.halves[0], self.halves[0], [0] * _HALF)
             for half, cell in zip(self.halves, cells, strict=True):
                 builder.store(builder.sub(half, base), cell)
         self.store([builder.load(cell) for cell in cells], self._edge, 0)
 
-    def branch(self, bit: Any) -> Any:
-        """As `convolutional._branches`, for one bit."""
-        builder, terms = self.builder, []
-        for output, sent in enumerate(OUTPUTS):
-            step = builder.load(self.item(self._steps, bit, 2, output))
-            first = builder.insert_element(_METRICS(None), step, _INT(0))
-            signs = _METRICS((1 - 2 * sent).tolist())
-            terms.append(builder.mul(self.pick(first, first, [0] * _HALF), signs))
-        return builder.add(*terms)
+    def branches(self, run: Any) -> list[tuple[Any, Any]]:
+        """Each bit of a run, with the metric of the branch from each lower state by a zero.
 
-    def advance(self, bit: Any) -> list[Any]:
-        """Take the metrics past a bit. Returns which even and odd states came from the upper half."""
-        builder, branch = self.builder, self.branch(bit)
-        lower, upper = self.halves
-        to_even = builder.add(lower, branch), builder.sub(upper, branch)
-        to_odd = builder.sub(lower, branch), builder.add(upper, branch)
-        even, odd = self.best(*to_even), self.best(*to_odd)
+        The branch by a one has its negative, and so has that from the upper state by a zero.
+        """
+        builder, pairs = self.builder, ir.VectorType(_SHORT, 2 * RUN_BITS)
+        at = builder.bitcast(self.item(self._steps, run, pairs.count, 0), pairs.as_pointer())
+        steps, (bit, label) = builder.load(at, align=2), np.divmod(np.arange(_HALF), 4)
+        a, b = (
+            builder.mul(self.pick(steps, steps, 2 * bit + n), _METRICS((1 - 2 * sent).tolist()))
+            for n, sent in enumerate(np.divmod(label, 2))
+        )
+        by_label, first = builder.add(a, b), builder.mul(run, run.type(RUN_BITS))
+        return [
+            (builder.add(first, run.type(n)), self.pick(by_label, by_label, 4 * n + _LABELS))
+            for n in range(RUN_BITS)
+        ]
+
+    def advance(self, branch: Any) -> None:
+        """Take forward metrics past a bit."""
+        builder, (lower, upper) = self.builder, self.halves
+        even = self.best(builder.add(lower, branch), builder.sub(upper, branch))
+        odd = self.best(builder.sub(lower, branch), builder.add(upper, branch))
         woven = np.arange(STATES).reshape(2, -1).T.reshape(2, -1)
         self.halves = [self.pick(even, odd, order) for order in woven]
-        return [builder.icmp_signed("<", *pair) for pair in (to_even, to_odd)]
 
-    def retreat(self, bit: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-        """Take backward metrics to before a bit.
-
-        Returns the metrics of the lower states' two branches, and of the upper states'. In each
-        pair, the branch that sends OUTPUTS comes first.
-        """
-        builder, branch = self.builder, self.branch(bit)
-        even, odd = (self.pick(*self.halves, range(first, STATES, 2)) for first in (0, 1))  # type: ignore[call-arg]
-        lower = builder.add(even, branch), builder.sub(odd, branch)
-        upper = builder.add(odd, branch), builder.sub(even, branch)
-        self.halves = [self.best(*lower), self.best(*upper)]
-        return lower, upper
+    def retreat(self, branch: Any) -> list[tuple[Any, Any]]:
+        """Take backward metrics to before a bit. Returns each half's paths by a zero and a one."""
+        builder, (lower, upper) = self.builder, self.halves
+        even, odd = (self.pick(lower, upper, range(first, STATES, 2)) for first in (0, 1))
+        paths = [
+            (builder.add(even, branch), builder.sub(odd, branch)),
+            (builder.sub(even, branch), builder.add(odd, branch)),
+        ]
+        self.halves = [self.best(*pair) for pair in paths]
+        return paths
 
     def best(self, a: Any, b: Any) -> Any:
         signature, name = ir.FunctionType(a.type, [a.type] * 2), f"llvm.smax.v{a.type.count}i16"
@@ -112,23 +120,17 @@ def _open(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any,
     return _Trellis(builder, steps, edge), builder.udiv(bits, bits.type(RUN_BITS)), *rest
 
 
-def _bits(builder: Any, run: Any) -> list[Any]:
-    first = builder.mul(run, run.type(RUN_BITS))
-    return [builder.add(first, run.type(n)) for n in range(RUN_BITS)]
-
-
 @intrinsic
 def choose_paths(_: Any, steps: Any, edge: Any, choices: Any) -> Any:
-    """Go forward, and fill choices [bit, (even, odd)] uint32 with the masks of `advance`."""
+    """Go backward. In choices [bit, half] uint32, mark the states that go on best by a one."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         trellis, runs, choices = _open(context, builder, signature, values)
-        with trellis.runs(runs) as run:
-            for bit in _bits(builder, run):
-                for parity, mask in enumerate(trellis.advance(bit)):
-                    builder.store(
-                        builder.bitcast(mask, _INT), trellis.item(choices, bit, 2, parity)
-                    )
+        with trellis.runs(runs, backwards=True) as run:
+            for bit, branch in reversed(trellis.branches(run)):
+                for half, paths in enumerate(trellis.retreat(branch)):
+                    mask = builder.bitcast(builder.icmp_signed("<", *paths), _INT)
+                    builder.store(mask, trellis.item(choices, bit, 2, half))
 
     return types.void(steps, edge, choices), emit
 
@@ -139,41 +141,34 @@ def keep_metrics(_: Any, steps: Any, edge: Any, metrics: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         trellis, runs, metrics = _open(context, builder, signature, values)
-        with trellis.runs(runs) as run:
-            for bit in _bits(builder, run):
+        with trellis.runs(runs, backwards=False) as run:
+            for bit, branch in trellis.branches(run):
                 trellis.store(trellis.halves, metrics, bit)
-                trellis.advance(bit)
+                trellis.advance(branch)
 
     return types.void(steps, edge, metrics), emit
 
 
-def _by_output() -> np.ndarray:
-    """[2, 32]: an order for all 64 branches, in which each run of 8 sends the same A and B."""
-    labels = 2 * OUTPUTS[0] + OUTPUTS[1]
-    return np.stack(
-        [np.argsort(labels, kind="stable"), _HALF + np.argsort(3 - labels, kind="stable")]
-    )
-
-
 @intrinsic
 def weigh_outputs(_: Any, steps: Any, edge: Any, metrics: Any, best: Any) -> Any:
-    """Go backward, and fill best [bit, 2 A + B] with the metric of the best path that sends them."""
+    """Go backward. Fill best [bit, 2 A + B] with the metric of the best path that sends those."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         trellis, runs, metrics, best = _open(context, builder, signature, values)
-        with trellis.runs(runs) as done:
-            run = builder.sub(builder.sub(runs, runs.type(1)), done)
-            for bit in reversed(_bits(builder, run)):
-                before = trellis.load(metrics, bit)
-                paths = [
-                    trellis.best(builder.add(before[0], lower), builder.add(before[1], upper))
-                    for lower, upper in zip(*trellis.retreat(bit), strict=True)
-                ]
-                left = trellis.best(*(trellis.pick(*paths, order) for order in _by_output()))  # type: ignore[call-arg]
+        with trellis.runs(runs, backwards=True) as run:
+            for bit, branch in reversed(trellis.branches(run)):
+                halves = zip(trellis.load(metrics, bit), trellis.retreat(branch), strict=True)
+                lower, upper = (
+                    [builder.add(before, path) for path in pair] for before, pair in halves
+                )
+                plain, flipped = trellis.best(lower[0], upper[1]), trellis.best(lower[1], upper[0])
+                left = trellis.best(
+                    trellis.pick(plain, plain, np.argsort(_LABELS, kind="stable")),
+                    trellis.pick(flipped, flipped, np.argsort(3 - _LABELS, kind="stable")),
+                )
                 while (count := left.type.count) > 4:
-                    left = trellis.best(
-                        *(trellis.pick(left, left, range(n, count, 2)) for n in (0, 1))
-                    )
+                    even, odd = (trellis.pick(left, left, range(n, count, 2)) for n in (0, 1))
+                    left = trellis.best(even, odd)
                 at = builder.bitcast(trellis.item(best, bit, 4, 0), left.type.as_pointer())
                 builder.store(left, at, align=2)
 

@@ -76,6 +76,31 @@ def fit_pilots(
 
 
 @kernel
+def _copy_frame(array: np.ndarray, source: int, target: int, rows: int) -> None:
+    """The first rows of one frame."""
+    flat, size = array.ravel(), array.size // len(array)
+    old, new = flat[source * size :], flat[target * size :]
+    for n in range(size // array.shape[1] * rows):
+        new[n] = old[n]
+
+
+@kernel
+def share_fits(is_first: np.ndarray, work: Arrays) -> None:
+    """Spread the first few fits over these frames. Each one that `is_first` takes the next fit."""
+    source, antennas = is_first.sum() - 1, work.level.shape[1]
+    for f in range(len(is_first) - 1, 0, -1):
+        if source < f:
+            work.scale[f] = work.scale[source]
+            _copy_frame(work.level, source, f, antennas)
+            _copy_frame(work.root, source, f, antennas)
+            _copy_frame(work.whiten, source, f, antennas)
+            _copy_frame(work.parts, source, f, work.orders[0])
+            _copy_frame(work.errors, source, f, work.errors.shape[1])
+            _copy_frame(work.spectra, source, f, work.spectra.shape[1])
+        source -= is_first[f]
+
+
+@kernel
 def finish_fit(y: np.ndarray, work: Arrays, tracking: PhaseTables, noise_samples: float) -> None:
     """Track the phase on any pilots among the data, whose misfit joins the noise; and whiten y."""
     frames, antennas, _, bins = y.shape

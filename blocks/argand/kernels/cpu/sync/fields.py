@@ -28,6 +28,10 @@ _PULL_RADIANS = 0.01  # per symbol; how far the carrier may be from where the pr
 _USUAL_DRIFT = 25e-6
 _FORGETTING = 1 / 128  # in one symbol, of the channel on the pilots
 _LEAD = 3 / 8  # of a prefix, by which a window opens early: echoes trail more than they lead
+# Taylor's series in x^2, from the highest power down.
+_SINE, _COSINE = (
+    tuple(np.float32((-1) ** n / math.factorial(2 * n + odd)) for n in range(5, -1, -1)) for odd in (1, 0)
+)
 
 
 class FieldTables(NamedTuple):
@@ -132,14 +136,28 @@ def _transform(
 
 
 @nonallocating
-def _read_pilots(
-    row: np.ndarray, common: float, slope: float, tables: FieldTables, seen: np.ndarray
-) -> None:
+def _fill_ramp(phase: float, slope: float, out: np.ndarray) -> None:
+    """Fill out[k] with exp(-j (phase + k slope)), to 1e-5. It is far quicker than `fill_tone`."""
+    turns = phase / (2 * math.pi)
+    first, step = np.float32(turns - np.rint(turns)), np.float32(slope / (2 * math.pi))
+    for k in range(np.int32(len(out))):
+        turn = first + step * np.float32(np.int32(k))
+        half = np.float32(math.pi) * (turn - np.rint(turn))  # of the angle
+        square, sine, cosine = half * half, np.float32(0), np.float32(0)
+        for n in range(len(_SINE)):
+            sine, cosine = sine * square + _SINE[n], cosine * square + _COSINE[n]
+        sine *= half
+        out[k] = complex(cosine * cosine - sine * sine, np.float32(-2) * sine * cosine)
+
+
+@nonallocating
+def _read_pilots(row: np.ndarray, common: float, slope: float, tables: FieldTables, scratch: _Scratch) -> None:
     """Fill `seen` from a symbol [rx, bin], less these phases."""
+    ramp = scratch.fft[0, : row.shape[1]]
+    _fill_ramp(common + slope * tables.lowest, slope, ramp)
     for p, place in enumerate(tables.pilot_bins):
-        back = cmath.rect(1.0, -common - slope * (tables.lowest + place))
         for r in range(len(row)):
-            seen[p, r] = row[r, place] * back
+            scratch.seen[p, r] = row[r, place] * ramp[place]
 
 
 @nonallocating
@@ -184,8 +202,8 @@ def _measure(
 @kernel
 def _demodulate(
     samples: np.ndarray, hit: np.void, tables: FieldTables, scratch: _Scratch, rows: np.ndarray
-) -> float:
-    """Fill rows [training and then data symbol, rx, bin]. Returns the offset, per sample."""
+) -> tuple[float, float]:
+    """Fill rows [training and then data symbol, rx, bin]. Returns the offset and the fading."""
     size, trained = len(scratch.tone), len(tables.training_opens)
     pilots, antennas, streams = scratch.channel.shape
     per_sample, turning = 2 * math.pi / size, 2 * math.pi * hit.cfo
@@ -196,11 +214,12 @@ def _demodulate(
     for t in range(trained):
         opens[t] = tables.training_opens[t]
         _transform(samples, hit.start + opens[t], tables, scratch, rows[t])
-        _read_pilots(rows[t], turning * opens[t], 0.0, tables, scratch.seen)
+        _read_pilots(rows[t], turning * opens[t], 0.0, tables, scratch)
         for p in range(pilots):
             for r in range(antennas):
                 for s in range(streams):
                     scratch.channel[p, r, s] += tables.to_channel[p, s, t] * scratch.seen[p, r]
+    trained_channel = scratch.channel.copy()
 
     # Entry 0 is the training, which is as noisy as any measurement against it.
     times, phases, weights = np.zeros((3, 1 + len(rows) - trained))
@@ -215,7 +234,7 @@ def _demodulate(
         opens[t] = nominal + slips[t]
         _transform(samples, hit.start + opens[t], tables, scratch, rows[t])
         seen_slope = slope.value + per_sample * slips[t]
-        _read_pilots(rows[t], common.value + turning * opens[t], seen_slope, tables, scratch.seen)
+        _read_pilots(rows[t], common.value + turning * opens[t], seen_slope, tables, scratch)
         sent = tables.pilots[(n - 1) % len(tables.pilots)]
         error, weights[n], slope_error, slope_weight = _measure(sent, noise, tables, scratch)
         if n == 1:
@@ -238,17 +257,24 @@ def _demodulate(
         phase = phases[t - trained + 1] - phases[0] if t >= trained else common.rate * time
         tilt = slope.rate * time + per_sample * (slips[t] - tables.delay)
         phase += turning * opens[t] + tilt * tables.lowest
-        fill_tone(-phase / (2 * math.pi), -tilt / (2 * math.pi), ramp)
+        _fill_ramp(phase, tilt, ramp)
         for r in range(antennas):
             multiply(rows[t, r], ramp, rows[t, r])
-    return hit.cfo + common.rate / (2 * math.pi * tables.symbol_samples)
+    change = 0.0
+    for old, new in zip(trained_channel.flat, scratch.channel.flat):  # noqa: B905 (Numba)
+        change += (new - old).real ** 2 + (new - old).imag ** 2
+    fading = change * trained / (noise * max(1, trained_channel.size))
+    return hit.cfo + common.rate / (2 * math.pi * tables.symbol_samples), fading
 
 
 @kernel
 def demodulate_fields(
     samples: np.ndarray, hits: np.ndarray, ends: np.ndarray, tables: FieldTables, rows: np.ndarray
 ) -> np.ndarray:
-    """Fill rows [symbol, rx, bin] with one field after another. Returns their carrier offsets.
+    """Fill rows [symbol, rx, bin] with one field after another.
+
+    Returns [2, frame]: the carrier offset in cycles per sample, and the fading. That is the power
+    of the channel's change on the pilots, over what the noise of its training would explain.
 
     Args:
         hits: the frames' HIT.
@@ -259,10 +285,14 @@ def demodulate_fields(
     work = np.empty((3, tables.fft_plan.twiddles.size), np.complex64)
     seen = np.empty((2, pilots, samples.shape[1]), np.complex128)
     channel = np.empty((pilots, samples.shape[1], streams), np.complex128)
-    scratch, cfo = _Scratch(work[:2], work[2], channel, seen[0], seen[1]), np.empty(len(hits))
+    scratch, found = (
+        _Scratch(work[:2], work[2], channel, seen[0], seen[1]),
+        np.empty((2, len(hits))),
+    )
     for f in range(len(hits)):
-        cfo[f] = _demodulate(samples, hits[f], tables, scratch, rows[ends[f] : ends[f + 1]])
-    return cfo
+        its_rows = rows[ends[f] : ends[f + 1]]
+        found[0, f], found[1, f] = _demodulate(samples, hits[f], tables, scratch, its_rows)
+    return found
 
 
 @nonallocating

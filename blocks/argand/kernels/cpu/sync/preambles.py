@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _CANDIDATE_NATS = 9.0  # noise passes the first test with the chance exp(-9)
 _SCORE_DEVIATIONS = 6.2  # of the score of noise, whose tails are heavier than a Gaussian's
+_LEAST_SHARE = 0.3  # of the template's power, that the periodic part must have
 _LEAST_NOISE = 1e-6  # of the power: single precision shows no less
 
 
@@ -205,6 +206,17 @@ def _examine(
 
 
 @kernel
+def _levels(samples: np.ndarray, start: int, tables: SearchTables) -> tuple[float, float]:
+    """The power of a frame's periodic part, and how much of that does not repeat."""
+    periodic = samples[
+        start + tables.guard // 2 : start + tables.periodic_samples - tables.guard // 2
+    ]
+    early, late = periodic[: -tables.period].ravel(), periodic[tables.period :].ravel()
+    power = (energy(early) + energy(late)) / (2 * len(early))
+    return power, max(power - abs(inner(early, late)) / len(early), _LEAST_NOISE * power, 1e-60)
+
+
+@kernel
 def search(
     samples: np.ndarray, first: int, count: int, tables: SearchTables, hits: np.ndarray
 ) -> int:
@@ -223,16 +235,13 @@ def search(
             continue
         rough, turn = first + (n - near) * tables.block, complex(windows[0, n], windows[1, n])
         start, cfo, score = _examine(samples, rough, turn, tables, scratch)
-        if score > tables.least_score:
-            begin, end = (
-                start + tables.guard // 2,
-                start + tables.periodic_samples - tables.guard // 2,
-            )
-            early, late = samples[begin : end - tables.period], samples[begin + tables.period : end]
-            power = (energy(early.ravel()) + energy(late.ravel())) / (2 * early.size)
-            noise = power - abs(inner(early.ravel(), late.ravel())) / early.size
+        if score < tables.least_score:
+            continue
+        power, noise = _levels(samples, start, tables)
+        # A template that lies on the next frame's first symbol scores as a faint frame does.
+        template = samples[start + tables.template_start :][: 2 * tables.half]
+        if power > _LEAST_SHARE * energy(template.ravel()) / template.size:
             hit = hits[found]
-            hit.start, hit.cfo, hit.score = start, cfo, score
-            hit.power, hit.noise = power, max(noise, _LEAST_NOISE * power, 1e-60)
+            hit.start, hit.cfo, hit.score, hit.power, hit.noise = start, cfo, score, power, noise
             found += 1
     return found
