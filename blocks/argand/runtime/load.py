@@ -19,6 +19,7 @@ class LoadShedder:
     Arrival times are by `time.monotonic`. An item without one is never late.
 
     Attributes:
+        delay_s: that of the last batch of frames, when its turn came.
         hurried_frames: those that were denied a turbo iteration.
         dropped_frames: those that were found, but not decoded.
         dropped_samples: those that were not even searched.
@@ -35,6 +36,7 @@ class LoadShedder:
         self.broken_samples = self.broken_frames = self.orphaned_frames = 0
         self.watchers: list[Callable[[Loss], None]] = []
         self.doubters: list[Callable[[list[int]], None]] = []
+        self.delay_s = 0.0
         self._catching_up = False
         self._lock = threading.Lock()
 
@@ -59,7 +61,8 @@ class LoadShedder:
         """Whether to decode a batch: the delay of its newest frame is within `max_delay_s`."""
         if not arrived_s:
             return True
-        late = self._delay_share(max(arrived_s)) > 1
+        self.delay_s = time.monotonic() - max(arrived_s)
+        late = self.delay_s > self.max_delay_s
         frames = len(arrived_s)
         with self._lock:
             self.dropped_frames += late * frames

@@ -39,12 +39,19 @@ class HeaderSynchroniser(FrontEnd):
         self.finder = HeaderFinder(waveform, backend)
         super().__init__(waveform.listening, self.finder, load or LoadShedder(), offset_hz)
         self._takes_any_rate, self._rate_hz = waveform.takes_any_rate, waveform.sample_rate_hz
-        self._frames = 0
+        self._frames, self._flushed_s = 0, 0.0
 
     def process(self, item: Samples) -> Iterator[FoundFrames]:
         if self._takes_any_rate and item.sample_rate_hz:
             self._rate_hz, item = item.sample_rate_hz, replace(item, sample_rate_hz=None)
         return super().process(item)
+
+    def flush(self) -> Iterator[FoundFrames]:
+        """While frames queue for the equaliser, small batches of them would only cost time."""
+        if self._is_idle or time.monotonic() - self._flushed_s > self.load.delay_s / 2:
+            self._flushed_s = time.monotonic()
+            yield from super().flush()
+        self._is_idle = True
 
     def explain(self) -> str:
         """Why nothing decodes, in the form of a diagnosis."""
