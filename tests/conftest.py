@@ -1,3 +1,6 @@
+import os
+import shutil
+import subprocess
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -9,6 +12,17 @@ from gpu_simulator import DEVICE, simulated_gpu
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def gnuradio():
+    python = "/usr/bin/python3"
+    found = (
+        shutil.which(python)
+        and not subprocess.run([python, "-c", "import gnuradio.zeromq"]).returncode
+    )
+    if not found and not os.environ.get("CI"):
+        pytest.skip("GNU Radio is not installed for the system's Python")
 
 
 @pytest.fixture

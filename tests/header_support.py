@@ -17,7 +17,7 @@ RATE_HZ = 20e6
 
 
 @dataclass
-class Path:
+class Propagation:
     """A Rayleigh channel with an exponential profile, and the two ends' oscillators."""
 
     antennas: int = 2

@@ -1,6 +1,8 @@
 """Jigs that several test files share."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from scipy import stats
 
 from argand.graphs import block_type
@@ -24,7 +27,9 @@ ROOT = Path(__file__).parents[1]
 DATA, RECIPES = ROOT / "tests" / "data", ROOT / "datasets"
 ARGAND = [sys.executable, "-m", "argand"]
 DEADLINE_S = 120
+SYSTEM_PYTHON = "/usr/bin/python3"
 ANY_PORT = "tcp://127.0.0.1:0"
+needs_gnuradio = pytest.mark.usefixtures("gnuradio")
 
 
 def cases(folder, **wanted):
@@ -208,6 +213,15 @@ def assert_refused(result, cause):
     assert result.returncode == 1
     assert len(result.stderr.splitlines()) == 1, result.stderr
     assert cause in result.stderr
+
+
+def tshark(path, *fields):
+    if not (os.environ.get("CI") or shutil.which("tshark")):
+        pytest.skip("tshark is not installed")
+    words = ["tshark", "--enable-heuristic", "mac_nr_udp", "-o", "wlan.check_checksum:TRUE"]
+    words += ["-r", path, "-T", "fields", *(word for field in fields for word in ("-e", field))]
+    text = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    return [line.split("\t") for line in text.splitlines()]
 
 
 def read_packets(path):

@@ -10,28 +10,22 @@ import pytest
 
 from argand.gnuradio.argand_link import addresses
 from argand.waveform import load_waveform
+from header_support import Propagation, on_air, wifi_frame
 from support import (
     ANY_PORT,
     DEADLINE_S,
     ROOT,
+    SYSTEM_PYTHON,
     argand,
     background,
+    needs_gnuradio,
     payload_of,
     read_packets,
     simulate,
 )
 
-PEER = ["/usr/bin/python3", Path(__file__).with_name("gnuradio_peer.py")]
-
-
-@pytest.fixture(autouse=True)
-def gnuradio():
-    found = (
-        Path(PEER[0]).exists()
-        and not subprocess.run([PEER[0], "-c", "import gnuradio.zeromq"]).returncode
-    )
-    if not found and not os.environ.get("CI"):
-        pytest.skip("GNU Radio is not installed for the system's Python")
+PEER = [SYSTEM_PYTHON, Path(__file__).with_name("gnuradio_peer.py")]
+pytestmark = needs_gnuradio
 
 
 def test_we_decode_what_a_stock_sink_sends(tmp_path):
@@ -150,6 +144,13 @@ def test_bytes_pass_intact_from_our_transmitter_block_to_our_receiver_block(home
     assert np.median([m["cfo_hz"] for m in measured]) == pytest.approx(3e4, abs=500)
 
 
+def test_our_block_receives_wifi_on_two_antennas(home, tmp_path):
+    rng = np.random.default_rng(0)
+    frames = [Propagation()(wifi_frame(bytes(99), mcs=mcs), rng) for mcs in range(0, 16, 3)]
+    on_air(frames, rng).tofile(tmp_path / "air")
+    assert peer(home, "replay", tmp_path / "air", json.dumps({"waveform": "wifi"})) == 12
+
+
 def test_an_error_in_mid_run_is_shown_and_ends_the_flowgraph(home):
     assert "between 0 and 1885, got 1886" in peer(home, "link", "stock", [9, 1886])["error"]
 
@@ -197,8 +198,11 @@ def pasted(driver, folder):
 def scripts(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripts")
     graphs = sorted(ROOT.glob("flowgraphs/*.grc"))
-    assert len(graphs) == 6
+    assert len(graphs) == 8
     graphs += [pasted(driver, folder) for driver in ("uhd", "soapy")]
+    graphs.append(folder / "wifi_zeromq.grc")
+    text = (ROOT / "flowgraphs/wifi_uhd.grc").read_text().replace("wifi_uhd", "wifi_zeromq")
+    graphs[-1].write_text(text.replace("state: disabled", "state: enabled"))
     subprocess.run(["grcc", "-o", folder, *graphs], env=home, check=True, timeout=DEADLINE_S)
     return {graph.stem: folder / f"{graph.stem}.py" for graph in graphs}
 
@@ -207,6 +211,7 @@ def test_every_grc_file_compiles(scripts):
     for script in scripts.values():
         compile(script.read_text(), script.name, "exec")
         assert "argand_blocks." in script.read_text()
+    assert "zeromq.pub_sink" in scripts["wifi_zeromq"].read_text()
 
 
 @pytest.fixture(scope="module")

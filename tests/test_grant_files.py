@@ -2,8 +2,6 @@
 
 import codecs
 import json
-import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -43,6 +41,7 @@ from support import (
     assert_refused,
     nr_waveform,
     read_packets,
+    tshark,
     write_recipe,
 )
 
@@ -193,15 +192,6 @@ def test_blocks_that_need_one_format_refuse_grants(stages, tmp_path):
         graph.add(kind, **settings)
     with pytest.raises(ArgandError, match="not one with grants"):
         graph.build()
-
-
-def tshark(path, *fields):
-    if not (os.environ.get("CI") or shutil.which("tshark")):
-        pytest.skip("tshark is not installed")
-    words = ["tshark", "--enable-heuristic", "mac_nr_udp", "-r", path, "-T", "fields"]
-    words += [word for field in fields for word in ("-e", field)]
-    text = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    return [line.split("\t") for line in text.splitlines()]
 
 
 def test_a_simulated_cell_goes_from_its_schedule_to_wireshark(tmp_path):

@@ -30,7 +30,8 @@ _FORGETTING = 1 / 128  # in one symbol, of the channel on the pilots
 _LEAD = 3 / 8  # of a prefix, by which a window opens early: echoes trail more than they lead
 # Taylor's series in x^2, from the highest power down.
 _SINE, _COSINE = (
-    tuple(np.float32((-1) ** n / math.factorial(2 * n + odd)) for n in range(5, -1, -1)) for odd in (1, 0)
+    tuple(np.float32((-1) ** n / math.factorial(2 * n + odd)) for n in range(5, -1, -1))
+    for odd in (1, 0)
 )
 
 
@@ -151,7 +152,9 @@ def _fill_ramp(phase: float, slope: float, out: np.ndarray) -> None:
 
 
 @nonallocating
-def _read_pilots(row: np.ndarray, common: float, slope: float, tables: FieldTables, scratch: _Scratch) -> None:
+def _read_pilots(
+    row: np.ndarray, common: float, slope: float, tables: FieldTables, scratch: _Scratch
+) -> None:
     """Fill `seen` from a symbol [rx, bin], less these phases."""
     ramp = scratch.fft[0, : row.shape[1]]
     _fill_ramp(common + slope * tables.lowest, slope, ramp)
