@@ -92,9 +92,9 @@ def test_gnu_radio_decodes_what_we_transmit(keys, tmp_path):
 
 @needs_gnuradio
 def test_a_thousand_packets_come_through_its_channel_model_and_a_stock_sink(tmp_path):
-    payloads, path = random_payloads(tmp_path, 1000, 300)
+    payloads, path = random_payloads(tmp_path, 1000, 250)  # more overflows its buffers
     # The channel model's filters keep the last few samples, so one more packet pushes those out.
-    path.write_text(json.dumps([each.hex() for each in (*payloads, bytes(500))]))
+    path.write_text(json.dumps([each.hex() for each in (*payloads, bytes(200))]))
     samples = sum(map(len, load_waveform("gr-ofdm").transmit(payloads)))
     log, pipes = tmp_path / "packets.jsonl", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*PEER, "send", path, "{}"], text=True, **pipes) as sender:

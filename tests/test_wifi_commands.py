@@ -159,7 +159,7 @@ def test_blocks_that_need_fixed_frames_say_so(stage):
         ({"format": "vht"}, "format"),
         ({"format": "legacy", "ldpc": True}, 'need format = "ht"'),
         ({"mcs": 24, "stbc": 1}, "stbc"),
-        ({"mpdus": 8}, "would last 14.88 ms"),
+        ({"mpdus": 8}, "would last 14.89 ms"),
         ({"mcs": 15, "mpdus": 64}, "length in bytes"),
         ({"sample_rate_hz": 40e6}, "unknown key"),
     ],

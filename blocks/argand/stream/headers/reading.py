@@ -2,18 +2,23 @@
 
 1. All are detected under their training's fit, in segments of one size, and decoded.
 2. Those that fail go through the turbo loop, in segments that repeat no row.
-3. One whose training the estimator could not explain tries again with longer echoes.
-4. One whose channel changes has that followed from start to end, and then takes the loop. If its
-   pilots show the change, that is all it takes. Or else it shows by starting well and ending badly.
+3. One whose channel changes has that followed from start to end, and then takes the loop. If its
+   pilots show the change, it skips step 2. Or else that shows it, by a good start and a bad end.
+4. One whose training the estimator could not explain takes the loop with least squares. Beamforming
+   and far echoes can make a channel that is not smooth over frequency.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from argand.phy.backend import Effort
+from argand.kernels.cpu.backend import CpuBackend
+from argand.phy.backend import Backend, Effort
+from argand.phy.detection.cancellation import CancellingDetector
+from argand.phy.estimation.least_squares import LeastSquaresEstimator
 from argand.phy.hardware.facts import FrameFacts
 from argand.phy.hardware.radios import IdealRadios
 from argand.phy.iterations import Allow
@@ -28,8 +33,8 @@ from argand.waveform.fields import Field
 _SHORT_ROWS = 16  # in a segment of the first pass, or one whose channel is followed
 _LOOP_ROWS = 32  # the most in any other
 _MOST_BATCH_ROWS = 2048  # in one turbo loop, to bound its memory
-_MISFIT_DB = 4.0  # by which the estimator's SNR falls short of the preamble's, for step 3
-_GOOD_START = 0.5  # the most doubt in a first segment, and its share of the worst one's, for step 4
+_MISFIT_DB = 4.0  # by which the estimator's SNR falls short of the preamble's, for step 4
+_GOOD_START = 0.5  # the most doubt in a first segment, and its share of the worst one's, for step 3
 _FADING = 2.0  # times what noise explains
 _RETRY_PROMISE = np.array([0.01])
 
@@ -95,19 +100,15 @@ class BodyReader(NamedTuple):
         readings: list[Reading],
     ) -> None:
         """Steps 3 and 4."""
-        reading, one, backend = readings[n], np.array([n]), self.receiver.backend
-        size, layout = min(int(rows.counts[n]), _LOOP_ROWS), rows.shape.layout
-        preamble_db = 10 * np.log10(hit["power"] / (len(layout.training) * hit["noise"]))
-        echo_samples = None
-        if reading.snr_db < preamble_db - _MISFIT_DB and self._may_retry(reading):
-            echo_samples = layout.fft_size * 5 // 8
-            self._iterate(
-                Segments(backend, rows.take(one), size, echo_samples), one, bodies, readings
-            )
+        reading, one, antennas = readings[n], np.array([n]), len(rows.shape.layout.training)
+        preamble_db = 10 * np.log10(hit["power"] / (antennas * hit["noise"]))
         if reading.is_fading and self._may_retry(reading):
-            segments = Segments(backend, rows.take(one), _SHORT_ROWS, echo_samples)
+            segments = Segments(self.receiver.backend, rows.take(one), _SHORT_ROWS)
             segments.follow_channel()
             self._iterate(segments, one, bodies, readings)
+        if reading.snr_db < preamble_db - _MISFIT_DB and self._may_retry(reading):
+            size = min(int(rows.counts[n]), _LOOP_ROWS)
+            self._iterate(Segments(_unsmoothed(), rows.take(one), size), one, bodies, readings)
 
     def _may_retry(self, reading: Reading) -> bool:
         return not have_passed(reading.payloads) and bool(self.allow(_RETRY_PROMISE)[0])
@@ -128,6 +129,11 @@ class BodyReader(NamedTuple):
             reading.payloads = better(reading.payloads, work.payloads[k])
             if soft and reading.payloads is work.payloads[k]:
                 reading.soft = soft[k]
+
+
+@cache
+def _unsmoothed() -> Backend:
+    return CpuBackend(LeastSquaresEstimator, CancellingDetector())
 
 
 def _alike(counts: np.ndarray, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

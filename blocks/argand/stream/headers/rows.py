@@ -62,11 +62,11 @@ class RowShape:
         training[..., : self.bins] *= self.known[0, 0, layout.band]
         return np.vstack([training, paired_symbols(rows[trained:])])
 
-    def _format(self, data_rows: int, echo_samples: int | None = None) -> FrameFormat:
+    def _format(self, data_rows: int) -> FrameFormat:
         """That of a segment. Its prefix only tells the estimator how long the echoes may be."""
         layout = self.layout
         is_data = np.arange(self.training_rows + data_rows) >= self.training_rows
-        prefix = echo_samples or layout.echo_samples or layout.prefix_samples
+        prefix = layout.echo_samples or layout.prefix_samples
         segment = FrameLayout(
             known=np.pad(self.known, [(0, 0), (0, data_rows), (0, 0)]).astype(np.complex64),
             data=np.outer(is_data, layout.data),

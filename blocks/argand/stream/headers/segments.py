@@ -26,7 +26,6 @@ class Segments:
 
     Args:
         size: the data rows in a segment.
-        echo_samples: in place of the layout's own.
 
     Attributes:
         edges: [field + 1]; where each one's segments start, and where the last one's end.
@@ -35,11 +34,9 @@ class Segments:
         grids: [segment, rx, training and data row, bin].
     """
 
-    def __init__(
-        self, backend: Backend, fields: FieldRows, size: int, echo_samples: int | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, fields: FieldRows, size: int) -> None:
         self.shape, self.size = (shape := fields.shape), size
-        self.format = shape.format(size, echo_samples)
+        self.format = shape.format(size)
         self.plan = backend.plan(self.format, antennas := fields.values.shape[1])
         counts = fields.counts
         self.edges, self.row_edges = np.zeros((2, len(counts) + 1), np.intp)

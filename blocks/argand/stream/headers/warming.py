@@ -32,7 +32,7 @@ def warm_up_bodies(waveform: HeaderWaveform, receiver: Receiver, antennas: int) 
         )
         noise, hits = (
             parts.astype(np.float32).view(np.complex64),
-            np.array([(margin, 0, 1, 2, 1)], HIT),
+            np.array([(margin, 0, 1, 1e3, 1)], HIT),
         )
         frame_format = row_shape(layout).format(rows)
         receiver.warm_up(antennas * layout.joint_symbols, hardware=False, frame_format=frame_format)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _CANDIDATE_NATS = 9.0  # noise passes the first test with the chance exp(-9)
 _SCORE_DEVIATIONS = 6.2  # of the score of noise, whose tails are heavier than a Gaussian's
 _LEAST_SHARE = 0.3  # of the template's power, that the periodic part must have
+_REPEATS = 0.35  # the share of its power, above which a stretch is taken for periodic
 _LEAST_NOISE = 1e-6  # of the power: single precision shows no less
 
 
@@ -46,6 +47,7 @@ class SearchTables(NamedTuple):
     fft_plan: FftPlan
     guard: int
     least_score: float
+    periodic_score: float  # more than a tone can have
 
 
 HIT = np.dtype(
@@ -85,6 +87,7 @@ def search_tables(preamble: "Preamble", guard: int, most_cfo: float, antennas: i
         fft_plan=plan(size),
         guard=guard,
         least_score=_SCORE_DEVIATIONS * chance * band_share**0.5,
+        periodic_score=min(0.7, 2 * (guard + 1) / fft_size),
     )
 
 
@@ -206,14 +209,10 @@ def _examine(
 
 
 @kernel
-def _levels(samples: np.ndarray, start: int, tables: SearchTables) -> tuple[float, float]:
-    """The power of a frame's periodic part, and how much of that does not repeat."""
-    periodic = samples[
-        start + tables.guard // 2 : start + tables.periodic_samples - tables.guard // 2
-    ]
-    early, late = periodic[: -tables.period].ravel(), periodic[tables.period :].ravel()
-    power = (energy(early) + energy(late)) / (2 * len(early))
-    return power, max(power - abs(inner(early, late)) / len(early), _LEAST_NOISE * power, 1e-60)
+def _levels(samples: np.ndarray, period: int) -> tuple[float, float]:
+    """The power of these samples, and how much of that repeats."""
+    early, late = samples[:-period].ravel(), samples[period:].ravel()
+    return (energy(early) + energy(late)) / (2 * len(early)), abs(inner(early, late)) / len(early)
 
 
 @kernel
@@ -237,11 +236,17 @@ def search(
         start, cfo, score = _examine(samples, rough, turn, tables, scratch)
         if score < tables.least_score:
             continue
-        power, noise = _levels(samples, start, tables)
-        # A template that lies on the next frame's first symbol scores as a faint frame does.
-        template = samples[start + tables.template_start :][: 2 * tables.half]
-        if power > _LEAST_SHARE * energy(template.ravel()) / template.size:
+        edge, period = tables.guard // 2, tables.period
+        periodic = samples[start + edge : start + tables.periodic_samples - edge]
+        power, repeating = _levels(periodic, period)
+        # A tone scores as a faint frame does, and so does the next frame's first symbol. Unlike the
+        # template's last one, they repeat.
+        last_half = samples[start + tables.template_start + tables.half :][: tables.half]
+        last_power, last_repeating = _levels(last_half, period)
+        is_periodic = last_repeating > _REPEATS * last_power
+        if power > _LEAST_SHARE * last_power and score > is_periodic * tables.periodic_score:
             hit = hits[found]
-            hit.start, hit.cfo, hit.score, hit.power, hit.noise = start, cfo, score, power, noise
+            hit.start, hit.cfo, hit.score, hit.power = start, cfo, score, power
+            hit.noise = max(power - repeating, _LEAST_NOISE * power, 1e-60)
             found += 1
     return found
