@@ -11,7 +11,7 @@ test: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # In the present environment, which needs a CUDA build of PyTorch and pytest. Sionna is optional.
-GPU_TESTS := $(addprefix tests/test_,cuda.py cuda_kernels.py cuda_simulation.py hardware_twins.py ldpc.py sync_twins.py twins.py)
+GPU_TESTS := $(addprefix tests/test_,cuda.py cuda_kernels.py cuda_simulation.py hardware_twins.py ldpc.py mixed_grids.py sync_twins.py twins.py)
 gpu:
 	$(PYTHON) -m pytest --quiet -m gpu $(GPU_TESTS)
 	$(PYTHON) benchmarks/gpu.py

@@ -1,4 +1,4 @@
-"""How fast a busy two-antenna Wi-Fi channel decodes, from a file and live; and how much SNR it needs.
+"""How fast a busy two-antenna Wi-Fi channel decodes, from a file and live.
 
 Frames follow each other after 16 us. Each has its own channel, carrier offset and level.
 """

@@ -28,6 +28,7 @@ DATA, RECIPES = ROOT / "tests" / "data", ROOT / "datasets"
 ARGAND = [sys.executable, "-m", "argand"]
 DEADLINE_S = 120
 SYSTEM_PYTHON = "/usr/bin/python3"
+BURST_PRESETS = "burst-1x1", "burst-2x2", "burst-4x4"
 ANY_PORT = "tcp://127.0.0.1:0"
 needs_gnuradio = pytest.mark.usefixtures("gnuradio")
 

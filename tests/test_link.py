@@ -7,12 +7,21 @@ from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
-from argand.waveform import BurstWaveform, GridWaveform, load_waveform, preset_names
+from argand.waveform import BurstWaveform, GridWaveform, load_waveform
 from argand_sim.channels import ChannelModel
 from argand_sim.payloads import batches
 from argand_sim.scoring import ErrorCounter
 from argand_sim.training.layouts import random_layout
-from support import cut, detect, payload_of, qam_error_rate, receive, simulate, wifi_like
+from support import (
+    BURST_PRESETS,
+    cut,
+    detect,
+    payload_of,
+    qam_error_rate,
+    receive,
+    simulate,
+    wifi_like,
+)
 
 BURST = load_waveform("burst-2x2")
 PERIOD = BURST.layout.frame_samples + 256
@@ -55,7 +64,7 @@ def test_searching_after_every_chunk_finds_the_same_frames():
     )
 
 
-@pytest.mark.parametrize("name", preset_names())
+@pytest.mark.parametrize("name", BURST_PRESETS)
 @pytest.mark.parametrize("kind", ["silence", "noise", "common noise", "dc", "tone", "other data"])
 def test_no_frame_is_found_where_there_is_none(name, kind):
     waveform, rng, count = (

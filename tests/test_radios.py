@@ -18,11 +18,12 @@ from argand.stream.frontend.cleaner import Cleaner
 from argand.stream.frontend.resampler import Resampler
 from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
-from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform, preset_names
+from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
 from argand_sim.channels import ChannelModel
 from argand_sim.datasets.recipes import Recipe, generator
 from argand_sim.radio.stream import Faults, Radio
 from support import (
+    BURST_PRESETS,
     argand,
     cut,
     joined,
@@ -145,7 +146,7 @@ def test_a_notch_follows_an_interferer_that_turns_and_shrinks_when_it_stops():
     assert error_db[0] < -15 and error_db[2] < -25
 
 
-@pytest.mark.parametrize("name", preset_names())
+@pytest.mark.parametrize("name", BURST_PRESETS)
 def test_every_preset_covers_50_ppm_at_2_5_ghz(name):
     waveform = load_waveform(name)
     x = simulate(waveform, 4, snr_db=20)

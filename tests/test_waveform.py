@@ -9,12 +9,13 @@ from sionna.phy.nr.utils import generate_prng_seq
 from argand.errors import ArgandError
 from argand.phy.estimation.design import PilotDesign
 from argand.receivers import decoding_backend
-from argand.waveform import BurstWaveform, Constellation, FrameLayout, load_waveform, preset_names
+from argand.waveform import BurstWaveform, Constellation, FrameLayout, load_waveform
 from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
 from argand.waveform.constellation import MODULATIONS
 from argand.waveform.sequences import gold_bits
 
 BACKEND = decoding_backend("cpu")
+from support import BURST_PRESETS
 
 
 def certain_llr(waveform, symbols):
@@ -79,7 +80,7 @@ def test_header_survives_errors_that_the_payload_does_not(modulation):
     assert not any(r.crc_ok for r in decode(waveform, rng.standard_normal(llr.shape)))
 
 
-@pytest.mark.parametrize("name", preset_names())
+@pytest.mark.parametrize("name", BURST_PRESETS)
 def test_even_constant_payloads_stay_within_a_dacs_range(name):
     waveform = load_waveform(name)
     payloads = [bytes([fill]) * waveform.payload_bytes for fill in (0, 255) * 40]

@@ -1,5 +1,7 @@
 """Waveform kinds that other packages install."""
 
+import os
+import re
 import sys
 
 import pytest
@@ -9,7 +11,7 @@ from argand.waveform import (
     BurstWaveform,
     load_waveform,
 )
-from support import payload_of, receive, simulate
+from support import ROOT, argand, payload_of, read_packets, receive, simulate
 
 BEACON = """
 from argand.waveform import BurstWaveform
@@ -48,12 +50,27 @@ def test_an_installed_kind_loads_from_a_file_and_carries_packets(install):
     assert [packet.payload for packet in packets] == [*map(payload_of(waveform), range(2))]
 
 
+def test_the_manuals_waveform_with_a_header_works_from_another_package(install, tmp_path):
+    manual = (ROOT / "docs" / "waveforms.md").read_text().split("## A header of your own")[1]
+    source = re.search(r"```python\n(.*?)\ngraph = ", manual, re.DOTALL)[1]
+    sending = install('kind = "beacon"\nbits = 6', source)
+    (listening := tmp_path / "other.toml").write_text('kind = "beacon"')
+    (tmp_path / "sent").write_bytes(sent := bytes(range(256)) * 9)
+    there = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    air = "--input", "sent", "--cfo-hz", 40e3, "--antennas", 2, "-o", "air.sigmf-meta"
+    argand("simulate", "-w", sending, *air, **there)
+    outputs = "--payloads", "got", "--packets", "log.jsonl"
+    argand("receive", "air.sigmf-meta", "-w", listening, *outputs, **there)
+    assert (tmp_path / "got").read_bytes() == sent
+    assert [packet["bits"] for packet in read_packets(tmp_path / "log.jsonl")] == [6] * 3
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
         ('kind = "beacon"\ndata_symbol = 30', "did you mean data_symbols"),
         ('kind = "beacon"\ndata_symbols = "many"', "data_symbols"),
-        ('kind = "bacon"', "kind must be one of burst, grid, nr-pusch, beacon"),
+        ('kind = "bacon"', "kind must be one of burst, grid, gr-ofdm, nr-pusch, wifi, beacon"),
     ],
 )
 def test_an_installed_kinds_keys_are_checked(install, keys, cause):

@@ -225,7 +225,7 @@ def test_a_radios_faults_lose_no_frame(fault):
 
 
 def later_format(l_sig, *fields):
-    """A preamble, L-SIG, and further SIGNAL symbols as pairs of bits and the axis that they take."""
+    """A preamble, L-SIG, and further SIGNAL fields as pairs of their bits and their axis."""
     layout = tones.legacy_layout(1, 0)
     first = [(L_SIG.encode(to_bits(l_sig)[:18]), 1)] if l_sig else []
     symbols = np.vstack([axis * layout.map(bits) for bits, axis in (*first, *fields)])

@@ -73,7 +73,7 @@ def _dealt(total: int, words: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class WifiLdpc(FieldCode):
-    """Its coded bits are a multiple of `symbol_bits`: those of one OFDM symbol, or two with STBC."""
+    """It fills whole `symbol_bits`: the coded bits of one OFDM symbol, or of two with STBC."""
 
     data_bits: int
     rate: str

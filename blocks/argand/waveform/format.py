@@ -69,7 +69,7 @@ class FrameFormat:
 
     Attributes:
         is_single: its frames come one at a time, so a receiver need not prepare for batches.
-        symbol_constellations: for uncoded users, that of each OFDM symbol with data, if they differ.
+        symbol_constellations: for uncoded users, each OFDM symbol's with data, if they differ.
             The users' own is then the largest.
     """
 

@@ -31,8 +31,8 @@ class Preamble:
     """The known symbols that start every frame.
 
     The first uses only every second or fourth bin, say, so that its samples repeat. That shows a
-    frame and its carrier offset, as in Schmidl and Cox, "Robust frequency and timing synchronization
-    for OFDM", 1997. The last two time the frame.
+    frame and its carrier offset, as in Schmidl and Cox, "Robust frequency and timing
+    synchronization for OFDM", 1997. The last two time the frame.
 
     Attributes:
         known: [symbol, bin] complex, on the scale of unit-power data.
@@ -103,7 +103,7 @@ class HeaderWaveform(Waveform):
     `layout` is that of the frame which `transmit` makes of a full payload. The receiver takes any.
 
     Attributes:
-        frame_numbers: after how many the numbers in the headers start again; None if there are none.
+        frame_numbers: how many numbers the headers count through; None if they have none.
         is_scrambled: its spectrum is smooth whatever is sent.
         takes_any_rate: samples are taken as they come, whatever their source says of their rate.
     """

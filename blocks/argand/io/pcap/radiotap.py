@@ -8,7 +8,7 @@ from argand.io.pcap.sink import PcapSink
 from argand.stream import Packet, Samples
 from argand.stream.headers.packets import HeaderPacket
 
-# Fields follow in the order of their bits in the header's mask, each on a multiple of its alignment.
+# Fields follow in the order of their bits in the mask, each on a multiple of its alignment.
 _FLAGS, _RATE, _CHANNEL, _SIGNAL_DB, _NOISE_DB, _MCS, _A_MPDU = 1, 2, 3, 12, 13, 19, 20
 _ALIGNMENTS = {_CHANNEL: 2, _A_MPDU: 4}
 _FIXED_BYTES = 8

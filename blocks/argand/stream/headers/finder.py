@@ -89,7 +89,7 @@ class HeaderFinder(FrameFinder):
 
     Attributes:
         counts: of the frames that it has found and cannot pass on, by the name of the reason.
-        unread: the starts of those whose header is damaged, until somebody takes them.
+        damaged: the starts of those whose header is damaged, until somebody takes them.
     """
 
     def __init__(self, waveform: HeaderWaveform, backend: Backend) -> None:
@@ -98,7 +98,7 @@ class HeaderFinder(FrameFinder):
         self._guard = self._header.layout.prefix_samples
         self._margin = 2 * margin_samples(self._header.layout)
         self.counts = Counter[str]()
-        self.unread: list[int] = []
+        self.damaged: list[int] = []
 
     @property
     def batch_samples(self) -> int:
@@ -189,10 +189,10 @@ class HeaderFinder(FrameFinder):
             self._waiting.append(_Frame.whole(hit, body))
         else:
             self.counts[TOO_FEW_ANTENNAS if isinstance(body, Field) else body] += 1
-            self.unread += [hit.start] * (body == DAMAGED)
+            self.damaged += [hit.start] * (body == DAMAGED)
 
     def _is_image(self, hit: _Hit) -> bool:
-        """Whether it is the last preamble again, or a faint likeness in that frame's own symbols."""
+        """Whether it is the last preamble again, or a faint likeness in that frame's data."""
         last = self._last
         if hit.start - last.start < self._tables.half:
             return hit.score < 2 * last.score

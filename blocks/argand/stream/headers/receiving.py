@@ -71,16 +71,16 @@ class HeaderSynchroniser(FrontEnd):
     def _finished(self, found: Iterable[FoundFrames]) -> Iterator[FoundFrames]:
         source_sample = self._resampler.source_sample
         for item in found:
-            self._tell_unread()
+            self._tell_damaged()
             self._frames += len(item.sample)
             sample, end_sample = ([*map(source_sample, n)] for n in (item.sample, item.end_sample))
             yield replace(item, sample=sample, end_sample=end_sample, rate_hz=self._rate_hz)
-        self._tell_unread()
+        self._tell_damaged()
 
-    def _tell_unread(self) -> None:
-        for start in map(self._resampler.source_sample, self.finder.unread):
+    def _tell_damaged(self) -> None:
+        for start in map(self._resampler.source_sample, self.finder.damaged):
             self.load.tell(Loss(Cause.missing, 1, start, start))
-        self.finder.unread.clear()
+        self.finder.damaged.clear()
 
 
 class HeaderEqualiser(Block):

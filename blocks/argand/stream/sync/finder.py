@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
 
 
 class FrameFinder(Block):
-    """Clean `Samples` at the waveform's rate -> frames, such as `RawFrames`. A gap ends a run of samples.
+    """Clean `Samples` at the waveform's rate -> frames. A gap ends a run of samples.
 
     It searches on the CPU, whatever the device.
 

@@ -111,8 +111,8 @@ class WifiWaveform(HeaderWaveform):
         end_sample = signals.ht_body(self._signal._replace(psdu_bytes=psdu_bytes)).end_sample
         if self._is_ht and end_sample > signals.LONGEST_SAMPLES:
             raise ArgandError(
-                f"a full frame would last {1e3 * end_sample / SAMPLE_RATE_HZ:.2f} ms, and the limit "
-                "is 5.484; raise mcs, or lower mpdus or mpdu_bytes"
+                f"a full frame would last {1e3 * end_sample / SAMPLE_RATE_HZ:.2f} ms, and the "
+                "limit is 5.484; raise mcs, or lower mpdus or mpdu_bytes"
             )
 
 

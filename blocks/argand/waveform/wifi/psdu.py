@@ -1,4 +1,4 @@
-"""The data field of an 802.11 frame: its scrambling, and the MPDUs in it. Sections 9.7 and 17.3.5."""
+"""The data field of an 802.11 frame, its scrambling and its MPDUs: sections 9.7 and 17.3.5."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What 802.11 sends on each tone, and where each coded bit goes: sections 17.3.5 and 19.3.9 to 11."""
+"""What 802.11 sends on each tone, and where each bit goes: sections 17.3.5 and 19.3.9 to 11."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""Decoding a `FieldCode`: compiled for the codes that have a twin, and by its own methods if not."""
+"""Decoding a `FieldCode`: by a kernel where there is one, and else by its own methods."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -101,7 +101,7 @@ def _whole(code: FieldCode, llr: np.ndarray) -> np.ndarray:
 
 
 def decode_fields(codes: Sequence[FieldCode], llr: np.ndarray, edges: Sequence[int]) -> list[bytes]:
-    """As `decode` and then `to_bytes`, for fields whose LLRs lie between `edges` of a flat array."""
+    """As `decode` and then `to_bytes`, for fields that lie between `edges` of flat LLRs."""
     llr, spans = np.ascontiguousarray(llr, np.float32), [*zip(codes, pairwise(edges), strict=True)]
     jobs = [
         (first, min(end, first + code.coded_bits), code.data_bits, RATE_NUMBERS[code.rate])

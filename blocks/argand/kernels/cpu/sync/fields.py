@@ -8,7 +8,7 @@ the clock's drift, and the FFT window moves with it.
 
 import cmath
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -204,7 +204,7 @@ def _measure(
 
 @kernel
 def _demodulate(
-    samples: np.ndarray, hit: np.void, tables: FieldTables, scratch: _Scratch, rows: np.ndarray
+    samples: np.ndarray, hit: Any, tables: FieldTables, scratch: _Scratch, rows: np.ndarray
 ) -> tuple[float, float]:
     """Fill rows [training and then data symbol, rx, bin]. Returns the offset and the fading."""
     size, trained = len(scratch.tone), len(tables.training_opens)

@@ -2,10 +2,10 @@
 
 A candidate is a peak of the samples' autocorrelation at the preamble's period, over their power.
 Its phase gives the carrier offset, up to a multiple of the period's inverse. For each such offset,
-the two halves of a template, the preamble's last two symbols, are correlated with the samples. That
-gives two impulse responses. Their inner product over one prefix, on the scale of the samples' power,
-is the score: about SNR / (1 + SNR) for a frame, and near zero for anything else. Its phase refines
-the offset, and its centre in delay times the frame.
+the two halves of a template, the preamble's last two symbols, are correlated with the samples.
+That gives two impulse responses. Their inner product over one prefix, over the samples' power, is
+the score: about SNR / (1 + SNR) for a frame, and near zero for noise or data. Its phase refines the
+offset, and its centre in delay times the frame.
 """
 
 import cmath
@@ -141,7 +141,7 @@ class _Scratch(NamedTuple):
 def _fill_profile(
     samples: np.ndarray, first: int, cfo: float, tables: SearchTables, scratch: _Scratch
 ) -> None:
-    """The product of the halves' responses, for a template that starts at each lag after `first`."""
+    """The product of the halves' responses, for a template at each lag after `first`."""
     tone, spectrum, earlier = scratch.rows[0], scratch.rows[1], scratch.rows[2]
     profile, total, size, half = scratch.profile, scratch.energy, len(tone), tables.half
     fill_tone(0.0, -cfo, tone)
@@ -219,7 +219,7 @@ def _levels(samples: np.ndarray, period: int) -> tuple[float, float]:
 def search(
     samples: np.ndarray, first: int, count: int, tables: SearchTables, hits: np.ndarray
 ) -> int:
-    """Try so many starts from `first` on. Fills `hits`, of as many HIT, and returns their number."""
+    """Try so many starts from `first` on. Returns how many of `hits`, each a HIT, it fills."""
     near, size = tables.window_blocks // 2, tables.spectra.shape[1]
     windows = _correlations(samples, first - near * tables.block, count + 2 * near, tables)
     rows = np.empty((5, size), np.complex64)
