@@ -154,6 +154,20 @@ def test_a_cell_and_its_grants_give_the_packets_that_they_gave():
     ]
 
 
+@pytest.mark.parametrize("kind", ["wifi", "gr-ofdm"])
+def test_a_kind_with_a_header_still_sends_and_receives_its_frames(kind):
+    folder, sent = RELEASED / "0.7.0", (RELEASED / "0.1.0" / "sent.bin").read_bytes()
+    logged = [(row["payload"], row.get("mcs")) for row in read_packets(folder / f"{kind}.jsonl")]
+    packets = received(folder / f"{kind}.toml", folder / f"{kind}.sigmf-meta")
+    assert [(p.payload.hex(), p.header.get("mcs")) for p in packets] == logged
+    graph = Graph(folder / f"{kind}.toml").add(
+        block_type(gives="payloads")(lambda: Source([[sent[:80], sent[80:160]]]))
+    )
+    graph.add("transmitter").add("channel", model="awgn")
+    again = packets_of(add(graph, "synchroniser", "equaliser", "decoder"))
+    assert [(p.payload, p.header) for p in again] == [(p.payload, p.header) for p in packets]
+
+
 def test_a_checkpoint_resumes_on_its_data_set_to_the_releases_weights(release, monkeypatch, capsys):
     monkeypatch.chdir(release)  # the checkpoint names its data by a relative path
     output, released = release / "weights.safetensors", release / "released.safetensors"

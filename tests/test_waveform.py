@@ -13,9 +13,9 @@ from argand.waveform import BurstWaveform, Constellation, FrameLayout, load_wave
 from argand.waveform.base import PEAK_LEVEL, RMS_LEVEL
 from argand.waveform.constellation import MODULATIONS
 from argand.waveform.sequences import gold_bits
+from support import BURST_PRESETS
 
 BACKEND = decoding_backend("cpu")
-from support import BURST_PRESETS
 
 
 def certain_llr(waveform, symbols):
