@@ -6,6 +6,7 @@ Without a GPU, its column is empty and Sionna runs on the CPU.
 
 import argparse
 import gc
+import sys
 import tempfile
 import time
 import timeit
@@ -147,6 +148,7 @@ def main():
         for count in blocks:
             for row in rows_for(count, gpu):
                 table.add_row(*row)
+                print(*filter(None, row), sep="  ", file=sys.stderr)  # it takes minutes
     print(table)
 
 

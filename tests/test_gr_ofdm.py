@@ -9,9 +9,19 @@ import pytest
 import zmq
 
 from argand.errors import ArgandError
+from argand.graphs import Graph
 from argand.waveform import load_waveform
 from header_support import Listener, Propagation, delivered, on_air
-from support import DEADLINE_S, SYSTEM_PYTHON, argand, background, needs_gnuradio, read_packets
+from support import (
+    DEADLINE_S,
+    SYSTEM_PYTHON,
+    add,
+    argand,
+    background,
+    needs_gnuradio,
+    packets_of,
+    read_packets,
+)
 
 PEER = [SYSTEM_PYTHON, Path(__file__).with_name("ofdm_peer.py")]
 WIDE = [*range(-50, -30), *range(-29, 0), *range(1, 30), *range(31, 51)]
@@ -113,6 +123,7 @@ def test_the_last_packet_comes_when_its_sender_pauses(tmp_path):
 
     frames = load_waveform("gr-ofdm").transmit([b"one", b"two"])
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+        socket.sndtimeo, socket.linger = 1000 * DEADLINE_S, 0
         url = f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
         with background("receive", url, "--socket=pull", "-w", "gr-ofdm", "--packets=-") as ours:
             for frame, text in zip(frames, (b"one", b"two"), strict=True):
@@ -128,6 +139,16 @@ def test_unscrambled_patterns_and_the_extreme_lengths_decode(payload, tmp_path):
     listener = Listener(waveform)
     assert delivered(listener(air), check_bytes=0) == [payload] * 6
     assert not listener.counts
+
+
+@pytest.mark.parametrize(
+    "keys", [{"pilot_carriers": []}, {"fft_len": 2048, "cp_len": 128}], ids=str
+)
+def test_frames_with_no_pilots_or_a_narrow_band_come_through_the_simulator(keys, tmp_path):
+    graph = Graph(waveform_with(tmp_path, **keys)).add("payloads", frames=12).add("transmitter")
+    graph.add("channel", model="awgn", snr_db=20, cfo_hz=300)
+    packets = packets_of(add(graph, "synchroniser", "equaliser", "decoder"))
+    assert [packet.crc_ok for packet in packets] == [True] * 12 and not graph.counts
 
 
 @pytest.mark.parametrize("rate", ["250e3", "20e6"])

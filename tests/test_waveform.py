@@ -113,7 +113,7 @@ def test_a_file_from_a_windows_editor_loads(tmp_path):
         (BURST.replace("qpsk", "psk8"), "modulation must be one of"),
         (BURST.replace("1000000", "nan"), "sample_rate_hz"),
         (BURST.replace("streams = 2", ""), "streams is missing"),
-        (BURST.replace("burst", "wifi"), "kind must be one of"),
+        (BURST.replace("burst", "dvb"), "kind must be one of"),
         (BURST + "data_symbols = 1", "no room"),
         (BURST + "code_rate = 0.97", "code_rate"),
         ("kind = ", "not TOML"),

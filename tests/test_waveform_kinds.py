@@ -3,14 +3,18 @@
 import os
 import re
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from argand.errors import ArgandError
+from argand.fec.field_codes import Uncoded
 from argand.waveform import (
     BurstWaveform,
     load_waveform,
 )
+from header_support import Listener, delivered
 from support import ROOT, argand, payload_of, read_packets, receive, simulate
 
 BEACON = """
@@ -50,9 +54,41 @@ def test_an_installed_kind_loads_from_a_file_and_carries_packets(install):
     assert [packet.payload for packet in packets] == [*map(payload_of(waveform), range(2))]
 
 
-def test_the_manuals_waveform_with_a_header_works_from_another_package(install, tmp_path):
+def manuals_source():
     manual = (ROOT / "docs" / "waveforms.md").read_text().split("## A header of your own")[1]
-    source = re.search(r"```python\n(.*?)\ngraph = ", manual, re.DOTALL)[1]
+    return re.search(r"```python\n(.*?)\ngraph = ", manual, re.DOTALL)[1]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("(payload_bytes + 4)", "payload_bytes", "code takes 8000 bits, but its data have 1004"),
+        ("after=header, ", "", "give its layout after=header"),
+        ("(1, 2, 4, 6)", "(2, 3)", "a constellation's bits"),
+        ("IS_USED & ~IS_PILOT", "~IS_PILOT", "training must cover"),
+        ("== 0), CHIRP]", "== 0), CHIRP * (TONES % 2)]", "neighbouring bins"),
+        ('"prefix_samples": 16', '"prefix_samples": 64', "a prefix"),
+    ],
+)
+def test_mistakes_in_a_waveform_with_a_header_are_named(install, right, wrong, cause):
+    with pytest.raises(ArgandError, match=cause):
+        load_waveform(install(source=manuals_source().replace(right, wrong)))
+
+
+def test_a_header_that_announces_no_body_is_counted(install):
+    waveform = load_waveform(install(source=manuals_source()))
+    air = np.vstack(waveform.transmit([b"a", b"bb", b"ccc"])).astype(np.complex64)
+    whole = waveform.body_of
+    waveform.body_of = lambda header: (
+        replace(whole(header), code=Uncoded(0)) if header[0] == 2 else whole(header)
+    )
+    listener = Listener(waveform)
+    assert delivered(listener(air), check_bytes=0) == [b"a", b"ccc"]
+    assert listener.counts == {"frames with no body": 1}
+
+
+def test_the_manuals_waveform_with_a_header_works_from_another_package(install, tmp_path):
+    source = manuals_source()
     sending = install('kind = "beacon"\nbits = 6', source)
     (listening := tmp_path / "other.toml").write_text('kind = "beacon"')
     (tmp_path / "sent").write_bytes(sent := bytes(range(256)) * 9)

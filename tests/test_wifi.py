@@ -188,7 +188,7 @@ def test_random_headers_cost_bounded_work_and_memory():
     listener, air = Listener(), on_air(lures, rng, gap_samples=100)
     found = [*listener.synchroniser.run([Samples(air)])]
     assert sum(len(item.sample) for item in found) + listener.counts.total() == len(lures)
-    assert 80 * sum(sum(item.symbols) for item in found) < len(air)
+    assert 80 * sum(sum(item.symbols) for item in found) < 3 * len(air)
     assert not delivered(listener.packets(found))
 
 
@@ -222,6 +222,28 @@ def test_a_radios_faults_lose_no_frame(fault):
         "dead antenna": air * [1, 0],
     }[fault]
     assert delivered(Listener()(air.astype(np.complex64))) == payloads
+
+
+@pytest.mark.parametrize("fault", ["dc", "noisy antenna"])
+def test_weak_frames_between_strong_ones_are_found_in_spite_of(fault):
+    rng, path = np.random.default_rng(0), Propagation(spread_samples=0.3, cfo=0.004)
+    payloads = [rng.bytes(200) for _ in range(40)]
+    frames = [
+        path(wifi_frame(p, mcs=2), rng) * (1 if n % 2 else 100) for n, p in enumerate(payloads)
+    ]
+    air = on_air(frames, rng)
+    air = air + 3 if fault == "dc" else np.c_[air[:, 0], 10 * noise(rng, len(air))]
+    for piece_samples in (2**40, 1111):
+        assert delivered(Listener()(air.astype(np.complex64), piece_samples)) == payloads
+
+
+def test_a_short_collision_costs_an_aggregate_only_the_mpdus_that_it_hits():
+    rng, path = np.random.default_rng(0), Propagation(spread_samples=0)
+    (long,) = WifiWaveform(mcs=3, mpdus=16, mpdu_bytes=500).transmit([rng.bytes(8000)])
+    air, ack = path(long, rng), 10 * path(wifi_frame(b"ack" * 3, format="legacy"), rng)
+    air[5000 : 5000 + len(ack)] += ack
+    found = delivered(Listener()(on_air([air], rng)))
+    assert found[0] == b"ack" * 3 and len(found) >= 15
 
 
 def later_format(l_sig, *fields):

@@ -131,6 +131,26 @@ def test_a_data_set_obeys_its_model_and_decodes(kind, tmp_path):
     assert [packet.crc_ok for packet in packets_of(add(graph, *CHAIN))] == [True] * 6
 
 
+def test_antennas_out_of_step_are_reported_and_repeat_no_packet(caplog):
+    graph = (
+        Graph("wifi")
+        .add("payloads", message="once", frames=20)
+        .add("transmitter", gap_samples=3000)
+    )
+    graph.add("channel", antennas=2, model="awgn").add("radio", faults={"skew_samples": [0, 700]})
+    assert delivered(packets_of(add(graph, *CHAIN))) == [b"once"] * 20
+    assert "700 samples apart: the antennas are out of step" in caplog.text
+
+
+def test_payloads_say_that_they_lack_a_frame_that_cannot_be_received(tmp_path):
+    rng = np.random.default_rng(0)
+    frames = [Propagation(antennas=1)(wifi_frame(b"abc", mcs=mcs), rng) for mcs in (0, 8, 0)]
+    on_air(frames, rng).tofile(tmp_path / "air.cf32")
+    graph = Graph("wifi").add("recording", path=str(tmp_path / "air.cf32"), antennas=1)
+    with pytest.raises(ArgandError, match="1 in frames that cannot be received; at byte 3"):
+        add(graph, *CHAIN).add("payload-file", path=str(tmp_path / "got")).run()
+
+
 def test_noise_is_diagnosed(tmp_path):
     on_air([np.zeros((50_000, 1))], np.random.default_rng(0)).tofile(tmp_path / "air.cf32")
     result = argand("receive", tmp_path / "air.cf32", "--antennas", 1, "-w", "wifi")

@@ -88,7 +88,9 @@ SendTags = Annotated[
     bool, Option("--tags/--no-tags", help="For a URL: send GNU Radio's tag header.")
 ]
 Paced = Annotated[bool, Option("--paced/--flat-out", help="For a URL: keep to the sample rate.")]
-Gap = Annotated[int | None, Option(help="Silence after each frame. [default: 256; none in NR]")]
+Gap = Annotated[
+    int | None, Option(help="Silence after each frame. [default: 256; 320 in Wi-Fi, none in NR]")
+]
 
 DeviceName = Annotated[Device, Option(help="auto takes the GPU if there is one.")]
 Rounds = Annotated[

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from argand.errors import check_choice
 from argand.fec.convolutional import RATES
 from argand.fec.field_codes import FieldCode
 from argand.fec.ldpc import LdpcCode
@@ -78,6 +79,9 @@ class WifiLdpc(FieldCode):
     data_bits: int
     rate: str
     symbol_bits: int
+
+    def __post_init__(self) -> None:
+        check_choice("the code rate", self.rate, RATES)
 
     @cached_property
     def _cutting(self) -> tuple[int, int, int]:

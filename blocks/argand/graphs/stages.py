@@ -13,6 +13,7 @@ from argand.runtime.load import MAX_ROUNDS
 from argand.runtime.parallel import default_threads, in_parallel
 from argand.stream import Block, Frames
 from argand.stream.decoded import PacketTaker
+from argand.stream.headers.repeats import RepeatFilter
 from argand.stream.transmitting import Transmitter
 from argand.stream.uplink.transmitting import GrantTransmitter
 from argand.waveform.headers import HeaderWaveform
@@ -174,7 +175,7 @@ def decoder(setup: Setup) -> Block:
     from argand.stream.stages import Decoder
 
     if setup.waveform.varies_by:
-        return PacketTaker()
+        return RepeatFilter() if isinstance(setup.waveform, HeaderWaveform) else PacketTaker()
     block = Decoder(setup.waveform, decoding_backend(_device(setup)))
     setup.graph.before_start.append(block.warm_up)
     return block

@@ -11,6 +11,8 @@ class Cause(StrEnum):
     missing = "missing"
     dropped = "dropped"
     broken = "broken"
+    damaged = "with a damaged header"
+    unsupported = "in frames that cannot be received"
     doubtful = "in doubt"
     unread = "lost to a slow reader"
     no_samples = "in lost, bad or skipped samples"

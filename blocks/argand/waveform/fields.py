@@ -12,10 +12,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from argand.errors import ArgandError
+from argand.errors import ArgandError, check_choice
 from argand.fec.field_codes import FieldCode, to_bits
 from argand.waveform.base import Payload
-from argand.waveform.constellation import Constellation
+from argand.waveform.constellation import MODULATIONS, Constellation
 from argand.waveform.space_time import alamouti_encode
 
 CRC_BYTES = 4
@@ -98,6 +98,9 @@ class FieldLayout:
     echo_samples: int | None = None
 
     def __post_init__(self) -> None:
+        for name, dtype in (("training", complex), ("pilots", complex), ("data", bool)):
+            object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
+        check_choice("a constellation's bits", self.constellation.bits, MODULATIONS.values())
         streams, rows, size = self.training.shape
         shapes = self.training_starts.shape, self.data.shape, self.pilots.shape[1:]
         if shapes != ((rows,), (size,), (streams, size)) or not len(self.pilots):
@@ -108,6 +111,8 @@ class FieldLayout:
             )
         if not self.data.any() or self.pilots[..., self.data].any():
             raise ArgandError("a field needs bins of data, and none of them may have a pilot")
+        if not self.training[..., self.data].any(1).all():
+            raise ArgandError("a field's training must cover every bin of its data")
         if not np.array_equal(np.sort(self.places), np.arange(self.symbol_bits)):
             raise ArgandError(f"order must name each of a symbol's {self.symbol_bits} bits once")
 
@@ -179,6 +184,11 @@ class Field:
     is_padded: ClassVar[bool] = False
     iterates: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        if any(isinstance(value, np.generic) for value in self.facts.values()):
+            plain = {key: np.asarray(value).item() for key, value in self.facts.items()}
+            object.__setattr__(self, "facts", plain)
+
     @cached_property
     def symbols(self) -> int:
         layout = self.layout
@@ -200,6 +210,11 @@ class Field:
 
     def modulate(self, data: bytes) -> OfdmSymbols:
         """Encode and map its data."""
+        if len(data) != -(-self.code.data_bits // 8):
+            raise ArgandError(
+                f"a field's code takes {self.code.data_bits} bits, but its data have "
+                f"{len(data)} bytes, with any CRC"
+            )
         layout, coded = self.layout, self.code.encode(to_bits(data)[: self.code.data_bits])
         symbols = layout.map(np.pad(coded, (0, self.symbols * layout.symbol_bits - len(coded))))
         symbols[-1, self.empty_elements] = 0

@@ -43,6 +43,7 @@ class Preamble:
     prefix_samples: Sequence[int]
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "known", np.asarray(self.known, complex))
         shape = self.known.shape
         if len(shape) != 2 or shape[0] < 2 or shape[0] != len(self.prefix_samples):
             raise ArgandError("a preamble needs two or more symbols, and a prefix for each")
@@ -54,6 +55,10 @@ class Preamble:
             raise ArgandError("each symbol of a preamble needs finite values on at least 8 bins")
         if self.period_samples == shape[1]:
             raise ArgandError("a preamble's first symbol must leave every second bin empty")
+        if np.gcd.reduce(np.diff(np.flatnonzero(self.known[-1]))) > 1:
+            raise ArgandError(
+                "a preamble's last symbol must use neighbouring bins, to time the frame"
+            )
 
     @cached_property
     def period_samples(self) -> int:
@@ -89,6 +94,10 @@ class Preamble:
 
         The preamble's last two symbols are its training. `keys` are `FieldLayout`'s others.
         """
+        shortest = min(filter(None, self.prefix_samples[-2:]), default=max(self.prefix_samples))
+        check_range(
+            "behind this preamble, a prefix", keys.get("prefix_samples", 1), 1, 2 * shortest
+        )
         return FieldLayout(
             training=self.known[None, -2:],
             training_starts=self.body_starts[-2:],
@@ -143,6 +152,10 @@ class HeaderWaveform(Waveform):
     def frame(self, payload: bytes, number: int) -> OfdmSymbols:
         """All symbols of one frame. Its body's data have unit power."""
         body = self._body(header := self.header_of(len(payload), number))
+        if body.layout.first_sample != self.header.end_sample:
+            raise ArgandError(
+                "a body must start where its header ends; give its layout after=header"
+            )
         fields = self.header.modulate(header), body.modulate(body.pack(payload))
         return OfdmSymbols.joined(self.preamble.symbols, *fields).times(1 / body.layout.data_gain)
 

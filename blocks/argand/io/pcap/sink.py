@@ -10,6 +10,7 @@ from argand.io.file_sinks import PacketSink
 from argand.stream import Packet, Samples
 
 _NANOSECOND_MAGIC, _LONGEST_RECORD = 0xA1B23C4D, 2**18
+_PAUSE_NS = 500_000_000
 
 
 class PcapSink(PacketSink):
@@ -26,7 +27,7 @@ class PcapSink(PacketSink):
         self.rate_hz = sample_rate_hz
         facts = _NANOSECOND_MAGIC, 2, 4, _LONGEST_RECORD, self.link_type
         self._header = struct.pack("<IHH8xII", *facts)
-        self._start_ns: int | None = None
+        self._start_ns = 0
 
     def link_header(self, packet: Packet) -> bytes:
         """What its record has before the payload."""
@@ -46,9 +47,10 @@ class PcapSink(PacketSink):
 
     def _record(self, packet: Packet) -> bytes:
         since_ns = round(1e9 * packet.sample / self.rate_hz)
-        if self._start_ns is None:
-            age_ns = since_ns + round(1e6 * (packet.latency_ms or 0))
-            self._start_ns = 0 if packet.latency_ms is None else time.time_ns() - age_ns
+        if packet.latency_ms is not None:
+            # A sender may pause without any count of its samples showing it.
+            start_ns = time.time_ns() - since_ns - round(1e6 * packet.latency_ms)
+            self._start_ns = start_ns if start_ns > self._start_ns + _PAUSE_NS else self._start_ns
         content = self.link_header(packet) + packet.payload
         stamp = divmod(max(0, self._start_ns + since_ns), 10**9)
         return struct.pack("<4I", *stamp, len(content), len(content)) + content

@@ -13,17 +13,17 @@ import numpy as np
 
 from argand.kernels.cpu.sync.preambles import HIT, reach_samples, search, search_tables
 from argand.phy.backend import Backend
+from argand.stream.headers.floors import Floors
 from argand.stream.headers.header_reading import read_headers
 from argand.stream.headers.rows import margin_samples
 from argand.stream.sync.finder import FrameFinder
 from argand.waveform.fields import Field
 from argand.waveform.headers import DAMAGED, MOST_FRAME_SAMPLES, HeaderWaveform
 
-TOO_FEW_ANTENNAS = "frames of more streams than antennas"
 BATCH_VALUES = 2**21
 """Samples times antennas. Each layout in a batch has a fixed cost, so batches are large."""
-_CERTAIN_SCORE = 0.6  # no frame's data come near it, and none outlast a preamble that has it
-_OVERLAP_SYMBOLS = 2  # that a frame may lose to the next, and still be taken as whole
+_MOST_AT_ONCE = 3  # frames; this bounds the work that false headers can ask for
+_OVERLAP_SYMBOLS = 2  # by which a frame may seem to overlap the next
 
 
 class Cutting(NamedTuple):
@@ -39,7 +39,8 @@ class FoundFrames:
 
     Attributes:
         cuttings: of one run of these frames after another.
-        symbols: how many of each body's came before the stream ended, or another frame began.
+        symbols: how many of each body's there are, which is too few if it was cut off.
+        is_overrun: another frame starts within it. So its header may be false.
         end_sample: one past each frame's last, counted as `sample` is.
         rate_hz: that of the cuttings.
     """
@@ -47,6 +48,7 @@ class FoundFrames:
     cuttings: list[Cutting]
     bodies: list[Field]
     symbols: list[int]
+    is_overrun: list[bool]
     sample: list[int]
     end_sample: list[int]
     number: list[int | None]
@@ -70,6 +72,7 @@ class _Frame:
     body: Field
     symbols: int
     end: int
+    is_overrun: bool = False
 
     @classmethod
     def whole(cls, hit: _Hit, body: Field) -> "_Frame":
@@ -89,16 +92,17 @@ class HeaderFinder(FrameFinder):
 
     Attributes:
         counts: of the frames that it has found and cannot pass on, by the name of the reason.
-        damaged: the starts of those whose header is damaged, until somebody takes them.
+        unread_frames: the start of each of those and its reason, until somebody takes them.
     """
 
-    def __init__(self, waveform: HeaderWaveform, backend: Backend) -> None:
+    def __init__(self, waveform: HeaderWaveform, backend: Backend, floors: Floors) -> None:
         super().__init__(waveform.listening, "cpu")
         self._kind, self._header, self._backend = waveform, waveform.header, backend
+        self._floors = floors
         self._guard = self._header.layout.prefix_samples
         self._margin = 2 * margin_samples(self._header.layout)
         self.counts = Counter[str]()
-        self.damaged: list[int] = []
+        self.unread_frames: list[tuple[int, str]] = []
 
     @property
     def batch_samples(self) -> int:
@@ -115,6 +119,7 @@ class HeaderFinder(FrameFinder):
         self._lookahead = max(after, tables.slack + header.end_sample + self._margin)
         self._next = (self.begin - tables.slack) // tables.block * tables.block
         self._waiting: list[_Frame] = []
+        self._on_air: list[_Frame] = []  # those of them that a later frame may start within
         self._early: set[int] = set()  # the starts of frames that a pause has let out
         self._last = _Hit(-MOST_FRAME_SAMPLES, 0, 0, 0, 0)
         self._busy_until = self._last.start
@@ -124,7 +129,7 @@ class HeaderFinder(FrameFinder):
         count = max(0, (end - self._lookahead - self._next) // self._tables.block)
         if not (count or final):
             return
-        samples = self.read(first := self._first_needed, end).numpy()
+        samples = self._read(first := self._first_needed, end)
         for hit, body in self._search(samples, first, count):
             self._take(hit, body)
         self._next += count * self._tables.block
@@ -145,13 +150,13 @@ class HeaderFinder(FrameFinder):
         if not self.run_antennas:
             return
         yield from self.flush()
-        samples = self.read(first := self._first_needed, self.end + self._lookahead).numpy()
+        samples = self._read(first := self._first_needed, self.end + self._lookahead)
         latest = [
             _Frame.whole(hit, body)
             for hit, body in self._search(
                 samples, first, (self.end - self._next) // self._tables.block
             )
-            if isinstance(body, Field) and self._can_receive(body) and not self._is_image(hit)
+            if isinstance(body, Field) and not (self._refusal(body) or self._is_image(hit))
         ]
         whole = [f for f in (*self._waiting, *latest) if f.end <= self.end + self._guard // 4]
         yield from self._give(whole, samples, first)
@@ -177,19 +182,26 @@ class HeaderFinder(FrameFinder):
     def _take(self, hit: _Hit, body: Field | str) -> None:
         if self._is_image(hit):
             return
-        overlap = _OVERLAP_SYMBOLS * self._header.layout.symbol_samples
-        if hit.score > _CERTAIN_SCORE and hit.start + overlap < self._busy_until:
-            for frame in self._waiting:
-                frame.cut_off(hit.start + overlap)
-        if isinstance(body, Field) and body.end_sample > MOST_FRAME_SAMPLES:
-            body = DAMAGED
+        if isinstance(body, Field) and (reason := self._refusal(body)):
+            body = reason
         self._last, known = hit, body if isinstance(body, Field) else self._header
         self._busy_until = hit.start + known.end_sample
-        if isinstance(body, Field) and self._can_receive(body):
-            self._waiting.append(_Frame.whole(hit, body))
+        self._overrun(hit)
+        if isinstance(body, Field):
+            self._waiting.append(frame := _Frame.whole(hit, body))
+            self._on_air.append(frame)
         else:
-            self.counts[TOO_FEW_ANTENNAS if isinstance(body, Field) else body] += 1
-            self.damaged += [hit.start] * (body == DAMAGED)
+            self.counts[body] += 1
+            self.unread_frames.append((hit.start, body))
+
+    def _overrun(self, hit: _Hit) -> None:
+        """Mark the frames that a new one starts within. Too many at once must be false."""
+        start = hit.start + _OVERLAP_SYMBOLS * self._header.layout.symbol_samples
+        self._on_air = [frame for frame in self._on_air if frame.end > start]
+        for frame in self._on_air:
+            frame.is_overrun = True
+        if len(self._on_air) >= _MOST_AT_ONCE:
+            self._on_air.pop(0).cut_off(start)
 
     def _is_image(self, hit: _Hit) -> bool:
         """Whether it is the last preamble again, or a faint likeness in that frame's data."""
@@ -202,8 +214,17 @@ class HeaderFinder(FrameFinder):
             and 2 * hit.power > last.power
         )
 
-    def _can_receive(self, body: Field) -> bool:
-        return body.layout.streams <= self.run_antennas
+    def _refusal(self, body: Field) -> str | None:
+        """The name to count it under, if it cannot be received."""
+        if body.code.data_bits < 1:
+            return "frames with no body"
+        if body.end_sample > MOST_FRAME_SAMPLES:
+            return DAMAGED
+        is_too_wide = body.layout.streams > self.run_antennas
+        return "frames of more streams than antennas" if is_too_wide else None
+
+    def _read(self, begin: int, end: int) -> np.ndarray:
+        return self._floors.evened(self.read(begin, end).numpy())
 
     def _give(self, frames: list[_Frame], samples: np.ndarray, first: int) -> Iterator[FoundFrames]:
         """`samples` start at `first`."""
@@ -214,13 +235,14 @@ class HeaderFinder(FrameFinder):
         margin = max(map(margin_samples, {frame.body.layout for frame in frames}))
         begin, end = min(starts) - margin, ends[-1] + margin
         is_held = first <= begin and end <= first + len(samples)
-        samples = samples[begin - first : end - first] if is_held else self.read(begin, end).numpy()
+        samples = samples[begin - first : end - first] if is_held else self._read(begin, end)
         hits = np.array([tuple(frame.hit) for frame in frames], HIT)
         hits["start"] -= begin
         yield FoundFrames(
             cuttings=[Cutting(samples, hits)],
             bodies=[frame.body for frame in frames],
             symbols=[frame.symbols for frame in frames],
+            is_overrun=[frame.is_overrun for frame in frames],
             sample=starts,
             end_sample=ends,
             number=[frame.body.number for frame in frames],

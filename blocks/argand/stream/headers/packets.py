@@ -70,7 +70,7 @@ class HeaderTracker(LossTracker):
         skipped = (number - last - 1) % numbers
         if skipped and (not number or 2 * skipped > numbers):
             return
-        for cause in (Cause.missing, Cause.no_samples):
+        for cause in (Cause.damaged, Cause.no_samples):
             self._open.pop(cause, None)
         if (rest := skipped - failures - self._open.packets()) > 0:
             frames = (last + 1) % numbers, (number - 1) % numbers

@@ -1,7 +1,8 @@
 """From samples to the payloads of bodies that share a layout. Effort follows need:
 
 1. All are detected under their training's fit, in segments of one size, and decoded.
-2. Those that fail go through the turbo loop, in segments that repeat no row.
+2. Those that fail go through the turbo loop, in segments that repeat no row. One that was cut off
+   does not, nor one that another frame has overrun if none of its packets has passed.
 3. One whose channel changes has that followed from start to end, and then takes the loop. If its
    pilots show the change, it skips step 2. Or else that shows it, by a good start and a bad end.
 4. One whose training the estimator could not explain takes the loop with least squares. Beamforming
@@ -58,15 +59,23 @@ class BodyReader(NamedTuple):
     allow: Allow
 
     def read(
-        self, samples: np.ndarray, hits: np.ndarray, bodies: Sequence[Field], symbols: np.ndarray
+        self,
+        samples: np.ndarray,
+        hits: np.ndarray,
+        bodies: Sequence[Field],
+        symbols: np.ndarray,
+        is_overrun: np.ndarray,
     ) -> list[Reading]:
-        """`symbols` says how many each has, which is fewer than its own if it was cut off."""
+        """The last three are as in `FoundFrames`."""
         rows = demodulate(bodies[0].layout, samples, hits, symbols)
         readings = self._first_pass(rows, bodies)
         failed = [
             n
             for n, (reading, body) in enumerate(zip(readings, bodies, strict=True))
-            if not have_passed(reading.payloads) and body.iterates and symbols[n] == body.symbols
+            if not have_passed(reading.payloads)
+            and body.iterates
+            and symbols[n] == body.symbols
+            and (not is_overrun[n] or any(payload.crc_ok for payload in reading.payloads))
         ]
         if not (failed and self.receiver.rounds):
             return readings

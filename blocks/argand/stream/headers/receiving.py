@@ -17,13 +17,23 @@ from argand.runtime.load import LoadShedder
 from argand.runtime.losses import Cause, Loss
 from argand.stream.decoded import DecodedSymbols
 from argand.stream.headers.finder import BATCH_VALUES, Cutting, FoundFrames, HeaderFinder
+from argand.stream.headers.floors import Floors
 from argand.stream.headers.packets import HeaderPacket
 from argand.stream.headers.reading import BodyReader, Reading
 from argand.stream.sync.synchroniser import FrontEnd
 from argand.waveform.fields import FieldLayout
-from argand.waveform.headers import HeaderWaveform
+from argand.waveform.headers import DAMAGED, HeaderWaveform
 
-_BY_FRAME = "cuttings", "bodies", "symbols", "sample", "end_sample", "number", "arrived_s"
+_BY_FRAME = (
+    "cuttings",
+    "bodies",
+    "symbols",
+    "is_overrun",
+    "sample",
+    "end_sample",
+    "number",
+    "arrived_s",
+)
 
 
 class HeaderSynchroniser(FrontEnd):
@@ -36,7 +46,8 @@ class HeaderSynchroniser(FrontEnd):
         load: LoadShedder | None = None,
         offset_hz: float | None = None,
     ) -> None:
-        self.finder = HeaderFinder(waveform, backend)
+        self._floors = Floors()
+        self.finder = HeaderFinder(waveform, backend, self._floors)
         super().__init__(waveform.listening, self.finder, load or LoadShedder(), offset_hz)
         self._takes_any_rate, self._rate_hz = waveform.takes_any_rate, waveform.sample_rate_hz
         self._frames, self._flushed_s = 0, 0.0
@@ -44,7 +55,7 @@ class HeaderSynchroniser(FrontEnd):
     def process(self, item: Samples) -> Iterator[FoundFrames]:
         if self._takes_any_rate and item.sample_rate_hz:
             self._rate_hz, item = item.sample_rate_hz, replace(item, sample_rate_hz=None)
-        return super().process(item)
+        return super().process(self._floors.without_dc(item))
 
     def flush(self) -> Iterator[FoundFrames]:
         """While frames queue for the equaliser, small batches of them would only cost time."""
@@ -71,16 +82,18 @@ class HeaderSynchroniser(FrontEnd):
     def _finished(self, found: Iterable[FoundFrames]) -> Iterator[FoundFrames]:
         source_sample = self._resampler.source_sample
         for item in found:
-            self._tell_damaged()
+            self._tell_unread()
             self._frames += len(item.sample)
             sample, end_sample = ([*map(source_sample, n)] for n in (item.sample, item.end_sample))
             yield replace(item, sample=sample, end_sample=end_sample, rate_hz=self._rate_hz)
-        self._tell_damaged()
+        self._tell_unread()
 
-    def _tell_damaged(self) -> None:
-        for start in map(self._resampler.source_sample, self.finder.damaged):
-            self.load.tell(Loss(Cause.missing, 1, start, start))
-        self.finder.damaged.clear()
+    def _tell_unread(self) -> None:
+        for start, reason in self.finder.unread_frames:
+            sample = self._resampler.source_sample(start)
+            cause = Cause.damaged if reason == DAMAGED else Cause.unsupported
+            self.load.tell(Loss(cause, 1, sample, sample))
+        self.finder.unread_frames.clear()
 
 
 class HeaderEqualiser(Block):
@@ -123,8 +136,10 @@ class HeaderEqualiser(Block):
         for n, body in enumerate(item.bodies):
             by_layout[body.layout].append(n)
         readings, symbols = dict[int, Reading](), np.array(item.symbols)
+        is_overrun = np.array(item.is_overrun)
         for some in by_layout.values():
-            found = reader.read(samples, hits[some], [item.bodies[n] for n in some], symbols[some])
+            bodies = [item.bodies[n] for n in some]
+            found = reader.read(samples, hits[some], bodies, symbols[some], is_overrun[some])
             readings |= zip(some, found, strict=True)
         return [readings[n] for n in range(len(hits))]
 

@@ -17,7 +17,8 @@ from argand.waveform.headers import HeaderWaveform
 def warm_up_finder(waveform: HeaderWaveform, backend: Backend) -> None:
     """Find a few frames."""
     sent = np.concatenate(waveform.transmit([b"\1"] * 16))[:, :1].astype(np.complex64)
-    for values, offset_hz in ((sent, None), (sent + 1, 1e-3)):  # then resampled and cleaned
+    tone = np.exp(1j * np.arange(len(sent)), dtype=np.complex64)[:, None]
+    for values, offset_hz in ((sent, None), (sent + tone, 1e-3)):  # then resampled and cleaned
         list(HeaderSynchroniser(waveform, backend, offset_hz=offset_hz).run([Samples(values)]))
 
 
@@ -37,4 +38,6 @@ def warm_up_bodies(waveform: HeaderWaveform, receiver: Receiver, antennas: int) 
         frame_format = row_shape(layout).format(rows)
         receiver.warm_up(antennas * layout.joint_symbols, hardware=False, frame_format=frame_format)
         with torch.inference_mode():
-            BodyReader(receiver, allow_all).read(noise, hits, [body], np.array([body.symbols]))
+            BodyReader(receiver, allow_all).read(
+                noise, hits, [body], np.array([body.symbols]), np.zeros(1, bool)
+            )

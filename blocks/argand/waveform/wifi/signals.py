@@ -113,11 +113,11 @@ def _facts(
 
 @lru_cache(4096)
 def _legacy_signal(l_sig: bytes) -> tuple[int, int] | None:
-    """Its MCS and length, unless it is damaged."""
+    """Its MCS and length, unless it is damaged. A receiver must ignore the reserved bit."""
     value = int.from_bytes(l_sig, "little")
-    if value.bit_count() % 2 or value & 0x1F not in _RATE_BITS:
+    if value.bit_count() % 2 or value & 0xF not in _RATE_BITS:
         return None
-    return _RATE_BITS.index(value & 0x1F), value >> 5 & 0xFFF
+    return _RATE_BITS.index(value & 0xF), value >> 5 & 0xFFF
 
 
 def _passes(sig: bytes) -> bool:

@@ -266,7 +266,7 @@ def _demodulate(
     change = 0.0
     for old, new in zip(trained_channel.flat, scratch.channel.flat):  # noqa: B905 (Numba)
         change += (new - old).real ** 2 + (new - old).imag ** 2
-    fading = change * trained / (noise * max(1, trained_channel.size))
+    fading = change * trained / (noise * trained_channel.size) if pilots else math.inf
     return hit.cfo + common.rate / (2 * math.pi * tables.symbol_samples), fading
 
 
@@ -277,7 +277,8 @@ def demodulate_fields(
     """Fill rows [symbol, rx, bin] with one field after another.
 
     Returns [2, frame]: the carrier offset in cycles per sample, and the fading. That is the power
-    of the channel's change on the pilots, over what the noise of its training would explain.
+    of the channel's change on the pilots, over what the noise of its training would explain. With
+    no pilots, it is infinite.
 
     Args:
         hits: the frames' HIT.

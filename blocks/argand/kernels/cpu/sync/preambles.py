@@ -23,8 +23,9 @@ from argand.kernels.vectors import across, aligned, load, splat, times_j
 if TYPE_CHECKING:
     from argand.waveform.headers import Preamble
 
-_CANDIDATE_NATS = 9.0  # noise passes the first test with the chance exp(-9)
-_SCORE_DEVIATIONS = 6.2  # of the score of noise, whose tails are heavier than a Gaussian's
+_CANDIDATE_NATS = 7.5  # data pass the first test with the chance exp(-7.5)
+_SCORE_DEVIATIONS = 5.6  # of the score of data, whose tails are heavier than a Gaussian's
+_STRICTEST = 0.6  # of either test, which a frame must be able to pass however narrow its band
 _LEAST_SHARE = 0.3  # of the template's power, that the periodic part must have
 _REPEATS = 0.35  # the share of its power, above which a stretch is taken for periodic
 _LEAST_NOISE = 1e-6  # of the power: single precision shows no less
@@ -71,6 +72,7 @@ def search_tables(preamble: "Preamble", guard: int, most_cfo: float, antennas: i
     # Neighbouring lags of a narrow band are alike, so fewer of them count.
     band_share = np.count_nonzero(preamble.known[-1]) / fft_size
     turn = np.vdot(samples[: periodic - period], samples[period:periodic])
+    products = block * window_blocks * antennas * band_share
     chance = math.sqrt((guard + 1) / (band_share * antennas)) / half
     return SearchTables(
         period=period,
@@ -78,7 +80,7 @@ def search_tables(preamble: "Preamble", guard: int, most_cfo: float, antennas: i
         periodic_samples=periodic,
         block=block,
         window_blocks=window_blocks,
-        least_correlation=math.sqrt(_CANDIDATE_NATS / (block * window_blocks * antennas)),
+        least_correlation=min(_STRICTEST, math.sqrt(_CANDIDATE_NATS / products)),
         most_cfo=max(most_cfo, 0.5 / period),
         template_start=template_start,
         half=half,
@@ -86,7 +88,7 @@ def search_tables(preamble: "Preamble", guard: int, most_cfo: float, antennas: i
         spectra=aligned((np.fft.fft(halves).conj() * band_share**0.5 / size).astype(np.complex64)),
         fft_plan=plan(size),
         guard=guard,
-        least_score=_SCORE_DEVIATIONS * chance * band_share**0.5,
+        least_score=min(_STRICTEST, _SCORE_DEVIATIONS * chance),
         periodic_score=min(0.7, 2 * (guard + 1) / fft_size),
     )
 
