@@ -3,7 +3,6 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from argand.errors import ArgandError
 from argand.graphs.setup import Setup
 from argand.stream import Block
 from argand.waveform.nr.grant_logs import GrantFeed
@@ -18,8 +17,6 @@ _TRIAL_ROUNDS = 4  # for the blocks that confirm a lock
 def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> list[Block]:
     """With what listens for the grants, if they are live."""
     graph, log = setup.graph, cell.log
-    if graph.device == "cuda":
-        raise ArgandError("a waveform with grants is received on the CPU; leave out --device cuda")
     graph.counters.append(lambda: {"bad grants": log.bad_lines})
 
     from argand.io.zeromq.grants import GrantListener

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from argand.errors import ArgandError
 from argand.graphs.setup import Setup
 from argand.runtime.parallel import default_threads, in_parallel
 from argand.stream import Block
@@ -15,15 +14,11 @@ if TYPE_CHECKING:
 
 def header_synchroniser(setup: Setup, waveform: HeaderWaveform, offset_hz: float | None) -> Block:
     """The shipped estimator reads the headers, whatever the equaliser's is."""
-    graph = setup.graph
-    if graph.device == "cuda":
-        raise ArgandError("a waveform with headers is received on the CPU; leave out --device cuda")
-
     from argand.receivers import load_receiver
     from argand.stream.headers.receiving import HeaderSynchroniser
     from argand.stream.headers.warming import warm_up_finder
 
-    backend = load_receiver("neural", waveform).backend
+    graph, backend = setup.graph, load_receiver("neural", waveform).backend
     block = HeaderSynchroniser(waveform, backend, graph.load, offset_hz)
     graph.before_start.append(partial(warm_up_finder, waveform, backend))
     graph.counters.append(lambda: dict(block.finder.counts))

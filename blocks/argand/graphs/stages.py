@@ -4,7 +4,7 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
-from argand.errors import check_range
+from argand.errors import ArgandError, check_range
 from argand.graphs.cells import cell_synchroniser, warm_up_later
 from argand.graphs.headers import header_equaliser, header_synchroniser
 from argand.graphs.setup import Setup, block_type
@@ -100,6 +100,10 @@ def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block | list[B
     """
     waveform = setup.waveform
     waveform.check_source(_antennas(setup), setup.graph.source.sample_rate_hz)
+    if waveform.varies_by and setup.graph.device == "cuda":
+        raise ArgandError(
+            f"a waveform with {waveform.varies_by} is received on the CPU; leave out --device cuda"
+        )
     if isinstance(waveform, NrCell):
         return cell_synchroniser(setup, waveform, offset_hz)
     if isinstance(waveform, HeaderWaveform):

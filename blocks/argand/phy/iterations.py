@@ -20,6 +20,8 @@ Allow = Callable[[np.ndarray], np.ndarray]
 Promise, from 0 to 1, is how sure the decoder is of a frame's bits, divided by _GROWTH for each pass
 after the first. Frames that will decode keep about that pace, and nearly always stay above 0.005.
 """
+RETRY_PROMISE = 0.003
+"""That of a failed frame which is to be read again from the start."""
 _GROWTH = 3.0
 _UNCODED_PROMISE = 0.01
 _SURPRISE, _SETTLED = 0.5, 0.01  # changes in the noise covariance, relative to itself

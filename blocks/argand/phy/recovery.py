@@ -23,12 +23,11 @@ from argand.fec import Decoded
 from argand.phy.estimation.user_offsets import UserOffsets, cover_bins
 from argand.phy.hardware.facts import FrameFacts
 from argand.phy.head import FrameHead
-from argand.phy.iterations import Allow
+from argand.phy.iterations import RETRY_PROMISE, Allow
 from argand.phy.reference import KEPT_PLANS
 from argand.phy.turbo import Receiver, Reception, StreamPhases
 from argand.waveform import FrameFormat, FrameLayout
 
-_RETRY_PROMISE = 0.003
 _CLEARLY_BETTER_DB = 0.5
 
 
@@ -128,7 +127,7 @@ class Recovery:
         headless = np.flatnonzero(np.any([~blocks[:, 0] for blocks in by_user], 0))
         failed = np.flatnonzero(np.any([blocks.mean(1) <= 0.5 for blocks in by_user], 0))
         readings = [first, *self._erasing(headless, first.offsets)]
-        if self._users and len(failed := failed[self._allow(np.full(len(failed), _RETRY_PROMISE))]):
+        if self._users and len(failed := failed[self._allow(np.full(len(failed), RETRY_PROMISE))]):
             offsets = first.offsets[failed]
             phases = self._phases(failed, offsets)
             equalised = self._receiver.equalise(self._y[failed], self._format, phases)

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 
 import numpy as np
@@ -24,16 +24,7 @@ from argand.stream.sync.synchroniser import FrontEnd
 from argand.waveform.fields import FieldLayout
 from argand.waveform.headers import DAMAGED, HeaderWaveform
 
-_BY_FRAME = (
-    "cuttings",
-    "bodies",
-    "symbols",
-    "is_overrun",
-    "sample",
-    "end_sample",
-    "number",
-    "arrived_s",
-)
+_LISTS = [each.name for each in fields(FoundFrames) if each.name != "rate_hz"]
 
 
 class HeaderSynchroniser(FrontEnd):
@@ -112,9 +103,7 @@ class HeaderEqualiser(Block):
         is_small = sum(each.samples.size for each in cuttings) <= BATCH_VALUES
         if not (first.arrived_s and second.arrived_s and is_alike and is_small):
             return None
-        return replace(
-            first, **{key: getattr(first, key) + getattr(second, key) for key in _BY_FRAME}
-        )
+        return replace(first, **{key: getattr(first, key) + getattr(second, key) for key in _LISTS})
 
     def process(self, item: FoundFrames) -> Iterator[DecodedSymbols]:
         if not self.load.allows_frames(item.arrived_s):

@@ -11,7 +11,7 @@ import torch
 from argand.kernels.cpu.sync.allocations import cut_allocation
 from argand.phy.codewords import Sender
 from argand.phy.hardware.facts import TakenOut
-from argand.phy.iterations import Allow, allow_all
+from argand.phy.iterations import RETRY_PROMISE, Allow, allow_all
 from argand.phy.joint import JointFrame, UserReading
 from argand.phy.turbo import Receiver
 from argand.stream.uplink.slots import GrantedSlot, SlotMeter, pilot_tables
@@ -22,7 +22,6 @@ _PLAIN_ERRORS = 2.5  # standard errors, by which a user's carrier offset must st
 _HARMLESS_RADIANS = 0.15  # that a user may turn over its allocation, against its cluster
 _HARMLESS_LEAKAGE = 0.05  # between subcarriers, over the noise
 _DISTORTED_SNR = 8.0  # with less, it is not a radio's distortion that fails a block
-_RETRY_PROMISE = np.array([0.003])
 
 
 class Heard(NamedTuple):
@@ -84,7 +83,7 @@ class SlotReader(NamedTuple):
             user for user, each in zip(cluster, first, strict=True) if not each.reading.crc_ok
         ]
         is_hopeful = any(sightings[user].snr > puschs[user].shannon_snr for user in failed)
-        if not (is_hopeful and self.receiver.rounds and self.allow(_RETRY_PROMISE)[0]):
+        if not (is_hopeful and self.receiver.rounds and self.allow(np.array([RETRY_PROMISE]))[0]):
             return first
         changes = frame.blind_offsets(self.receiver.backend).tolist()
         is_new = any(changes)
