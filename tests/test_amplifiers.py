@@ -18,7 +18,7 @@ from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
 from argand_sim.radio.amplifiers import AMPLIFIERS, TransmitterFaults, distort_grids
 from argand_sim.radio.transmitter import Amplifiers
-from argand_sim.training.sources import open_material
+from argand_sim.training.sources import material_of, open_simulated
 from hardware_support import HOT, LINEAR, NR, radiated
 from support import argand, assert_refused, cut, joined, payload_of, write_recipe
 
@@ -82,7 +82,7 @@ def test_a_recipes_transmitters_distort_y_and_are_named_in_its_data_set(tmp_path
 
 def test_training_takes_the_distortion_out_as_the_receiver_would(tmp_path, rng):
     recipe = write_recipe(tmp_path, settings="[[transmitter]]\nbackoff_db = 3", snr_db=60)
-    material, _ = open_material([str(recipe)], None, load_weights(), torch.device("cpu"))
+    material = material_of(open_simulated([str(recipe)]), load_weights(), torch.device("cpu"))
     (y, x, h, _), _ = material.draw(4, rng.clone_state(), False)
     linear = (h * x[:, None]).sum(2)
     assert nmse(material._examples(4, rng, False).y, linear) < nmse(y, linear) / 5

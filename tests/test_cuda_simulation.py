@@ -10,7 +10,7 @@ from argand_sim.cli.recipes import dataset
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.evaluation import sweep
 from argand_sim.training.loop import Plan, Trainer
-from argand_sim.training.sources import open_material
+from argand_sim.training.sources import material_of, open_simulated
 from gpu_simulator import DEVICE
 from support import write_recipe
 
@@ -38,7 +38,8 @@ def recipe_in(folder, channel):
 
 def trainer_on(device, data):
     networks = load_weights().to(device)
-    material, _ = open_material(data, None, networks, next(networks.parameters()).device)
+    source = open_simulated(data) if data else None
+    material = material_of(source, networks, next(networks.parameters()).device)
     return Trainer(networks, material, Plan(data, ["estimator", "detector"], 200, 0, 1e-3, None))
 
 

@@ -14,9 +14,11 @@ from argand.nn import power
 from argand.receivers import load_receiver
 from argand.waveform import load_waveform
 from argand_sim.cli.recipes import dataset
+from argand_sim.curves import needed_snr_db
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
-from argand_sim.evaluation import METRICS, needed_snr_db, sweep
+from argand_sim.evaluation import sweep
+from argand_sim.trials import METRICS
 from support import (
     RECIPES,
     argand,
@@ -50,7 +52,7 @@ def test_a_data_set_is_valid_sigmf_obeys_its_model_and_replays(kind, tmp_path):
     dataset(write_recipe(tmp_path, waveform, "antennas = 3\nframes = 13\nframes_per_shard = 7"))
     folder = tmp_path / "recipe"
     link, files = load_waveform(folder / "waveform.toml"), sorted(folder.glob("*.sigmf-meta"))
-    assert len(files) == 6
+    assert len(files) == 10
     for path in files:
         sigmf.fromfile(path).validate()
 
@@ -78,7 +80,7 @@ def test_a_data_set_is_valid_sigmf_obeys_its_model_and_replays(kind, tmp_path):
 def test_the_seed_fixes_a_data_set_and_an_old_one_is_replaced_only_when_asked(tmp_path):
     def make(name, settings, force=False):
         dataset(
-            write_recipe(tmp_path, settings=f"frames_per_shard = 2\n{settings}"),
+            write_recipe(tmp_path, settings=f"frames_per_shard = 2\n{settings}", snr_db=[9, 25]),
             tmp_path / name,
             force,
         )
@@ -88,9 +90,9 @@ def test_the_seed_fixes_a_data_set_and_an_old_one_is_replaced_only_when_asked(tm
     (tmp_path / "a" / "notes.txt").write_text("mine")
     with pytest.raises(ArgandError, match="--force"):
         make("a", "frames = 4")
-    assert make("a", "frames = 4", force=True) == longer[:6]
+    assert make("a", "frames = 4", force=True) == longer[:10]
     assert (tmp_path / "a" / "notes.txt").read_text() == "mine"
-    assert len({*longer, *make("b", "frames = 2\nseed = 1")}) == 12
+    assert len({*longer, *make("b", "frames = 2\nseed = 1")}) == 20
 
 
 def test_a_cut_data_set_is_refused(tmp_path):

@@ -19,7 +19,7 @@ from argand.phy.detection.soft_bits import soft_symbols
 from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
 from argand.waveform import Constellation
 from argand_sim.channels import ChannelModel, receive_grid
-from argand_sim.training.losses import bit_signs
+from argand_sim.datasets.bits import bit_signs
 from support import qam_error_rate
 
 DETECTORS = {"lmmse": LinearDetector, "neural": lambda: load_weights().detector}

@@ -198,7 +198,7 @@ def pasted(driver, folder):
 def scripts(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripts")
     graphs = sorted(ROOT.glob("flowgraphs/*.grc"))
-    assert len(graphs) == 8
+    assert len(graphs) == 10
     graphs += [pasted(driver, folder) for driver in ("uhd", "soapy")]
     graphs.append(folder / "wifi_zeromq.grc")
     text = (ROOT / "flowgraphs/wifi_uhd.grc").read_text().replace("wifi_uhd", "wifi_zeromq")

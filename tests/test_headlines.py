@@ -7,13 +7,13 @@ from scipy import stats
 from argand.errors import ArgandError
 from argand_sim import reports
 from argand_sim.cli.bench import bench
-from argand_sim.evaluation import METRICS, Point, _rate, needed_snr_db
+from argand_sim.curves import Point, needed_snr_db, rate_of
 
 
 def curve(failures, frames):
     """Points with so many failed frames at each SNR."""
     return [
-        Point(snr_db, dict.fromkeys(METRICS, _rate(np.arange(frames) < failed, "bler")), 1.0)
+        Point(snr_db, {"bler": rate_of("bler", frames, failed, failed)}, 1.0, frames)
         for snr_db, failed in failures.items()
     ]
 

@@ -20,7 +20,8 @@ from argand.stream.receiving import synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import BurstWaveform, GridWaveform, NrUser, load_waveform
 from argand_sim.channels import ChannelModel
-from argand_sim.datasets.recipes import Recipe, generator
+from argand_sim.datasets.common import generator
+from argand_sim.datasets.recipes import Recipe
 from argand_sim.radio.stream import Faults, Radio
 from support import (
     BURST_PRESETS,

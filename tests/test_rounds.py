@@ -8,8 +8,8 @@ from argand.nn import bit_cross_entropy
 from argand.receivers import load_receiver
 from argand.waveform import NrUser, load_waveform
 from argand_sim.channels import ChannelModel, receive_grid
+from argand_sim.datasets.bits import bit_signs
 from argand_sim.datasets.responses import synchronised
-from argand_sim.training.losses import bit_signs
 from support import nr_waveform, payload_of, receive, simulate
 
 LINK = nr_waveform()

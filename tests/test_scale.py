@@ -27,7 +27,7 @@ from argand_sim import evaluation
 from argand_sim.cli.recipes import dataset, evaluate
 from argand_sim.cli.train import train
 from argand_sim.cluster import Cluster
-from argand_sim.datasets import shards
+from argand_sim.datasets import shards, writing
 from support import (
     ANY_PORT,
     DEADLINE_S,
@@ -128,7 +128,7 @@ def stopping(monkeypatch, owner, name, after):
 def test_an_interrupted_data_set_resumes_from_its_finished_shards(tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, settings="frames = 8\nframes_per_shard = 2")
     dataset(recipe, tmp_path / "whole")
-    calls = stopping(monkeypatch, shards, "write_shard", 2)
+    calls = stopping(monkeypatch, writing, "write_shard", 2)
     with pytest.raises(KeyboardInterrupt):
         dataset(recipe, tmp_path / "pieces")
     with pytest.raises(ArgandError, match="unfinished"):
@@ -144,12 +144,12 @@ def test_an_interrupted_data_set_resumes_from_its_finished_shards(tmp_path, monk
 
 def test_an_interrupted_evaluation_resumes(tmp_path, monkeypatch):
     settings = write_recipe(tmp_path), ["ls-lmmse"], "12", 70
-    evaluate(*settings, tmp_path / "whole.json")
+    evaluate(*settings, json=tmp_path / "whole.json")
     calls = stopping(monkeypatch, evaluation.Sweep, "measure", 1)
     with pytest.raises(KeyboardInterrupt):
-        evaluate(*settings, tmp_path / "pieces.json")
-    evaluate(*settings, tmp_path / "pieces.json")
-    assert calls == [0, 1, 1, 2]
+        evaluate(*settings, json=tmp_path / "pieces.json")
+    evaluate(*settings, json=tmp_path / "pieces.json")
+    assert [job.batch for job in calls] == [0, 1, 1, 2]
     assert rates(tmp_path / "pieces.json") == rates(tmp_path / "whole.json")
     assert not list(tmp_path.glob("*.progress"))
 
@@ -187,7 +187,7 @@ def test_a_data_set_is_streamed(tmp_path, rng):
         data.pick(4, rng, False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < sum(path.stat().st_size for path in shards.own_files(tmp_path / "set")) / 10
+    assert peak < sum(path.stat().st_size for path in writing.own_files(tmp_path / "set")) / 10
 
 
 def test_two_workers_give_the_same_packets_as_one_process_in_order(tmp_path):

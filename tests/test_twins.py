@@ -25,7 +25,7 @@ from argand.phy.turbo import Receiver
 from argand.receivers import make_backend
 from argand.waveform import FrameFormat, FrameLayout
 from argand_sim.channels import ChannelModel, receive_grid
-from argand_sim.training.losses import bit_signs
+from argand_sim.datasets.bits import bit_signs
 from twin_support import WAVEFORMS, coded_user, format_of, received, transmitted, waveform_named
 
 FRAMES = np.arange(3)

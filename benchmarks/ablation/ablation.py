@@ -15,8 +15,9 @@ from argand.phy.estimation.denoising import Cnn, Mlp
 from argand.phy.turbo import Receiver
 from argand.receivers import ROUNDS, load_receiver, make_backend
 from argand_sim.cli.train import train
+from argand_sim.curves import needed_snr_db
 from argand_sim.datasets.recipes import Recipe
-from argand_sim.evaluation import needed_snr_db, sweep
+from argand_sim.evaluation import sweep
 
 HERE = Path(__file__).parent
 SNRS_DB = [6.0, 7.0, 8.0, 9.0, 10.0, 11.0]

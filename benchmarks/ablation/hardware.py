@@ -28,7 +28,8 @@ from argand.stream.receiving import Equaliser, synchroniser_for
 from argand.stream.transmitting import Transmitter
 from argand.waveform import NrUser, NrWaveform
 from argand_sim.channels import ChannelModel
-from argand_sim.datasets.recipes import Recipe, generator
+from argand_sim.datasets.common import generator
+from argand_sim.datasets.recipes import Recipe
 from argand_sim.payloads import batches, random_payloads
 from argand_sim.radio.amplifiers import TransmitterFaults
 from argand_sim.radio.transmitter import Amplifiers

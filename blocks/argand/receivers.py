@@ -13,11 +13,14 @@ from argand.kernels.cpu.backend import CpuBackend
 from argand.kernels.cuda.driver import gpu_for
 from argand.models.networks import Classes, Networks
 from argand.models.weights import SHIPPED, load_weights
+from argand.phy.backend import Backend
 from argand.phy.detection import LinearDetector
 from argand.phy.detection.ep import LearnedEpDetector
 from argand.phy.detection.tree_search import KBestDetector, MaximumLikelihoodDetector
+from argand.phy.end_to_end import EndToEndBackend
 from argand.phy.estimation.kernel_estimator import KernelEstimator, SpectrumNetwork
 from argand.phy.estimation.least_squares import LeastSquaresEstimator
+from argand.phy.grid import takes_two_inputs
 from argand.phy.hardware.fitting import CLASSICAL, HardwareNetworks
 from argand.phy.reference import TorchBackend
 from argand.phy.turbo import Receiver
@@ -42,8 +45,16 @@ def make_backend(
     device: torch.device | str = "cpu",
     estimator: str = "neural",
     detector: str = "neural",
-) -> TorchBackend:
+) -> Backend:
     """The device's backend for these stages, of which `neural` ones are the networks'."""
+    if networks.network is not None:
+        return EndToEndBackend(networks.network, _staged_backend(networks, device, "ls", "lmmse"))
+    return _staged_backend(networks, device, estimator, detector)
+
+
+def _staged_backend(
+    networks: Networks, device: torch.device | str, estimator: str, detector: str
+) -> TorchBackend:
     estimator_for = _ESTIMATORS.get(estimator, networks.estimator_for)
     module = networks.detector if detector == "neural" else _DETECTORS[detector]()
     device = torch.device(device)
@@ -60,9 +71,27 @@ def make_backend(
     return CpuBackend(estimator_for, module, network, hardware)
 
 
-def decoding_backend(device: torch.device | str) -> TorchBackend:
+def decoding_backend(device: torch.device | str) -> Backend:
     """The device's backend, for a block that uses only its decoders."""
     return make_backend(load_weights(), device, "ls", "lmmse")
+
+
+def load_detector(name: str, user_classes: Classes | None = None) -> nn.Module:
+    """A detector alone: `zf`, `lmmse`, `ep`, `kbest`, `ml`, `neural` or a .safetensors file's.
+
+    It maps an `Observation` to a `Detection`. `user_classes` are those that the file names.
+    """
+    if name in _DETECTORS:
+        return _DETECTORS[name]().requires_grad_(False)
+    if name != "neural" and not name.endswith(".safetensors"):
+        raise ArgandError(
+            f"the detector must be {', '.join(_DETECTORS)}, neural or a .safetensors file, "
+            f"got {name!r}"
+        )
+    networks = load_weights(SHIPPED if name == "neural" else Path(name), user_classes)
+    if networks.network is not None:
+        raise ArgandError(f"{name} holds an end-to-end network, which needs a waveform")
+    return networks.detector
 
 
 def load_receiver(
@@ -74,10 +103,13 @@ def load_receiver(
     user_classes: Classes | None = None,
     packets_only: bool = False,
 ) -> Receiver:
-    """`neural`, `ESTIMATOR-DETECTOR`, or the networks of a .safetensors file.
+    """The receiver named `neural` or `ESTIMATOR-DETECTOR`, or that of a .safetensors file.
+
+    It is called with synchronised grids [frame, rx, symbol, bin], and returns a `Reception`.
 
     Args:
-        rounds: the most turbo iterations. By default a pair of names takes none.
+        rounds: the most turbo iterations. By default a pair of names takes none, and nor does an
+            end-to-end network without priors.
         user_classes: those that the file names.
         packets_only: see `Receiver`.
     """
@@ -92,10 +124,13 @@ def load_receiver(
             f"({', '.join(estimators)}) and a detector ({', '.join(detectors)}) "
             f"as in ls-lmmse, got {name!r}"
         )
+    iterates = whole
+    if networks.network is not None:
+        waveform.require_fixed_format("an end-to-end network")
+        iterates = takes_two_inputs(networks.network)
     backend = make_backend(networks, device, estimator, detector)
-    receiver = Receiver(
-        waveform, backend, ROUNDS * whole if rounds is None else rounds, packets_only
-    )
+    rounds = ROUNDS * iterates if rounds is None else rounds
+    receiver = Receiver(waveform, backend, rounds, packets_only)
     if waveform.varies_by != "headers":
         backend.plan(waveform.format, waveform.layout.streams)  # so that a misfit shows at once
     return receiver

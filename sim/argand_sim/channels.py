@@ -99,13 +99,11 @@ class ChannelModel:
         paths = delay.shape[1]
         amplitude = spin(uniform(paths, antennas, streams, _RAYS)) / _RAYS**0.5
         if self.correlation:
-            mixers = [self._correlation_root(size) for size in (antennas, streams)]
+            correlation = torch.tensor(self.correlation)
+            mixers = [correlation_root(correlation, size) for size in (antennas, streams)]
             amplitude = torch.einsum("ri,sj,bpijm->bprsm", *mixers, amplitude)
-        # A plane wave between half-wavelength arrays, at random angles.
-        arrival, departure = (math.pi * uniform(2, 1, 1)).cos().unbind(1)
-        cycles = (arrival * torch.arange(antennas)[:, None] + departure * torch.arange(streams)) / 2
         amplitude[:, 0] = 0
-        amplitude[:, 0, :, :, 0] = spin(cycles + uniform(1, 1))
+        amplitude[:, 0, :, :, 0] = plane_waves(batch, antennas, streams, rng)
 
         # One ray in each equal sector, so that a single long draw has the model's spectrum too.
         angle = math.pi * (torch.arange(_RAYS) + uniform(paths, _RAYS)) / _RAYS
@@ -129,9 +127,19 @@ class ChannelModel:
         share = 10 ** (level_db / 10)
         return delay.expand(batch, -1), (share / share.sum()).expand(batch, -1)
 
-    def _correlation_root(self, size: int) -> Tensor:
-        distance = (torch.arange(size)[:, None] - torch.arange(size)).abs()
-        return torch.linalg.cholesky(self.correlation ** distance.double()).to(torch.cfloat)
+
+def correlation_root(correlation: Tensor, size: int) -> Tensor:
+    """[..., size, size]: the Cholesky factor of the matrix correlation^|i - j|, in closed form."""
+    ratio, place = correlation[..., None, None], torch.arange(size)
+    decay = (ratio ** (place[:, None] - place).clamp(min=0)).tril()
+    return (decay * torch.where(place > 0, (1 - ratio**2).sqrt(), 1)).to(torch.cfloat)
+
+
+def plane_waves(batch: int, antennas: int, streams: int, rng: Generator) -> Tensor:
+    """[batch, rx, stream]: a direct path between half-wavelength arrays, at random angles."""
+    arrival, departure = (math.pi * torch.rand(batch, 2, 1, 1, generator=rng)).cos().unbind(1)
+    cycles = (arrival * torch.arange(antennas)[:, None] + departure * torch.arange(streams)) / 2
+    return spin(cycles + torch.rand(batch, 1, 1, generator=rng))
 
 
 def _random_profile(batch: int, rng: Generator) -> tuple[Tensor, Tensor]:

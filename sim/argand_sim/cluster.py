@@ -1,4 +1,4 @@
-"""Running numbered jobs here, or on a Ray cluster. A job's result depends on its number alone."""
+"""Running jobs here, or on a Ray cluster. A result depends on its job alone."""
 
 import logging
 import socket
@@ -12,6 +12,7 @@ import torch
 
 from argand.errors import ArgandError
 
+_Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _RETRIES = 8  # of a job whose worker dies
 
@@ -29,25 +30,24 @@ class Cluster:
             raise ArgandError(f"the cluster at {address} has no GPU")
 
     def run(
-        self, prepare: Callable[[], Callable[[int], _Result]], numbers: Iterable[int]
-    ) -> Iterator[tuple[int, _Result]]:
-        """Yield (number, result) for each job, in the order in which they finish.
+        self, prepare: Callable[[], Callable[[_Job], _Result]], jobs: Iterable[_Job]
+    ) -> Iterator[tuple[_Job, _Result]]:
+        """Yield (job, result) for each, in the order in which they finish.
 
-        Each worker calls `prepare` once, and then calls the function it returns on job numbers.
+        Each worker calls `prepare` once, and then calls the function that it returns on jobs.
+        A job is drawn only when there is room for it.
         """
         if (ray := self._ray) is None:
             work = prepare()
-            yield from ((number, work(number)) for number in numbers)
+            yield from ((job, work(job)) for job in jobs)
             return
         shared = ray.put(_Preparation(prepare))
-        waiting = iter(numbers)
+        waiting = iter(jobs)
         running = list[Any]()
-        job = ray.remote(num_cpus=1, num_gpus=self._gpus, max_retries=_RETRIES)(_work)
+        task = ray.remote(num_cpus=1, num_gpus=self._gpus, max_retries=_RETRIES)(_work)
         while True:
             free_slots = 2 * int(ray.cluster_resources().get("CPU", 1)) - len(running)
-            running += [
-                job.remote(shared, number) for number in islice(waiting, max(0, free_slots))
-            ]
+            running += [task.remote(shared, job) for job in islice(waiting, max(0, free_slots))]
             if not running:
                 return
             (done,), running = ray.wait(running)
@@ -75,13 +75,13 @@ class _Preparation:
 
 
 @lru_cache(1)
-def _prepared(preparation: _Preparation) -> Callable[[int], Any]:
+def _prepared(preparation: _Preparation) -> Callable[[Any], Any]:
     torch.set_num_threads(1)
     return preparation.prepare()
 
 
-def _work(preparation: _Preparation, number: int) -> tuple[int, Any]:
-    return number, _prepared(preparation)(number)
+def _work(preparation: _Preparation, job: Any) -> tuple[Any, Any]:
+    return job, _prepared(preparation)(job)
 
 
 def _connect(address: str) -> Any:

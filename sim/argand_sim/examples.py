@@ -9,6 +9,8 @@ from torch import Tensor
 class Examples(NamedTuple):
     """y = H x + n over a layout's band, timed as a synchroniser would time them.
 
+    Flat channels have the single axis `vector` in place of `symbol, bin`, and their h has neither.
+
     Attributes:
         y: [frame, rx, symbol, bin].
         x: [frame, stream, symbol, bin]; pilots and data.

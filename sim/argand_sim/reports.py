@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from argand.outputs import replace_file
-from argand_sim.evaluation import METRICS, Point, needed_snr_db, snr_bracket_db
+from argand_sim.curves import Point, needed_snr_db, snr_bracket_db
 
 Curves = dict[str, list[Point]]
 
@@ -16,14 +16,14 @@ def table(curves: Curves) -> str:
     lines = []
     for name, points in curves.items():
         lines.append(f"{name}: {_headline(points)}")
-        lines.append(
-            f"{'SNR dB':>7}{''.join(f'{metric.upper():>27}' for metric in METRICS)}{'CPU ms':>8}"
-        )
-        for snr_db, rates, cpu_ms in points:
+        metrics = "".join(f"{metric.upper():>27}" for metric in points[0].rates)
+        lines.append(f"{'SNR dB':>7}{metrics}{'frames':>10}{'CPU ms':>10}")
+        for snr_db, rates, cpu_ms, frames in points:
             cells = (
                 f"{rate.value:.1e} [{rate.low:.1e} {rate.high:.1e}]" for rate in rates.values()
             )
-            lines.append(f"{snr_db:>7g}{''.join(f'{cell:>27}' for cell in cells)}{cpu_ms:>8.1f}")
+            figures = "".join(f"{cell:>27}" for cell in cells)
+            lines.append(f"{snr_db:>7g}{figures}{frames:>10}{cpu_ms:>10.3g}")
         lines.append("")
     return "\n".join([*lines, "Brackets hold 95% confidence intervals."])
 
@@ -52,9 +52,9 @@ def write_json(curves: Curves, about: dict[str, object], path: Path) -> None:
             "snr_db_at_10_percent_bler": needed_snr_db(points),
             "snr_db_bracket": snr_bracket_db(points),
             "points": [
-                {"snr_db": snr_db, "cpu_ms_per_frame": cpu_ms}
+                {"snr_db": snr_db, "frames": frames, "cpu_ms_per_frame": cpu_ms}
                 | {metric: rate._asdict() for metric, rate in rates.items()}
-                for snr_db, rates, cpu_ms in points
+                for snr_db, rates, cpu_ms, frames in points
             ],
         }
         for name, points in curves.items()
@@ -65,8 +65,11 @@ def write_json(curves: Curves, about: dict[str, object], path: Path) -> None:
 
 def plot(curves: Curves, path: Path) -> None:
     """Save a plot of each metric against SNR, with confidence intervals shaded."""
-    figure = Figure(figsize=(10, 7.5), layout="constrained")
-    for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, METRICS, strict=True):
+    metrics = [*next(iter(curves.values()))[0].rates]
+    rows, size = (1, (12, 4.5)) if len(metrics) % 2 else (2, (10, 7.5))
+    figure = Figure(figsize=size, layout="constrained")
+    panels = figure.subplots(rows, len(metrics) // rows, sharex=True).flat
+    for axes, metric in zip(panels, metrics, strict=True):
         lines = []
         for points in curves.values():
             seen = [

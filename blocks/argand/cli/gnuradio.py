@@ -47,13 +47,15 @@ def uninstall(folder: _Folder = None) -> None:
 @gnuradio.command()
 def serve(
     role: Role,
-    url: Annotated[str, Argument(help="To bind, with the next four ports: tcp://127.0.0.1:5560.")],
+    url: Annotated[str, Argument(help="To bind, with the next six ports: tcp://127.0.0.1:5560.")],
     waveform: options.WaveformName,
     antennas: Annotated[int | None, Option(help="[default: one per stream]")] = None,
     live: Annotated[
         bool, Option("--live", help="Drop what is late, rather than hold the flowgraph up.")
     ] = False,
     symbols: Annotated[bool, Option(help="Send soft symbols. Packets alone are faster.")] = True,
+    channel: Annotated[bool, Option("--channel", help="Send channel estimates.")] = False,
+    llrs: Annotated[bool, Option("--llrs", help="Send soft bits.")] = False,
     settings: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Of the equaliser, transmitter or channel."),
@@ -74,7 +76,7 @@ def serve(
         threading.Thread(target=_end_with_input, daemon=True).start()
     link = load_waveform(waveform)
     block_settings = dict(map(parse_setting, settings or []))
-    facts: dict[str, Any] = {"live": live, "symbols": symbols}
+    facts: dict[str, Any] = {"live": live, "symbols": symbols, "channel": channel, "llrs": llrs}
     facts["antennas"] = link.layout.streams if antennas is None else antennas
     announcer = None
     ended = True

@@ -26,6 +26,12 @@ def receive(
         str | None,
         Option(metavar="TARGET", help="A .sigmf-meta file or a URL, for the soft symbols."),
     ] = None,
+    llrs: Annotated[
+        str | None, Option(metavar="TARGET", help="The same, for the detector's soft bits.")
+    ] = None,
+    channel: Annotated[
+        str | None, Option(metavar="TARGET", help="The same, for each frame's channel estimate.")
+    ] = None,
     payloads: Annotated[
         str | None,
         Option(
@@ -79,7 +85,7 @@ def receive(
     output_socket: Annotated[
         options.OutSocket, Option(help="For outputs that are URLs.")
     ] = options.OutSocket.pub,
-    output_tags: Annotated[bool, Option(help="Send symbols with GNU Radio's tag header.")] = True,
+    output_tags: Annotated[bool, Option(help="Send streams with GNU Radio's tag header.")] = True,
     force: options.Force = False,
 ) -> None:
     """Find and decode frames in a recording or a live stream."""
@@ -101,10 +107,12 @@ def receive(
     graph.add("synchroniser", offset_hz=offset_hz)
     graph.add("equaliser", receiver=receiver, rounds=rounds, code=code)
     graph.add("decoder").add("diagnosis", offset_hz=offset_hz)
-    if symbols and is_url(symbols):
-        graph.add("symbols-out", "symbols", url=symbols, socket=output_socket, tags=output_tags)
-    elif symbols:
-        graph.add("sigmf", path=symbols)
+    for content, target in {"symbols": symbols, "llrs": llrs, "channel": channel}.items():
+        if target and is_url(target):
+            sending = {"url": target, "socket": output_socket, "tags": output_tags}
+            graph.add("symbols-out", content, content=content, **sending)
+        elif target:
+            graph.add("sigmf", content, content=content, path=target)
     if packets and is_url(packets):
         graph.add("pdus-out", "packets", url=packets, socket=output_socket)
     elif packets:

@@ -19,6 +19,7 @@ _HEADER = struct.Struct("<3sQQ")
 _MAGIC = b"\xf0\x5f\x01"
 _RADIO_TAGS = ("rx_time", "rx_rate", "rx_freq")
 _HIDDEN_TAGS = ("antennas", "sender_waits")
+_STREAM_FACTS = {"stream": "symbols", "channel": "channel", "llrs": "llrs"}  # which say it is sent
 _POLL_MS = 50
 _ITEM = gr.sizeof_gr_complex
 _DONE = -1
@@ -95,16 +96,32 @@ class _PduSender(gr.basic_block):
             self._feed.socket.send(pmt.serialize_str(pdu))
 
 
-class _Reader(gr.sync_block):
-    """Gives out all that Argand sends. With no streams, it has one output that stays empty."""
+class _Stream:
+    """One of Argand's tagged streams, whose vectors are spread over a reader's `ports`.
 
-    def __init__(self, feed: _Input, streams: int, ports: tuple[str, ...] = ()) -> None:
-        gr.sync_block.__init__(self, "argand_output", None, [np.complex64] * max(1, streams))
+    With a `width` of zero, it has one port that stays empty, and what comes is thrown away.
+    """
+
+    def __init__(self, first_port: int, width: int, dtype: type) -> None:
+        self.ports, self.dtype = range(first_port, first_port + max(1, width)), dtype
+        self.width = width
+        self.waiting: np.ndarray = np.empty((0, width), dtype)
+
+
+class _Reader(gr.basic_block):
+    """Gives out all that Argand sends: `streams` by their sockets' names, and then messages."""
+
+    def __init__(self, feed: _Input, widths: dict[str, int], ports: tuple[str, ...] = ()) -> None:
+        self.streams: dict[str, _Stream] = {}
+        dtypes: list[type] = []
+        for name, width in widths.items():
+            stream = _Stream(len(dtypes), width, np.float32 if name == "llrs" else np.complex64)
+            self.streams[name] = stream
+            dtypes += [stream.dtype] * len(stream.ports)
+        gr.basic_block.__init__(self, "argand_output", None, dtypes)
         self._feed = feed
-        self._streams = streams
-        names = ("stream",) * feed.link.facts["symbols"] + ports
-        self._sockets = {feed.link.socket(name): name for name in names}
-        self._values = np.empty((0, streams), np.complex64)
+        sent = [name for name, fact in _STREAM_FACTS.items() if feed.link.facts[fact]]
+        self._sockets = {feed.link.socket(name): name for name in (*sent, *ports)}
         for name in ports:
             self.message_port_register_out(pmt.intern(name))
         self.message_port_register_in(pmt.intern("wake"))
@@ -122,37 +139,45 @@ class _Reader(gr.sync_block):
         self._feed.link.close()
         return True
 
-    def work(self, _: Any, outputs: list[np.ndarray]) -> int:
+    def general_work(self, _: Any, outputs: list[np.ndarray]) -> int:
         feed = self._feed
         if feed.ended and feed.socket.poll(0, zmq.POLLOUT):
             feed.socket.send(b"")
             feed.ended = False
         feed.link.check()
-        if not len(self._values) and not self._receive() and (feed.link.error or not self._open):
+        has_come = self._receive()
+        if not (has_come or self._is_holding()) and (feed.link.error or not self._open):
             return _DONE
-        count = min(len(self._values), len(outputs[0]))
-        for stream in range(self._streams):
-            outputs[stream][:count] = self._values[:count, stream]
-        self._values = self._values[count:]
-        if not count:
+        if not self._is_holding():
             self.to_basic_block()._post(pmt.intern("wake"), pmt.PMT_NIL)
-        return count
+        for stream in self.streams.values():
+            values = stream.waiting[: min(len(outputs[port]) for port in stream.ports)]
+            stream.waiting = stream.waiting[len(values) :]
+            for port, column in zip(stream.ports, values.T):  # noqa: B905 (Python 3.8)
+                outputs[port][: len(values)] = column
+                self.produce(port, len(values))
+        return gr.WORK_CALLED_PRODUCE
+
+    def _is_holding(self) -> bool:
+        return any(len(stream.waiting) for stream in self.streams.values())
 
     def _receive(self) -> bool:
         """Returns whether anything came. It waits even at the end, so that readers catch up."""
-        ready = zmq.select(list(self._sockets), [], [], _POLL_MS / 1e3)[0]
+        wait_s = 0 if self._is_holding() else _POLL_MS / 1e3
+        ready = zmq.select(list(self._sockets), [], [], wait_s)[0]
         for socket in ready:
             name = self._sockets[socket]
-            while socket.poll(0) and not (name == "stream" and len(self._values)):
+            stream = self.streams.get(name)
+            while socket.poll(0) and not (stream and len(stream.waiting)):
                 if not (message := socket.recv()):
                     self._open = [other for other in self._open if other is not socket]
-                elif name != "stream":
+                elif name not in _STREAM_FACTS:
                     self.message_port_pub(pmt.intern(name), pmt.deserialize_str(message))
-                elif self._streams:
-                    self._unpack(message)
+                elif stream and stream.width:
+                    self._unpack(message, stream)
         return bool(ready)
 
-    def _unpack(self, message: bytes) -> None:
+    def _unpack(self, message: bytes, stream: _Stream) -> None:
         _, offset, count = _HEADER.unpack_from(message)
         at = _HEADER.size
         for _ in range(count):
@@ -163,17 +188,18 @@ class _Reader(gr.sync_block):
                 fields.append(pmt.deserialize_str(message[at : at + 256]))
                 at += len(pmt.serialize_str(fields[-1]))
             key, value, _source = fields
-            for port in range(self._streams if str(key) not in _HIDDEN_TAGS else 0):
+            for port in stream.ports if str(key) not in _HIDDEN_TAGS else ():
                 self.add_item_tag(port, self.nitems_written(port) + place - offset, key, value)
-        self._values = np.frombuffer(message, np.complex64, offset=at).reshape(-1, self._streams)
+        stream.waiting = np.frombuffer(message, stream.dtype, offset=at).reshape(-1, stream.width)
 
 
 class _Adapter(gr.hier_block2):
     def __init__(
-        self, role: str, inputs: int, outputs: int, address: str, words: list[str]
+        self, role: str, inputs: int, output_sizes: list[int], address: str, words: list[str]
     ) -> None:
         signatures = (
-            gr.io_signature(count, count, _ITEM if count else 0) for count in (inputs, outputs)
+            gr.io_signaturev(len(sizes), len(sizes), sizes or [0])
+            for sizes in ([_ITEM] * inputs, output_sizes)
         )
         gr.hier_block2.__init__(self, f"argand_{role}", *signatures)
         self.link = Link(role, address, words)
@@ -192,7 +218,11 @@ def _words(waveform: str, **settings: Any) -> list[str]:
 
 
 class Receiver(_Adapter):
-    """Antennas in; soft symbols on `streams` outputs, and `packets` and `measurements` messages."""
+    """Antennas in; `packets` and `measurements` messages out, and three kinds of stream.
+
+    Those are soft symbols on `streams` outputs, the channel on `links`, and then any soft bits. As
+    in Companion, each kind keeps one port even if it is switched off.
+    """
 
     def __init__(
         self,
@@ -203,28 +233,34 @@ class Receiver(_Adapter):
         receiver: str = "neural",
         device: str = "auto",
         address: str = "",
+        links: int = 0,
+        llrs: bool = False,
+        code: str = "",
     ) -> None:
         words = [
-            *_words(waveform, receiver=receiver),
+            *_words(waveform, receiver=receiver, code=code or None),
             f"--antennas={antennas}",
             f"--device={device}",
         ]
         words += ["--live"] * live + ["--no-symbols"] * (not streams)
-        _Adapter.__init__(self, "receiver", antennas, streams, address, words)
+        words += ["--channel"] * bool(links) + ["--llrs"] * llrs
+        sizes = [_ITEM] * (max(1, streams) + max(1, links)) + [gr.sizeof_float]
+        _Adapter.__init__(self, "receiver", antennas, sizes, address, words)
         self.link.expect(antennas=antennas)
-        if streams and not self.link.facts["symbols"]:
-            self.link.refuse("it sends no symbols, so set the block's symbol outputs to 0")
-        if streams:
-            self.link.expect(streams=streams)
+        widths = {"stream": streams, "channel": links, "llrs": int(llrs)}
+        for name, fact in _STREAM_FACTS.items():
+            if widths[name] and not self.link.facts[fact]:
+                self.link.refuse(f"it sends no {fact}; serve it with --{fact}, or turn those off")
+        counts = {"streams": streams, "channel outputs": links}
+        self.link.expect(**{name: count for name, count in counts.items() if count})
         ports = ("packets", "measurements")
-        self._reader = _Reader(self._take_samples(antennas), streams, ports)
-        for stream in range(streams):
-            self.connect((self._reader, stream), (self, stream))
-        if not streams:
-            self.connect(self._reader, blocks.null_sink(_ITEM))
-        for port in ports:
-            self.message_port_register_hier_out(port)
-            self.msg_connect(self._reader, port, self, port)
+        self._reader = _Reader(self._take_samples(antennas), widths, ports)
+        for port, size in enumerate(sizes):
+            self.connect((self._reader, port), (self, port))
+            self.connect((self._reader, port), blocks.null_sink(size))  # so it may be left open
+        for name in ports:
+            self.message_port_register_hier_out(name)
+            self.msg_connect(self._reader, name, self, name)
 
 
 class Transmitter(_Adapter):
@@ -238,11 +274,11 @@ class Transmitter(_Adapter):
         address: str = "",
     ) -> None:
         words = _words(waveform, gap_samples=None if gap_samples < 0 else gap_samples)
-        _Adapter.__init__(self, "transmitter", 0, streams, address, words)
+        _Adapter.__init__(self, "transmitter", 0, [_ITEM] * streams, address, words)
         self.link.expect(streams=streams)
         feed = _Input(self.link)
         self._sender = _PduSender(feed)
-        self._reader = _Reader(feed, streams)
+        self._reader = _Reader(feed, {"stream": streams})
         self.message_port_register_hier_in("in")
         self.msg_connect(self, "in", self._sender, "in")
         for stream in range(streams):
@@ -263,9 +299,9 @@ class Channel(_Adapter):
         **model: Any,
     ) -> None:
         words = [*_words(waveform, seed=seed, **model), f"--antennas={antennas}"]
-        _Adapter.__init__(self, "channel", streams, antennas, address, words)
+        _Adapter.__init__(self, "channel", streams, [_ITEM] * antennas, address, words)
         self.link.expect(streams=streams, antennas=antennas)
-        self._reader = _Reader(self._take_samples(streams), antennas)
+        self._reader = _Reader(self._take_samples(streams), {"stream": antennas})
         self._noises = []
         for port in range(antennas):
             noise = analog.noise_source_c(analog.GR_GAUSSIAN, 0, 1 + 16 * seed + port)

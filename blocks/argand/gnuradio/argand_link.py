@@ -19,13 +19,15 @@ from typing import Any
 import zmq
 
 PYTHON = "@PYTHON@"  # the one that has Argand, filled in by `argand gnuradio install`
-PROTOCOL = 1
+PROTOCOL = 2
 _SOCKETS = {
     "input": zmq.PUSH,
     "stream": zmq.PULL,
     "packets": zmq.PULL,
     "measurements": zmq.PULL,
     "log": zmq.SUB,
+    "channel": zmq.PULL,
+    "llrs": zmq.PULL,
 }
 _CONNECT_S = 10
 
@@ -35,7 +37,7 @@ def addresses(url: str) -> dict[str, str]:
     head, _, port = url.rpartition(":")
     if url.startswith("ipc://"):
         return {name: f"{url}-{name}" for name in _SOCKETS}
-    if not (url.startswith("tcp://") and port.isdigit() and 0 < int(port) < 65532):
+    if not (url.startswith("tcp://") and port.isdigit() and 0 < int(port) <= 2**16 - len(_SOCKETS)):
         raise ValueError(f"the address must be like tcp://127.0.0.1:5560, got {url!r}")
     return {name: f"{head}:{int(port) + n}" for n, name in enumerate(_SOCKETS)}
 

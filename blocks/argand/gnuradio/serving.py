@@ -51,6 +51,8 @@ def build_graph(
     antennas: int,
     live: bool,
     symbols: bool,
+    channel: bool,
+    llrs: bool,
     settings: dict[str, Any],
 ) -> None:
     """Build in `graph` the blocks that serve one Companion block.
@@ -78,6 +80,8 @@ def build_graph(
         graph.add("equaliser", **settings).add("decoder").add("diagnosis")
         if symbols:
             send("symbols-out", "stream", lossless=not live)
+        for content in ["channel"] * channel + ["llrs"] * llrs:
+            send("symbols-out", content, content=content, lossless=not live)
         send("pdus-out", "packets", lossless=not live)
         send("pdus-out", "measurements", measurements=True, lossless=not live)
     endpoints.log_in(zmq.Context.instance())  # which makes the source's socket
@@ -92,6 +96,7 @@ class Announcer(logging.Handler):
     def __init__(self, endpoints: Endpoints, role: str, waveform: Waveform, **facts: Any) -> None:
         super().__init__()
         streams = waveform.symbol_channels if role == "receiver" else waveform.streams
+        facts["channel outputs"] = 1 if waveform.varies_by else facts["antennas"] * streams
         facts |= {"role": role, "streams": streams, "gain": waveform.gain}
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.XPUB)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,6 +64,7 @@ class Graph:
         latency_ms, max_delay_ms: when live, the wait for a fuller batch, and how late is too late.
             By default, nothing is too late if the sender can be made to wait.
         path: of the file that describes it, from whose folder its paths start.
+        kept: a cache of receivers, which graphs of one `Waveform` object may share.
 
     Attributes:
         samples, packets, load: counts, for those graphs that have such things.
@@ -78,6 +79,7 @@ class Graph:
         latency_ms: float = 1e3 * LATENCY_S,
         max_delay_ms: float | None = None,
         path: Path | None = None,
+        kept: dict[Hashable, Any] | None = None,
     ) -> None:
         check_choice("device", device, ("auto", "cpu", "cuda"))
         check_range("threads", 1 if threads is None else threads, 1, MAX_THREADS)
@@ -89,7 +91,8 @@ class Graph:
             check_range("max_delay_ms", max_delay_ms, 1, math.inf)
             self.load.max_delay_s = max_delay_ms / 1e3
         folder = path.parent if path else Path()
-        self._shared = Shared(waveform, device, threads, latency_ms / 1e3, self.load, folder)
+        kept = {} if kept is None else kept
+        self._shared = Shared(waveform, device, threads, latency_ms / 1e3, self.load, folder, kept)
         self.samples: SampleMeter | None = None
         self.packets: PacketMeter | None = None
         self._nodes: dict[str, _Node] = {}
@@ -170,11 +173,17 @@ class Graph:
         self._connect(self._flow, rest)
         return self._flow
 
-    def prepare(self) -> None:
-        """Compile kernels, so that no live source has to wait for one."""
+    def prepare(self, warm_up: bool = True) -> None:
+        """Compile kernels, so that no live source has to wait for one.
+
+        Without `warm_up`, each is compiled only if and when the signal needs it.
+        """
         self.build()
-        while self._shared.before_start:
-            self._shared.before_start.pop()()  # the stages' first, as sinks may start clocks
+        shared = self._shared
+        steps = [*reversed(shared.warm_ups)] * warm_up + shared.before_start  # which start clocks
+        shared.warm_ups, shared.before_start = [], []
+        for step in steps:
+            step()
 
     def run(self) -> None:
         """Run until the source ends. An error or Ctrl-C is raised once every output is closed.

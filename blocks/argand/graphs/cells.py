@@ -20,10 +20,9 @@ def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> li
     graph.counters.append(lambda: {"bad grants": log.bad_lines})
 
     from argand.io.zeromq.grants import GrantListener
-    from argand.receivers import load_receiver
     from argand.stream.uplink.receiving import CellSynchroniser
 
-    receiver = load_receiver("neural", cell, rounds=_TRIAL_ROUNDS, packets_only=True)
+    receiver = graph.keep(_trial_receiver, cell)
     warm_up_later(setup, cell, receiver, hardware=False)  # its trials model no radios
     block = CellSynchroniser(cell, receiver, graph.load, offset_hz)
     graph.explainers.append(block.finder.search.explain)
@@ -33,9 +32,15 @@ def cell_synchroniser(setup: Setup, cell: NrCell, offset_hz: float | None) -> li
     return [block, GrantListener(log)]
 
 
+def _trial_receiver(cell: NrCell) -> "Receiver":
+    from argand.receivers import load_receiver
+
+    return load_receiver("neural", cell, rounds=_TRIAL_ROUNDS, packets_only=True)
+
+
 def warm_up_later(setup: Setup, cell: NrCell, receiver: "Receiver", hardware: bool) -> None:
     """Before the stream starts. `hardware` is as for `Receiver.warm_up`."""
     from argand.stream.uplink.warming import warm_up_cell
 
     link = cell, receiver, setup.antennas or 1
-    setup.graph.before_start.append(partial(warm_up_cell, *link, hardware))
+    setup.graph.warm_ups.append(partial(warm_up_cell, *link, hardware))

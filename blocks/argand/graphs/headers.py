@@ -18,9 +18,10 @@ def header_synchroniser(setup: Setup, waveform: HeaderWaveform, offset_hz: float
     from argand.stream.headers.receiving import HeaderSynchroniser
     from argand.stream.headers.warming import warm_up_finder
 
-    graph, backend = setup.graph, load_receiver("neural", waveform).backend
+    graph = setup.graph
+    backend = graph.keep(load_receiver, "neural", waveform).backend
     block = HeaderSynchroniser(waveform, backend, graph.load, offset_hz)
-    graph.before_start.append(partial(warm_up_finder, waveform, backend))
+    graph.warm_ups.append(partial(warm_up_finder, waveform, backend))
     graph.counters.append(lambda: dict(block.finder.counts))
     graph.explainers.append(block.explain)
     return block
@@ -35,7 +36,7 @@ def header_equaliser(
 
     graph = setup.graph
     if graph.source.live:
-        graph.before_start.append(partial(warm_up_bodies, waveform, receiver, setup.antennas or 1))
+        graph.warm_ups.append(partial(warm_up_bodies, waveform, receiver, setup.antennas or 1))
     # A live stream leaves no core free here, as a busy channel needs two.
     threads = threads if graph.threads else default_threads(live=False)
     return in_parallel(HeaderEqualiser(receiver, graph.load), threads, joins=graph.source.live)

@@ -11,26 +11,22 @@ from argand.io.sigmf.copies import Original
 from argand.io.sigmf.source import SigmfSource
 from argand.stream import Block, Samples
 from argand.stream.meters import Tap
-from argand.waveform.nr.scheduled import NrCell
 
 
 @block_type(takes="samples symbols")
-def sigmf(setup: Setup, path: str) -> Block:
-    """Record samples, or soft symbols with one channel per stream, as cf32_le SigMF."""
+def sigmf(setup: Setup, path: str, content: str = "symbols") -> Block:
+    """Record samples as SigMF. Of symbols, it records this `content`: symbols, llrs or channel."""
+    from argand.io.sigmf.frames import FrameRecorder
     from argand.io.sigmf.sinks import SigmfSink
 
+    if setup.fed == "symbols":
+        return FrameRecorder(setup.path(path), content, setup.sample_axes(content), setup.waveform)
+    if content != "symbols":
+        raise ArgandError("content is for symbols, and its input is samples")
     if isinstance(source := setup.feed, SigmfSource):
         original = Original(source.recordings, source.antennas)
         return SigmfSink(setup.path(path), source.antennas, original=original)
-    if setup.fed == "samples":
-        return SigmfSink(setup.path(path), setup.antennas or 1)
-    layout = setup.waveform.layout
-    description = f"Soft symbols, one channel per stream, {layout.data_elements} to a frame"
-    if isinstance(setup.waveform, NrCell):
-        description = "Soft symbols, grant after grant, with each one's layers taking turns"
-    elif setup.waveform.varies_by:
-        description = "Soft symbols, body after body, with each one's streams taking turns"
-    return SigmfSink(setup.path(path), setup.waveform.symbol_channels, description)
+    return SigmfSink(setup.path(path), setup.antennas or 1)
 
 
 @block_type(takes="packets")

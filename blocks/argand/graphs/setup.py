@@ -1,12 +1,13 @@
 """What makes something a block type, and what it is told of its place in a graph."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from argand.errors import ArgandError, check_choice
+from argand.runtime.items import CONTENT_AXES
 from argand.runtime.load import LoadShedder
 from argand.stream import Block, Source
 from argand.stream.headers.packets import HeaderTracker
@@ -21,6 +22,7 @@ from argand.waveform.nr.scheduled import NrCell
 KINDS = ("payloads", "samples", "frames", "estimates", "symbols", "packets")
 """What an edge can carry. Estimates are frames that have a channel."""
 _FRAME_KINDS = ("frames", "estimates", "symbols")
+_Made = TypeVar("_Made")
 _Maker = TypeVar("_Maker", bound=Callable[..., Any])
 
 
@@ -52,16 +54,24 @@ class Shared:
     latency_s: float
     load: LoadShedder
     folder: Path
-    chosen_device: Any = None  # once a block has asked
+    kept: dict[Hashable, Any]
     transmitter: Transmitter | None = None
+    wants_channel: bool = False
     tapped: set[str] = field(default_factory=set)  # the kinds that some sink taps
     source: Source = field(default_factory=Source)
     inputs: list[Path] = field(default_factory=list)
     for_gpu: list[Callable[[], object]] = field(default_factory=list)  # if samples will go to one
     counters: list[Callable[[], dict[str, int]]] = field(default_factory=list)  # for the status
     explainers: list[Callable[[], str]] = field(default_factory=list)  # of why nothing decodes
+    warm_ups: list[Callable[[], object]] = field(default_factory=list)  # which compile kernels
     before_start: list[Callable[[], object]] = field(default_factory=list)
     after_end: list[Callable[[], object]] = field(default_factory=list)
+
+    def keep(self, make: Callable[..., _Made], *arguments: Hashable) -> _Made:
+        """make(*arguments), made once for all graphs that share `kept`. It must hold no stream."""
+        if (key := (make, arguments)) not in self.kept:
+            self.kept[key] = make(*arguments)
+        return self.kept[key]
 
 
 class Reader(NamedTuple):
@@ -76,7 +86,7 @@ class Setup:
     """What a block type is told of its place in a graph.
 
     Attributes:
-        graph: `graph.before_start` takes slow preparations, which run once all has been checked.
+        graph: `graph.before_start` takes preparations, which run once all has been checked.
             `graph.after_end` takes what should follow a run that had no error.
         fed, feed: the kind of its input, and, except for a sink, the block that gives it.
         antennas: how many that input has, where it is known.
@@ -114,6 +124,23 @@ class Setup:
     def feeds_only(self, kind: str, *makers: Any) -> bool:
         """Whether nothing but blocks of these types will see its output of this kind."""
         return kind not in self.graph.tapped and all(each.maker in makers for each in self.readers)
+
+    def ask_for_channel(self) -> None:
+        """Have the `Symbols` that come here hold their channel. Only a sink may ask."""
+        if not self.upstream & {"frames", "estimates"}:
+            raise ArgandError("it needs the channel, and these symbols come without their frames")
+        self.graph.wants_channel = True
+
+    def sample_axes(self, content: str) -> int:
+        """Ask for this content of `Symbols`. Returns how many of its last axes make one sample.
+
+        That is none for soft bits, and wherever frames differ in their streams.
+        """
+        check_choice("content", content, CONTENT_AXES)
+        if content == "channel":
+            self.ask_for_channel()
+        is_varied = self.graph.waveform is not None and self.waveform.varies_by
+        return 0 if is_varied else {"llrs": 0, "symbols": 1, "channel": 2}[content]
 
     def loss_tracker(self) -> LossTracker:
         """A tracker for the packets here, which is shown all that is lost on their way."""

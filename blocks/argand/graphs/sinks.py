@@ -129,14 +129,23 @@ def symbols_out(
     setup: Setup,
     url: str,
     socket: str = "pub",
+    content: str = "symbols",
     tags: bool = True,
     lossless: bool | None = None,
     bind: bool = True,
     ends: bool = False,
 ) -> Block:
-    """Send soft symbols over ZeroMQ in GNU Radio's stream format."""
-    lossless = _lossless(setup, lossless)
-    return zmq_sinks.ZmqSymbolSink(url, socket, tags=tags, lossless=lossless, bind=bind, ends=ends)
+    """Send symbols, llrs or the channel over ZeroMQ, in GNU Radio's stream format."""
+    return zmq_sinks.ZmqSymbolSink(
+        url,
+        socket,
+        content=content,
+        sample_axes=setup.sample_axes(content),
+        tags=tags,
+        lossless=_lossless(setup, lossless),
+        bind=bind,
+        ends=ends,
+    )
 
 
 @block_type(takes="packets")
@@ -184,8 +193,8 @@ def report(setup: Setup, path: str) -> Block:
 
     block = Report(setup.path(path), setup.waveform)
     setup.taps["samples"] = Tap(block.see_samples)
-    if not setup.waveform.varies_by:  # or there is no one channel to draw
-        setup.taps["frames"] = Tap(block.see_frames)
+    if setup.upstream & {"frames", "estimates"}:
+        setup.ask_for_channel()
     setup.taps["symbols"] = Tap(block.see_symbols)
     setup.graph.after_end.append(block.save)
     return block

@@ -118,7 +118,7 @@ def worker_in(setup: Setup, url: str, antennas: int | None = None, ends: bool = 
         from argand.stream.sync.demodulation import FrameDemodulator
 
         demodulator = FrameDemodulator(setup.waveform)
-        setup.graph.before_start.append(demodulator.warm_up)
+        setup.graph.warm_ups.append(demodulator.warm_up)
     source = WorkSource(url, setup.waveform, ends, demodulator)
     source.antennas = antennas
     return source
@@ -150,4 +150,5 @@ def file(
     sizes = chain((min(size, most) for size in setup.waveform.payload_sizes()), repeat(1))
     check_range("packets", packets or 0, 0, 2**62)
     opened = io.FileIO(0, closefd=False) if path == "-" else io.FileIO(setup.input(path))
-    return Source([payload] for payload in islice(read_payloads(opened, sizes), packets))
+    payloads = read_payloads(opened, sizes, setup.waveform.pads_payloads)
+    return Source([payload] for payload in islice(payloads, packets))

@@ -1,7 +1,9 @@
 """The block types between sources and sinks. They import PyTorch only when they are made."""
 
+from copy import copy
 from functools import partial
 from math import inf
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from argand.errors import ArgandError, check_range
@@ -16,6 +18,7 @@ from argand.stream.decoded import PacketTaker
 from argand.stream.headers.repeats import RepeatFilter
 from argand.stream.transmitting import Transmitter
 from argand.stream.uplink.transmitting import GrantTransmitter
+from argand.waveform import Waveform
 from argand.waveform.headers import HeaderWaveform
 from argand.waveform.nr.scheduled import NrCell
 
@@ -34,12 +37,9 @@ def _device(setup: Setup) -> "torch.device":
     graph, live = setup.graph, setup.graph.source.live
     if setup.waveform.varies_by:
         return torch.device("cpu")
-    if graph.chosen_device is None:
-        threads, batch_s = graph.threads or default_threads(live), graph.latency_s if live else inf
-        graph.chosen_device = choose_device(
-            graph.device, setup.waveform, _antennas(setup), threads, batch_s
-        )
-    return graph.chosen_device
+    threads, batch_s = graph.threads or default_threads(live), graph.latency_s if live else inf
+    trial = graph.device, setup.waveform, _antennas(setup), threads, batch_s
+    return graph.keep(choose_device, *trial)
 
 
 def _has_gpu(setup: Setup) -> bool:
@@ -52,21 +52,33 @@ def _antennas(setup: Setup) -> int:
     return setup.antennas or setup.waveform.layout.streams
 
 
-def _load(
-    setup: Setup, name: str, code: str | None, rounds: int | None = 0, device: str = ""
+def _receiver_of(
+    waveform: Waveform,
+    name: str,
+    code: Path | None,
+    rounds: int | None,
+    device: "torch.device | str",
+    edits: tuple[int, ...],
 ) -> "Receiver":
+    """`edits` are the times of its files, so that one which has changed is read again."""
     from argand.models.user_code import load_classes
     from argand.receivers import load_receiver
 
-    receiver = load_receiver(
-        str(setup.input(name)) if name.endswith(".safetensors") else name,
-        setup.waveform,
-        device or _device(setup),
-        rounds=rounds,
-        user_classes=load_classes(setup.input(code) if code else None),
-        packets_only=setup.feeds_only("symbols", decoder),
-    )
+    return load_receiver(name, waveform, device, rounds=rounds, user_classes=load_classes(code))
+
+
+def _load(
+    setup: Setup, name: str, code: str | None, rounds: int | None = 0, device: str = ""
+) -> "Receiver":
+    files = [setup.input(name)] if name.endswith(".safetensors") else []
+    files += [setup.input(code)] if code else []
+    edits = tuple(file.stat().st_mtime_ns for file in files if file.exists())
+    name = str(files[0]) if name.endswith(".safetensors") else name
+    choice = name, files[-1] if code else None, rounds, device or _device(setup), edits
+    receiver = copy(setup.graph.keep(_receiver_of, setup.waveform, *choice))
+    receiver.packets_only = setup.feeds_only("symbols", decoder)
     receiver.surveys = "symbols" in setup.graph.tapped  # by a report, which draws the amplifiers
+    receiver.keeps_channel = setup.graph.wants_channel
     return receiver
 
 
@@ -78,7 +90,7 @@ def _rehearse(setup: Setup, block: Block) -> Block:
     shape = (1, _antennas(setup), layout.streams, layout.symbols, len(layout.subcarriers))
     h = torch.zeros(shape, dtype=torch.cfloat)
     silence = Frames(h[:, :, 0], [0], [0.0], [None], channel=h)
-    setup.graph.before_start.append(lambda: list(block.process(silence)))
+    setup.graph.warm_ups.append(lambda: list(block.process(silence)))
     return block
 
 
@@ -115,7 +127,7 @@ def synchroniser(setup: Setup, offset_hz: float | None = None) -> Block | list[B
     device = "cpu" if setup.feeds_only("frames", fan_out) else _device(setup)
     if device != "cpu" and _has_gpu(setup):
         setup.graph.before_start += setup.graph.for_gpu
-    setup.graph.before_start.append(partial(warm_up_synchroniser, waveform, device))
+    setup.graph.warm_ups.append(partial(warm_up_synchroniser, waveform, device))
     return synchroniser_for(waveform, device, setup.graph.load, offset_hz, raw)
 
 
@@ -149,9 +161,9 @@ def equaliser(
     block = Equaliser(load(), setup.graph.load, partial(load, "cpu") if _has_gpu(setup) else None)
     # A recording can wait for the kernels of the radios' model, if it turns out to need them.
     warm_up = partial(block.receiver.warm_up, _antennas(setup), hardware=setup.graph.source.live)
-    setup.graph.before_start += [warm_up, block.demodulator.warm_up]
+    setup.graph.warm_ups += [warm_up, block.demodulator.warm_up]
     if "samples" not in setup.upstream or isinstance(setup.feed, Estimator):
-        setup.graph.before_start.append(partial(warm_up, known=True))
+        setup.graph.warm_ups.append(partial(warm_up, known=True))
     return in_parallel(block, threads)
 
 
@@ -180,8 +192,8 @@ def decoder(setup: Setup) -> Block:
 
     if setup.waveform.varies_by:
         return RepeatFilter() if isinstance(setup.waveform, HeaderWaveform) else PacketTaker()
-    block = Decoder(setup.waveform, decoding_backend(_device(setup)))
-    setup.graph.before_start.append(block.warm_up)
+    block = Decoder(setup.waveform, setup.graph.keep(decoding_backend, _device(setup)))
+    setup.graph.warm_ups.append(block.warm_up)
     return block
 
 

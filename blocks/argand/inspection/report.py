@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 
 from argand.inspection.levels import decibels
 from argand.inspection.spectra import power_spectrum
-from argand.stream import Block, Frames, Packet, Samples, Symbols
+from argand.runtime.items import Sounding
+from argand.stream import Block, Packet, Samples, Symbols
 from argand.waveform import Waveform
 
 _BINS = 512
@@ -37,7 +38,7 @@ class Report(Block):
         self._spectra = 0
         self._excerpt: list[np.ndarray] = []
         self._next_sample = 0
-        self._frames: Frames | None = None
+        self._channel: Sounding | None = None
         self._symbols: deque[np.ndarray] = deque(
             maxlen=1 + _SYMBOLS // waveform.layout.data_elements
         )
@@ -58,12 +59,9 @@ class Report(Block):
                 self._excerpt = []
                 self._next_sample = item.first_sample + start + _SPECTRUM_EVERY
 
-    def see_frames(self, item: Frames) -> None:
-        """Keep the latest frames, for the plots of the channel."""
-        self._frames = item
-
     def see_symbols(self, item: Symbols) -> None:
-        """Keep the latest soft symbols, for the constellations, and the latest amplifiers."""
+        """Keep the latest soft symbols, channel and amplifiers."""
+        self._channel = item.channel or self._channel
         self._amplifiers = self._amplifiers if item.amplifiers is None else item.amplifiers
         self._symbols.extend(frame.copy() for frame in item.values[-(self._symbols.maxlen or 1) :])
 
@@ -84,8 +82,7 @@ class Report(Block):
         """Draw the picture, and write it to the file."""
         streams = self._waveform.symbol_channels
         rows = -(-streams // 4)
-        has_channel = not self._waveform.varies_by  # or each frame has one of its own
-        heights = [3.1, 3 * rows] + [3.1] * (has_channel + (self._amplifiers is not None))
+        heights = [3.1, 3 * rows, 3.1] + [3.1] * (self._amplifiers is not None)
         figure = Figure(figsize=(12, sum(heights)), layout="constrained")
         parts: Any = figure.subfigures(len(heights), height_ratios=heights)
         top, middle, *rest = parts
@@ -107,8 +104,7 @@ class Report(Block):
                     norm=PowerNorm(0.5),
                     rasterized=True,
                 )
-        if has_channel:
-            self._draw_channel(*rest[0].subplots(1, 2))
+        self._draw_channel(*rest[0].subplots(1, 2))
         if self._amplifiers is not None:
             _draw_amplifiers(self._amplifiers, *rest[-1].subplots(1, 2))
         for axes in figure.get_axes():
@@ -144,17 +140,14 @@ class Report(Block):
     def _draw_channel(self, magnitude: Any, phase: Any) -> None:
         magnitude.set(title="Channel magnitude", xlabel="MHz from the centre", ylabel="dB")
         phase.set(title="Channel phase", xlabel="MHz from the centre", ylabel="degrees")
-        if not self._frames:
+        if not self._channel:
             return
-
-        from argand.receivers import load_receiver
-
-        layout = self._waveform.layout
-        grid = self._frames.grid[-1:].cpu()
-        h = load_receiver("neural", self._waveform).fitter(grid).estimate.h
-        frequencies = layout.subcarriers * self._waveform.spacing_hz / 1e6
+        h, first_subcarrier = self._channel
+        frequencies = (first_subcarrier + np.arange(h.shape[-1])) * self._waveform.spacing_hz / 1e6
         for rx, stream in np.ndindex(h.shape[1:3]):
-            response = h[0, rx, stream, layout.symbols // 2].numpy(force=True)
+            response = h[-1, rx, stream, h.shape[3] // 2] / np.sqrt(
+                np.mean(abs(h[-1]) ** 2) + 1e-30
+            )
             style = {"color": f"C{rx}", "ls": ["-", "--", ":", "-."][stream % 4], "lw": 1}
             label = f"stream {stream} to antenna {rx}"
             magnitude.plot(frequencies, decibels(abs(response) ** 2 + 1e-8), label=label, **style)

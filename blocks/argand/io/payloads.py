@@ -12,18 +12,22 @@ from itertools import takewhile
 _READ_BYTES = 2**16
 # A pipe hands over a file in pieces, and NR and grids would pad each short payload with zeros.
 _WAIT_FOR_MORE_S = 0.05
+_WHOLE_WRITE_BYTES = 4096  # a shorter read is all that was written; a longer one may be a piece
 
 
-def read_payloads(file: io.FileIO, sizes: Iterator[int]) -> Iterator[bytes]:
-    """Payloads of these sizes. Only the last is shorter, and one after which a writer pauses."""
+def read_payloads(file: io.FileIO, sizes: Iterator[int], pads: bool = True) -> Iterator[bytes]:
+    """Payloads of these sizes. Only the last is shorter, and one after which a writer pauses.
+
+    Unless the waveform `pads` short payloads, a short write is a payload at once.
+    """
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         with io.BufferedReader(file) as buffered:
             yield from takewhile(bool, map(buffered.read, sizes))
     else:
-        yield from _as_written(file, sizes)
+        yield from _as_written(file, sizes, pads)
 
 
-def _as_written(pipe: io.FileIO, sizes: Iterator[int]) -> Iterator[bytes]:
+def _as_written(pipe: io.FileIO, sizes: Iterator[int], pads: bool) -> Iterator[bytes]:
     pieces = queue.Queue[bytes | OSError](maxsize=4)
     # A thread, as select does not take pipes on Windows.
     threading.Thread(target=_pump, args=[pipe, pieces], daemon=True).start()
@@ -46,6 +50,9 @@ def _as_written(pipe: io.FileIO, sizes: Iterator[int]) -> Iterator[bytes]:
             yield held[first : first + size]
             first, size = first + size, next(sizes)
         held = held[first:]
+        if held and not pads and len(piece) < _WHOLE_WRITE_BYTES:
+            yield held
+            held, size = b"", next(sizes)
         if len(held) <= len(piece):  # none of it has waited yet
             deadline_s = time.monotonic() + _WAIT_FOR_MORE_S
     if held:

@@ -8,6 +8,7 @@ from torch import nn
 
 from argand.errors import ArgandError, check_range
 from argand.phy.detection.ep import LearnedEpDetector
+from argand.phy.detection.real_ep import RealEpDetector
 from argand.phy.estimation.beams import BeamNetwork
 from argand.phy.estimation.denoising import Cnn, Denoiser, DenoisingEstimator, Mlp
 from argand.phy.estimation.kernel_estimator import KernelEstimator, SpectrumNetwork
@@ -25,19 +26,23 @@ _ESTIMATORS: Classes = {
     "real-mlp": partial(Mlp, real=True),
     "real-cnn": partial(Cnn, real=True),
 }
-_DETECTORS: Classes = {"ep": LearnedEpDetector}
+_DETECTORS: Classes = {"ep": LearnedEpDetector, "real-ep": RealEpDetector}
 
 
 class Design(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Each network is one of ours, or the name of a user's class. `width` is the estimator's."""
+    """Each network is one of ours, or the name of a user's class. `width` is the estimator's.
+
+    An end-to-end `network` takes the place of the estimator and the detector.
+    """
 
     estimator: str = "kernel"
     detector: str = "ep"
     width: int | None = None
+    network: str | None = None
 
 
 class Networks(nn.Module):
-    """The estimator and detector that a `Design` names, and the other two `PARTS`, untrained.
+    """The networks that a `Design` names, and the rest of `PARTS`, untrained.
 
     `user_classes` holds any networks that it names which are not built in.
     """
@@ -58,6 +63,9 @@ class Networks(nn.Module):
         )
         self.amplifier = AmplifierNetwork()
         self.beams = BeamNetwork()
+        self.network = None
+        if design.network is not None:
+            self.network = _make("network", design.network, user_classes or {}, {})
 
     def estimator_for(self, layout: FrameLayout) -> nn.Module:
         """A channel estimator for this layout, which shares this module's network."""
@@ -67,8 +75,9 @@ class Networks(nn.Module):
 
 def _make(role: str, name: str, classes: Classes, options: dict[str, int]) -> nn.Module:
     if name not in classes:
+        known = f"none of {', '.join(classes)}" if classes else "not built in"
         raise ArgandError(
-            f"the {role} {name!r} is none of {', '.join(classes)}; "
+            f"the {role} {name!r} is {known}; "
             "if it is a class of your own, give its file with --code"
         )
     try:

@@ -4,6 +4,7 @@ import runpy
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ def _watched(kind: Any, code: Path) -> type:
             with _blaming(code):
                 super().__init__(**options)
 
+        @wraps(kind.forward)  # its signature says what it is to be given
         def forward(self, *inputs: Any) -> Any:
             with _blaming(code):
                 result = super().forward(*inputs)

@@ -16,7 +16,7 @@ from argand.outputs import replace_file
 
 SHIPPED = Path(__file__).parent.parent / "weights" / "neural.safetensors"
 _VERSION_KEY = "argand_weights"
-_VERSION = "2"
+_VERSION = "3"  # which added the end-to-end network
 _SINCE_VERSION_2 = "amplifier.", "beams."
 
 
@@ -63,10 +63,8 @@ def load_weights(path: Path = SHIPPED, user_classes: Classes | None = None) -> N
         raise ArgandError(f"{path} does not hold Argand weights")
     if version == "1":
         tensors = with_later_networks(tensors)
-    elif version != _VERSION:
-        raise ArgandError(
-            f"{path} has weights format {version}; this Argand reads 1 and {_VERSION}"
-        )
+    elif version not in ("2", _VERSION):
+        raise ArgandError(f"{path} has weights format {version}; this Argand reads 1 to {_VERSION}")
     try:
         networks = Networks(
             msgspec.json.decode(metadata.get("design", "{}"), type=Design), user_classes

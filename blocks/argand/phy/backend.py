@@ -16,6 +16,8 @@ from argand.phy.hardware.fitting import HardwareModel
 from argand.waveform import FrameFormat, FrameLayout, UserFormat
 
 COUPLING_STRIDE = 13
+PROBE_STEP = 7919
+"""A prime. Its multiples, modulo a frame's elements, spread a sample of them over every bin."""
 
 
 class Effort(Enum):
@@ -107,8 +109,8 @@ class Workspace(Steps):
     def brief(self, elements: int) -> Detection | None:
         """What packets need of the outputs, on the host; None if all of them cost no more.
 
-        That is the LLRs of the first `elements`, no symbols, and for each stream one error
-        variance: the inverse of its mean SINR.
+        That is the LLRs of the first `elements`, and a sample of the symbols with their error
+        variances, taken at multiples of PROBE_STEP.
         """
         return None
 
@@ -183,10 +185,12 @@ class Backend(ABC):
 
     Attributes:
         cancels: the detector uses priors, so that `Effort.CANCELLING` can stand in for it.
+        models_radios: a frame that is stuck may get a model of its radios.
     """
 
     device: torch.device
     cancels: bool
+    models_radios = True
 
     @abstractmethod
     def plan(self, frame_format: FrameFormat, antennas: int, known: bool = False) -> Plan:

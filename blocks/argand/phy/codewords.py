@@ -89,7 +89,7 @@ class CodewordDecoder:
         if self._is_in_place:
             self.decoder.decode(ONLY_FRAME, self._outputs[self.shares[0].patch].llr, patient)
         else:
-            llr = self._llr()
+            llr = self.llr()
             llr = self.codeword.block_llr(llr, self._seed) if self.codeword.control else llr
             self.decoder.decode(ONLY_FRAME, _batch(llr), patient)
         self.has_passed = all(self.decoder.crc_ok[0].tolist())
@@ -112,7 +112,7 @@ class CodewordDecoder:
         if not self.codeword.spread_bins:
             return
         prior = 0 if self._prior is None else self._prior
-        mean, variance = self._on_subcarriers(DECISION_SHARPNESS * self._llr() + prior)[1:]
+        mean, variance = self._on_subcarriers(DECISION_SHARPNESS * self.llr() + prior)[1:]
         for share in self.shares:
             parts = [np.zeros((1, elements[share.patch]), part.dtype) for part in (mean, variance)]
             _scatter(mean.reshape(1, -1), share, parts[0])
@@ -130,16 +130,17 @@ class CodewordDecoder:
         """As `Codeword.decode_control`, from the last detection."""
         if not self.codeword.control:
             return {}
-        return self.codeword.decode_control(self._llr(), self._seed)
+        return self.codeword.decode_control(self.llr(), self._seed)
 
-    def detection(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The last one's symbols, error variances and LLRs, each [layer, ..., element]."""
+    def symbols(self) -> tuple[np.ndarray, np.ndarray]:
+        """The last detection's, and their error variances: each [layer, element]."""
         if self.codeword.spread_bins:
-            symbols, error_var, llr = (part[0].numpy() for part in self._despread_detection())
-            return symbols, error_var, llr
-        return self._gather("symbols"), self._gather("error_var"), self._llr()
+            symbols, error_var, _ = self._despread_detection()
+            return symbols[0].numpy(), error_var[0].numpy()
+        return self._gather("symbols"), self._gather("error_var")
 
-    def _llr(self) -> np.ndarray:
+    def llr(self) -> np.ndarray:
+        """The last detection's: [layer, bit, element]."""
         if self.codeword.spread_bins:
             return self._despread_detection().llr[0].numpy()
         return self._gather("llr")

@@ -37,7 +37,9 @@ class UserReading(NamedTuple):
         control: as `Codeword.decode_control`.
         soft_buffer: of a block that has failed, as `Sender.earlier`.
         snr_db: per layer and antenna; None if it shares its subcarriers.
-        detection: as `CodewordDecoder.detection`; None if the receiver is for packets only.
+        symbols: as `CodewordDecoder.symbols`.
+        llr: as `CodewordDecoder.llr`; None if the receiver is for packets only.
+        channel: [rx, layer, symbol, bin] on its allocation, if the receiver keeps channels.
     """
 
     payload: bytes
@@ -46,7 +48,9 @@ class UserReading(NamedTuple):
     soft_buffer: np.ndarray | None
     snr_db: float | None
     rounds: int
-    detection: tuple[np.ndarray, np.ndarray, np.ndarray] | None
+    symbols: tuple[np.ndarray, np.ndarray]
+    llr: np.ndarray | None
+    channel: np.ndarray | None
 
 
 class JointWorkspace(Workspace):
@@ -91,6 +95,15 @@ class JointWorkspace(Workspace):
 
     def channel(self, frame: int) -> KnownChannel:
         return self._patches[0].channel(frame)
+
+    def user_channel(self, user: CodewordDecoder) -> np.ndarray:
+        """[rx, layer, symbol, bin] on the user's own symbols and subcarriers."""
+        parts = []
+        for share in user.shares:
+            h = self._patches[share.patch].channel(0).h[0].numpy()[:, share.streams]
+            is_sent = self._formats[share.patch].is_sent
+            parts.append(h if is_sent is None else h[:, :, is_sent[share.streams.start]])
+        return np.concatenate(parts, -1)
 
     def noise_cov(self, frames: np.ndarray) -> np.ndarray:
         return self._patches[0].noise_cov(frames)
@@ -178,7 +191,9 @@ class JointFrame(NamedTuple):
                     soft_buffer=None if has_passed else user.decoder.soft_buffer()[0],
                     snr_db=snr_db,
                     rounds=int(rounds[0]),
-                    detection=None if receiver.packets_only else user.detection(),
+                    symbols=user.symbols(),
+                    llr=None if receiver.packets_only else user.llr(),
+                    channel=work.user_channel(user) if receiver.keeps_channel else None,
                 )
                 for user, control in zip(work.users, controls, strict=True)
             ]

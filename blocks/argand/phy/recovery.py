@@ -198,7 +198,7 @@ def best_of(readings: Sequence[Reading]) -> Reading:
         order = np.lexsort([-merit, ~has_passed, frames])
         return order[np.r_[True, np.diff(frames[order]) > 0]]
 
-    symbols, error_var, llr, by_reading, snr_db, rounds, lessons = zip(*receptions, strict=True)
+    symbols, error_var, llr, by_reading, snr_db, rounds, lessons, h = zip(*receptions, strict=True)
     decoded = []
     # A payload that has passed in any reading is kept.
     for user in map(Decoded.joined, zip(*by_reading, strict=True)):
@@ -208,6 +208,8 @@ def best_of(readings: Sequence[Reading]) -> Reading:
     symbols, error_var, llr, snr_db, rounds = (
         torch.cat(parts)[chosen] for parts in (symbols, error_var, llr, snr_db, rounds)
     )
-    reception = Reception(symbols, error_var, llr, decoded, snr_db, rounds, sum(lessons, ()))
+    channel = None if h[0] is None else torch.cat(h)[chosen]
+    all_lessons = sum(lessons, ())
+    reception = Reception(symbols, error_var, llr, decoded, snr_db, rounds, all_lessons, channel)
     offsets = np.concatenate([each.offsets for each in readings])[chosen]
     return Reading(frames[chosen], reception, offsets)

@@ -144,16 +144,20 @@ class TorchPlan(Plan):
     def estimate(
         self, y: Tensor, known: KnownChannel | None, out: Detection
     ) -> Iterator[Workspace]:
-        fit = self.fitter.given(y, known) if known else self.fitter(y)
-        yield _TorchWorkspace(self, y, fit, out)
+        yield TorchWorkspace(self, y, known, out)
 
     def describe(self) -> dict[str, str]:
         reason = f", as {self._reason}" if self._reason else ""
         return self.backend.describe(self.format, f"PyTorch on {self.backend.device}{reason}")
 
 
-class _TorchWorkspace(UserByUser):
-    def __init__(self, plan: TorchPlan, y: Tensor, fit: ChannelFit, out: Detection) -> None:
+class TorchWorkspace(UserByUser):
+    """Making one fits the pilots of its grids, unless their channel is `known`."""
+
+    def __init__(
+        self, plan: TorchPlan, y: Tensor, known: KnownChannel | None, out: Detection
+    ) -> None:
+        fit = plan.fitter.given(y, known) if known else plan.fitter(y)
         self._rms = (power(y).mean((1, 2, 3), keepdim=True) + 1e-30).sqrt()
         self._fitter, self._detectors = plan.fitter, plan.backend.detectors
         self._fit, self._out = fit, out

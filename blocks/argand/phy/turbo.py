@@ -55,6 +55,8 @@ class Reception(NamedTuple):
         snr_db: [frame]; per stream and antenna.
         rounds: [frame]; how many turbo iterations each took after the first pass.
         lessons: for later frames, each with its own frame's ordinal.
+        channel: [frame, rx, stream, symbol, bin] complex, on the grids' scale and bins; the last
+            estimate. None unless the receiver `keeps_channel`.
     """
 
     symbols: Tensor
@@ -64,6 +66,7 @@ class Reception(NamedTuple):
     snr_db: Tensor
     rounds: Tensor
     lessons: tuple[tuple[int, Lesson], ...] = ()
+    channel: Tensor | None = None
 
     @classmethod
     def of(
@@ -103,9 +106,10 @@ class Receiver:
 
     Attributes:
         surveys: learn the radios from a frame now and then, even if it has no need of that.
+        keeps_channel: return each frame's channel estimate too.
     """
 
-    surveys = False
+    surveys = keeps_channel = False
 
     def __init__(
         self, waveform: Waveform, backend: Backend, rounds: int = 0, packets_only: bool = False
@@ -202,6 +206,10 @@ class Receiver:
         face = self.waveform.layout.symbols, len(self.waveform.layout.subcarriers)
         if y.ndim != 4 or y.shape[2:] != face:
             raise ArgandError(f"grids must be [frame, rx, {face[0]}, {face[1]}], got {[*y.shape]}")
+        channel = None
+        if self.keeps_channel:
+            streams = frame_format.layout.streams
+            channel = torch.zeros(*y.shape[:2], streams, *face, dtype=torch.cfloat, device="cpu")
         window = ..., slice(None), slice(None)
         if frame_format.layout is not self.waveform.layout:
             window = self.window(frame_format)
@@ -228,6 +236,9 @@ class Receiver:
                 decoded.append([decoder.decoded() for decoder in work.decoders])
                 if self.packets_only and not needs_symbols:
                     briefs.append(work.brief(self.waveform.soft_elements(frame_format)))
+                if channel is not None:
+                    for frame, h in enumerate(channel[some]):
+                        h[window] = work.channel(frame).h[0]
                 lessons |= radios.learn()
         if briefs and briefs[0]:
             outputs = Detection(*map(_joined, zip(*briefs, strict=True)))
@@ -235,7 +246,7 @@ class Receiver:
             outputs = Detection(*(part[..., :elements] for part in outputs))
         by_user = [Decoded.joined(parts) for parts in zip(*decoded, strict=True)]
         reception = Reception.of(outputs, by_user, _joined(snr_db), torch.from_numpy(rounds))
-        return reception._replace(lessons=tuple(lessons.items()))
+        return reception._replace(lessons=tuple(lessons.items()), channel=channel)
 
     def window(self, frame_format: FrameFormat) -> tuple[Any, slice, slice]:
         """The index of a format's symbols and bins, in grids over the waveform's band."""
@@ -282,7 +293,9 @@ class Receiver:
                 work.detect(frames, Effort.CANCELLING)
                 work.detect(frames, Effort.LINEAR)
             work.snr_db()
-            if hardware and self.rounds:
+            if self.keeps_channel:
+                work.channel(0)
+            if hardware and self.rounds and self.backend.models_radios:
                 facts = FrameFacts(frames)
                 window = self.window(frame_format)
                 taken_out = partial(facts.taken_out, self.waveform, window)

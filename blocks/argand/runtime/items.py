@@ -1,6 +1,6 @@
 """What flows between blocks. Items are shared between readers, so no block changes one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from argand.phy.stretch import Stretch
+
+
+CONTENT_AXES = {
+    "symbols": ("element", "stream"),
+    "llrs": ("element", "stream", "bit"),
+    "channel": ("symbol", "bin", "rx", "stream"),
+}
+"""What `Symbols` hold of each frame, and its axes in files and on sockets."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,18 @@ class Frames:
         )
 
 
+class Sounding(NamedTuple):
+    """Estimates of h in y = h x + n, where x has unit power and y is the samples' unitary FFT.
+
+    Attributes:
+        h: [frame, rx, stream, symbol, bin] complex.
+        first_subcarrier: the frequency of bin 0, in subcarrier spacings from the carrier.
+    """
+
+    h: np.ndarray
+    first_subcarrier: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Symbols:
     """Detected frames. `sample`, `cfo_hz`, `number`, `arrived_s` and `format` are as in `Frames`.
@@ -129,6 +149,7 @@ class Symbols:
         user_cfo_hz: [frame, coded user]; what to add to `cfo_hz`, where users have their own.
         amplifiers: [stream, amplitude] complex; the curves that `amplifier_gains` gives, if one of
             these frames has shown them.
+        channel: if a block has asked for it, with `Setup.ask_for_channel`.
     """
 
     values: np.ndarray
@@ -144,6 +165,18 @@ class Symbols:
     format: FrameFormat | None = None
     user_cfo_hz: np.ndarray | None = None
     amplifiers: np.ndarray | None = None
+    channel: Sounding | None = None
+
+    def by_frame(self, content: str) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+        """Each frame's values of one of CONTENT_AXES, and the facts that files and tags give."""
+        values, common = self.llr if content == "llrs" else self.values, {}
+        if content == "channel" and self.sample:
+            assert self.channel
+            values = self.channel.h.transpose(0, 3, 4, 1, 2)
+            common = {"first_subcarrier": self.channel.first_subcarrier}
+        facts = zip(values, self.sample, self.snr_db, self.cfo_hz, strict=True)
+        for frame, sample, snr_db, cfo_hz in facts:
+            yield frame, {"sample": sample, "snr_db": snr_db, "cfo_hz": cfo_hz, **common}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +187,9 @@ class Packet:
         crc_ok: None for a waveform that has no CRC.
         sample: where the frame starts in the stream.
         frame: the burst's number, or the slot's within its radio frame.
+        snr_db: per stream and antenna.
+        evm_db: the mean power of the errors in this user's soft symbols, over the constellation's.
+            None where it cannot be measured.
         rounds: how many turbo iterations the frame took.
         latency_ms: since the frame's last sample was read; None unless the source is live.
     """
@@ -164,6 +200,7 @@ class Packet:
     user: int
     frame: int | None
     snr_db: float
+    evm_db: float | None = None
     cfo_hz: float
     rounds: int = 0
     latency_ms: float | None = None

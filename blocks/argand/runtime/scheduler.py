@@ -80,11 +80,9 @@ class Flowgraph:
 
     def run(self) -> None:
         """Run until the source ends. An error or Ctrl-C is raised once every output is closed."""
-        threads = [
-            threading.Thread(target=self._work, args=[b], daemon=True) for b in self._inboxes
-        ]
-        for thread in threads:
-            thread.start()
+        ended = [threading.Event() for _ in self._inboxes]
+        for block, event in zip(self._inboxes, ended, strict=True):
+            threading.Thread(target=self._work_until, args=[block, event], daemon=True).start()
         try:
             for item in self.source:
                 if self._errors:
@@ -102,8 +100,9 @@ class Flowgraph:
                 while unended:
                     self._pass(unended[-1], _END)
                     unended.pop()
-                while any(thread.is_alive() for thread in threads):
-                    time.sleep(0.002)  # a join that Ctrl-C interrupts cannot be resumed
+                for each in ended:  # a join that Ctrl-C interrupts could not be resumed
+                    while not each.wait(0.1):
+                        pass
                 break
             except KeyboardInterrupt as error:
                 if any(isinstance(earlier, KeyboardInterrupt) for earlier in self._errors):
@@ -129,6 +128,12 @@ class Flowgraph:
         self._errors.append(error)
         for block in self._feeds:
             block.interrupt()
+
+    def _work_until(self, block: Block, ended: threading.Event) -> None:
+        try:
+            self._work(block)
+        finally:
+            ended.set()
 
     def _work(self, block: Block) -> None:
         inbox = self._inboxes[block]

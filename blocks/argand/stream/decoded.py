@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from argand.runtime.block import Block
-from argand.runtime.items import Packet, Symbols
+from argand.runtime.items import Packet, Sounding, Symbols
 
 Soft = tuple[np.ndarray, np.ndarray, np.ndarray]
 """A frame's symbols and their error variance [symbol], and their LLRs [symbol, bit]."""
@@ -19,8 +19,10 @@ class DecodedSymbols(Symbols):
     packets: Sequence[Packet]
 
     @classmethod
-    def of(cls, packets: Sequence[Packet], soft: Soft | None = None) -> "DecodedSymbols":
-        """`soft` is that of the first packet's frame."""
+    def of(
+        cls, packets: Sequence[Packet], soft: Soft | None = None, channel: Sounding | None = None
+    ) -> "DecodedSymbols":
+        """`soft` and `channel` are those of the first packet's frame."""
         values, error_var, llr = soft or (np.zeros(0, np.complex64), np.zeros(0), np.zeros((0, 1)))
         shown = packets[: bool(soft)]
         return cls(
@@ -33,6 +35,7 @@ class DecodedSymbols(Symbols):
             number=[packet.frame for packet in shown],
             snr_db=[packet.snr_db for packet in shown],
             rounds=[packet.rounds for packet in shown],
+            channel=channel,
             packets=packets,
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.kernels.cpu.evm import error_power, evm_db
 from argand.kernels.cuda.driver import hand_over, own_stream
 from argand.phy.estimation.fitting import KnownChannel
 from argand.phy.hardware.facts import FrameFacts
@@ -18,7 +19,7 @@ from argand.phy.recovery import Reading
 from argand.phy.transfers import upload
 from argand.phy.turbo import Receiver, Reception
 from argand.runtime.block import Block
-from argand.runtime.items import Frames, Packet, RawFrames, Samples, Symbols
+from argand.runtime.items import Frames, Packet, RawFrames, Samples, Sounding, Symbols
 from argand.runtime.load import LoadShedder
 from argand.stream.memory import Memory
 from argand.stream.reading import BlindReader
@@ -58,8 +59,9 @@ def placed_frames(item: Frames, device: torch.device) -> tuple[Tensor, KnownChan
     return grid, None if h is None else KnownChannel(h, *rest)
 
 
-def symbols_of(item: Frames, result: Reception) -> Symbols:
+def symbols_of(item: Frames, result: Reception, waveform: Waveform) -> Symbols:
     """A receiver's results, with the facts of their frames."""
+    h, first_subcarrier = result.channel, int(waveform.layout.subcarriers[0])
     return Symbols(
         values=result.symbols.numpy(),
         error_var=result.error_var.numpy(),
@@ -72,6 +74,7 @@ def symbols_of(item: Frames, result: Reception) -> Symbols:
         rounds=result.rounds.tolist(),
         arrived_s=item.arrived_s,
         format=item.format,
+        channel=None if h is None else Sounding(h.numpy(force=True), first_subcarrier),
     )
 
 
@@ -178,7 +181,8 @@ class Equaliser(Block):
             grid, known = placed_frames(item, receiver.device)
             if known:
                 facts = FrameFacts(np.arange(len(grid)), item.number, item.cfo_hz)
-                return symbols_of(item, receiver(grid, allow, known, item.format, facts=facts))
+                reception = receiver(grid, allow, known, item.format, facts=facts)
+                return symbols_of(item, reception, receiver.waveform)
             reader = BlindReader(receiver, phase_trial, self._memory, allow)
             return _with_findings(receiver, item, *reader.read(replace(item, grid=grid), ordinals))
 
@@ -188,7 +192,7 @@ def _with_findings(
 ) -> Symbols:
     """The symbols, with what the reading has found of the transmitters."""
     waveform, reception = receiver.waveform, reading.reception
-    symbols = symbols_of(replace(item, cfo_hz=cfo_hz), reception)
+    symbols = symbols_of(replace(item, cfo_hz=cfo_hz), reception, waveform)
     if reading.offsets.any():
         symbols = replace(symbols, user_cfo_hz=reading.offsets * waveform.spacing_hz)
     if beliefs := [lesson.transmitter for _, lesson in reception.lessons if lesson.transmitter]:
@@ -218,7 +222,7 @@ class Deframer(Block):
 
     def process(self, item: Symbols) -> Iterator[list[Packet]]:
         decoded, now = self.waveform.decode(item.llr, item.decoded), time.monotonic()
-        packets = []
+        packets, powers = [], self._error_powers(item, users=len(decoded[0]) if decoded else 1)
         for frame, payloads in enumerate(decoded):
             for user, payload in enumerate(payloads):
                 if payload.crc_ok is False and self._is_silent(item, frame, user):
@@ -231,6 +235,7 @@ class Deframer(Block):
                     user=user,
                     frame=item.number[frame] if payload.frame is None else payload.frame,
                     snr_db=item.snr_db[frame],
+                    evm_db=evm_db(powers[user][frame]),
                     cfo_hz=item.cfo_hz[frame] + own_hz,
                     rounds=item.rounds[frame],
                     latency_ms=1e3 * (now - item.arrived_s[frame]) if item.arrived_s else None,
@@ -238,6 +243,18 @@ class Deframer(Block):
                 if not self._is_echo(packet):
                     packets.append(packet)
         yield packets
+
+    def _error_powers(self, item: Symbols, users: int) -> list[list[float]]:
+        """[user][frame]. Where payloads are not the format's users', each gets all streams'."""
+        frame_format = item.format or self.waveform.format
+        powers = np.zeros((len(item.sample), frame_format.layout.streams))
+        for run in frame_format.runs:
+            symbols, error_var = item.values[:, run.elements], item.error_var[:, run.elements]
+            share = (run.elements.stop - run.elements.start) / frame_format.layout.data_elements
+            powers += share * error_power(symbols.mT, error_var.mT, run.constellations)
+        streams = [user.streams for user in frame_format.users]
+        streams = streams if len(streams) == users else [range(frame_format.layout.streams)] * users
+        return [powers[:, each.start : each.stop].mean(1).tolist() for each in streams]
 
     def _is_silent(self, item: Symbols, frame: int, user: int) -> bool:
         """Whether one of several coded users has sent nothing in a frame that others have."""

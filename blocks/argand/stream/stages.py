@@ -66,7 +66,8 @@ class Detector(_Stage):
             with torch.no_grad(), plan.estimate(grid[window], known.within(window), out) as work:
                 work.detect(np.arange(len(grid)), Effort.FULL)
                 result = Reception.of(out, [], measure_snr_db(work, frame_format.layout), rounds)
-            yield symbols_of(item, result)
+            result = result._replace(channel=known.h if receiver.keeps_channel else None)
+            yield symbols_of(item, result, receiver.waveform)
 
 
 class Decoder(Deframer):

@@ -6,6 +6,7 @@ CRC can tell. So frames are read both ways until some have passed, and again whe
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,9 +26,14 @@ class SymbolPhaseTrial:
         assert waveform.symbol_phases is not None
         self._spacing_hz = waveform.spacing_hz
         self._phases = torch.from_numpy(waveform.symbol_phases).to(device)
-        self._demodulator = Demodulator(waveform.layout).to(device)
+        self._layout = waveform.layout
         self._are_left_out = False
         self._passed_frames = self._failed_frames = 0
+
+    @cached_property
+    def _demodulator(self) -> Demodulator:
+        """Only a stream that fails needs one."""
+        return Demodulator(self._layout).to(self._phases.device)
 
     def read(
         self, item: Frames, read: Callable[[Frames, bool], Reading]

@@ -44,6 +44,7 @@ class Waveform(ABC):
             some transmitters leave out. None if there is no such part.
         has_crc: and scrambles its data, so that its spectrum is smooth whatever is sent.
         check_bytes: how many of a received payload's last bytes the transmitter has added.
+        pads_payloads: a frame does not tell its payload's length, so a short one gains zeros.
         varies_by: what gives each frame a format of its own, such as "headers"; None if nothing.
         adopts_rate: it works at many sample rates, so a file that names none gets the source's.
         files: those that the waveform was read from.
@@ -57,6 +58,7 @@ class Waveform(ABC):
     files: tuple[Path, ...] = ()
     has_crc: ClassVar[bool] = True
     check_bytes: ClassVar[int] = 0
+    pads_payloads: ClassVar[bool] = True
     varies_by: ClassVar[str | None] = None
     adopts_rate: ClassVar[bool] = False
     default_gap_samples: ClassVar[int] = 256

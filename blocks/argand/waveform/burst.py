@@ -77,6 +77,8 @@ class BurstWaveform(Waveform):
         code_rate: of the LDPC code, from 0.1 to 0.92; 1 for none.
     """
 
+    pads_payloads = False
+
     def __init__(
         self,
         *,

@@ -118,6 +118,7 @@ class HeaderWaveform(Waveform):
     """
 
     varies_by = "headers"
+    pads_payloads = False
     frame_numbers: ClassVar[int | None] = None
     is_scrambled = False
     takes_any_rate = False

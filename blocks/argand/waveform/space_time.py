@@ -37,3 +37,10 @@ def paired_channel(h: np.ndarray, coded_streams: int) -> np.ndarray:
     g[:coded_streams] = h[partners]
     columns = np.hstack([own, g.conj()]), np.hstack([-g, own.conj()])
     return np.stack(columns, 1).reshape(2 * len(own), -1, h.shape[2])
+
+
+def unpaired_channel(paired: np.ndarray, coded_streams: int) -> np.ndarray:
+    """The reverse of `paired_channel`."""
+    antennas = paired.shape[1] // 2
+    own, partners = paired[::2, :antennas], -paired[1::2, :antennas][:coded_streams]
+    return np.insert(own, 1 + np.arange(coded_streams), partners, 0)

@@ -2,16 +2,14 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from argand.cli import options
 from argand.errors import ArgandError, check_range
 
-if TYPE_CHECKING:
-    from argand.phy.turbo import Receiver
-    from argand.waveform import Waveform
+_FRAMES, _FLAT_FRAMES, _PATIENCE = 200, 20_000, 50
 
 ClusterAddress = Annotated[
     str | None,
@@ -29,7 +27,7 @@ def dataset(
     force: options.Force = False,
     cluster: ClusterAddress = None,
 ) -> None:
-    """Write frames of y = Hx + n, with x, H and the noise power, as sharded SigMF.
+    """Write frames of y = Hx + n, with x, H, the bits and the noise power, as sharded SigMF.
 
     After a stop, the same command goes on from the shards that were finished.
     """
@@ -38,15 +36,18 @@ def dataset(
     from argand.cli.status import progress_bar
     from argand.outputs import check_outputs
     from argand_sim.cluster import Cluster
-    from argand_sim.datasets import shards
+    from argand_sim.datasets import shards, writing
+    from argand_sim.datasets.loading import load_recipe
     from argand_sim.datasets.recipes import Recipe
     from argand_sim.journal import Journal
 
     torch.set_num_threads(1)
-    source = Recipe(recipe)
+    if recipe.is_dir():
+        raise ArgandError(f"{recipe} is a folder; give a recipe's TOML file")
+    source = load_recipe(recipe)
     folder = output or recipe.with_suffix("")
     journal = Journal(folder / shards.JOURNAL_FILE, source.table, source.files, force)
-    old = shards.own_files(folder)
+    old = writing.own_files(folder)
     workers = Cluster(cluster)
     check_outputs(old, source.files, force or journal.path.exists())
     if not journal.done:
@@ -54,16 +55,16 @@ def dataset(
         for path in old:  # or shards of a longer set would pass for this one's
             path.unlink()
         journal.begin()
-        shards.write_waveform(source.waveform, folder)
-    count = -(-source.settings.frames // source.settings.frames_per_shard)
+        if isinstance(source, Recipe):
+            writing.write_waveform(source.waveform, folder)
     missing = [
         number
-        for number in range(count)
+        for number in range(source.settings.shards)
         if number not in journal.done
-        or not all((folder / name).exists() for name in shards.file_names(number))
+        or not all((folder / name).exists() for name in writing.file_names(source, number))
     ]
-    here = partial(shards.write_shard, source, folder)
-    made = workers.run(partial(shards.shard_maker, source) if cluster else lambda: here, missing)
+    here = partial(writing.write_shard, source, folder)
+    made = workers.run(partial(writing.shard_maker, source) if cluster else lambda: here, missing)
     with progress_bar(len(missing)) as advance:
         for number, files in made:
             for name, content in (files or {}).items():
@@ -71,21 +72,41 @@ def dataset(
             journal.add(number)
             advance(1)
     journal.end()
-    size = sum(path.stat().st_size for path in shards.own_files(folder))
+    size = sum(path.stat().st_size for path in writing.own_files(folder))
     print(f"Wrote {source.settings.frames:,} frames to {folder} ({size / 1e6:,.1f} MB)")
 
 
 def evaluate(
-    recipe: RecipeFile,
+    recipe: Annotated[
+        Path,
+        Argument(
+            metavar="RECIPE", help="A TOML file, or a data set, for new frames of its recipe."
+        ),
+    ],
     receiver: Annotated[
         list[str] | None,
-        Option(help="As for receive; give it once for each. [default: neural and ls-lmmse]"),
+        Option(
+            help="As for receive; give it once for each. true-neural, true-lmmse and so on are "
+            "given the channel. With no waveform: zf, lmmse, ep, kbest, ml, neural or a "
+            ".safetensors file. [default: neural, ls-lmmse and true-neural; or neural and lmmse]"
+        ),
     ] = None,
     snr_db: Annotated[
         str | None,
         Option(metavar="FIRST:LAST:STEP", help="[default: seven points over the recipe's range]"),
     ] = None,
-    frames: Annotated[int, Option(min=1, max=10**6, help="At each SNR.")] = 200,
+    frames: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=10**9,
+            help=f"At each SNR, or with --errors the most. [default: {_FRAMES}, or {_FLAT_FRAMES} "
+            f"with no waveform; {_PATIENCE} times that with --errors]",
+        ),
+    ] = None,
+    errors: Annotated[
+        int | None, Option(min=1, help="Go on at each SNR until there are so many block errors.")
+    ] = None,
     json: Annotated[Path | None, Option(help="A file for the figures.")] = None,
     plot: Annotated[Path | None, Option(help="A .png, .pdf or .svg file for the curves.")] = None,
     rounds: options.Rounds = None,
@@ -104,44 +125,53 @@ def evaluate(
     from argand.outputs import check_outputs, check_picture
     from argand_sim import reports
     from argand_sim.cluster import Cluster
+    from argand_sim.datasets.loading import load_recipe
     from argand_sim.datasets.recipes import Recipe
-    from argand_sim.evaluation import Sweep
+    from argand_sim.datasets.responses import ends
+    from argand_sim.evaluation import Sweep, Tally
     from argand_sim.journal import Journal
+    from argand_sim.trials import TRUE_CHANNEL, load_trials
 
     torch.set_num_threads(1)
-    source = Recipe(recipe)
-    source.waveform.require_fixed_format("argand evaluate")
-    names = list(dict.fromkeys(receiver or ["neural", "ls-lmmse"]))
-    low, high = source.snr_range_db
-    plan = Sweep(source, _points(snr_db or f"{low}:{high}:{(high - low) / 6 or 1}"), frames)
+    source = load_recipe(recipe)
+    usual_names, usual_frames = ["neural", "lmmse"], _FLAT_FRAMES
+    if isinstance(source, Recipe):
+        source.waveform.require_fixed_format("argand evaluate")
+        usual_names, usual_frames = ["neural", "ls-lmmse", "true-neural"], _FRAMES
+    elif rounds:
+        raise ArgandError("--rounds needs a waveform, as flat channels carry no code")
+    names = list(dict.fromkeys(receiver or usual_names))
+    frames = frames or usual_frames * (_PATIENCE if errors else 1)
+    low, high = ends(source.settings.snr_db)
+    plan = Sweep(source, _points(snr_db or f"{low}:{high}:{(high - low) / 6 or 1}"), frames, errors)
     if plot:
         check_picture(plot)
-    inputs = [*source.files, *map(Path, names), *filter(None, [code])]
+    located = [_located(name, TRUE_CHANNEL) for name in names]
+    weights = (Path(name.removeprefix(TRUE_CHANNEL)) for name in located)
+    inputs = [*source.files, *weights, *filter(None, [code])]
     check_outputs(filter(None, [json, plot]), inputs, force)
-    run = {"recipe": source.table, "frames": frames}
+    run = {"recipe": source.table, "frames": frames, "errors": errors}
     settings = run | {"receivers": names, "snr_db": plan.snrs_db, "rounds": rounds}
     output = json or plot
     journal = output and Journal(
         output.with_name(f"{output.name}.progress"), settings, inputs, force
     )
-    absolute_names = [
-        str(Path(name).absolute()) if name.endswith(".safetensors") else name for name in names
-    ]
-    receivers = partial(
-        _receivers, source.waveform, absolute_names, rounds, code and code.absolute(), device
-    )
-    measured = dict(journal.done) if journal else {}
-    missing = [batch for batch in plan.batches if batch not in measured]
+    tally = Tally(plan, names)
+    for batch, sums in journal.done.items() if journal else ():
+        tally.add(batch, sums)
+    trials = partial(load_trials, source, located, rounds, code and code.absolute(), device)
     workers = Cluster(cluster, gpus=int(device == options.Device.cuda))
-    with progress_bar(len(missing)) as advance:
-        for batch, result in workers.run(partial(plan.measurer, receivers), missing):
-            if journal and not measured:
+    with progress_bar(len(plan.batches) - len(journal.done if journal else ())) as advance:
+        for count, (job, sums) in enumerate(
+            workers.run(partial(plan.measurer, trials), tally.jobs())
+        ):
+            if journal and not count:
                 journal.begin()
-            measured[batch] = result
             if journal:
-                journal.add(batch, result)
+                journal.add(job.batch, sums)
+            tally.add(job.batch, sums)
             advance(1)
-    curves = plan.curves(names, measured)
+    curves = tally.curves()
     print(reports.table(curves))
     if json:
         reports.write_json(curves, run, json)
@@ -151,19 +181,12 @@ def evaluate(
         journal.end()
 
 
-def _receivers(
-    waveform: "Waveform", names: list[str], rounds: int | None, code: Path | None, device: str
-) -> list["Receiver"]:
-    from argand.devices import choose_device
-    from argand.models.user_code import load_classes
-    from argand.receivers import load_receiver
-
-    place = choose_device(device, waveform)
-    user_classes = load_classes(code)
-    return [
-        load_receiver(name, waveform, place, rounds=rounds, user_classes=user_classes)
-        for name in names
-    ]
+def _located(name: str, prefix: str) -> str:
+    """With any file's path made absolute, for workers. Its own name may start as `prefix`."""
+    if not name.endswith(".safetensors"):
+        return name
+    file = name if Path(name).exists() else name.removeprefix(prefix)
+    return name.removesuffix(file) + str(Path(file).absolute())
 
 
 def _points(text: str) -> list[float]:

@@ -34,7 +34,10 @@ def train(
     estimator: Annotated[
         str | None, Option(help="kernel, mlp, cnn, real-mlp, real-cnn, or a class from --code.")
     ] = None,
-    detector: Annotated[str | None, Option(help="ep, or a class from --code.")] = None,
+    detector: Annotated[str | None, Option(help="ep, real-ep, or a class from --code.")] = None,
+    network: Annotated[
+        str | None, Option(help="A class from --code that maps whole grids to soft bits.")
+    ] = None,
     width: Annotated[int | None, Option(help="Of the estimator's hidden layers.")] = None,
     code: options.Code = None,
     start: Annotated[
@@ -72,7 +75,7 @@ def train(
 ) -> None:
     """Train or fine-tune a receiver's networks. With only -o, it trains like the shipped ones.
 
-    Name networks with --estimator, --detector or --part to train those alone.
+    Name networks with --estimator, --detector, --network or --part to train those alone.
     """
     import torch
 
@@ -83,25 +86,41 @@ def train(
     from argand.outputs import check_outputs
     from argand_sim.training import processes
     from argand_sim.training.loop import Plan, Trainer, parts_in
-    from argand_sim.training.sources import open_material
+    from argand_sim.training.recordings import LabelledRecordings
+    from argand_sim.training.sources import material_of, open_simulated
 
     if output.suffix != ".safetensors":
         raise ArgandError(f"the output {output} must end in .safetensors")
-    named = [part for part, name in (("estimator", estimator), ("detector", detector)) if name]
+    names = {"estimator": estimator, "detector": detector, "network": network}
+    named = [part for part, name in names.items() if name]
     start = start or ("neural" if waveform else None)
     if start and (named or width):
         raise ArgandError(
             "fine-tuning keeps the networks of --start; "
-            "leave out --estimator, --detector and --width"
+            "leave out --estimator, --detector, --network and --width"
         )
     checkpoint = output.with_suffix(".checkpoint")
     if resume and not checkpoint.exists():
         raise ArgandError(f"there is no {checkpoint} to resume from")
     for part in parts or ():
         check_choice("--part", part, PARTS)
-    chosen = [part for part in PARTS if part in {*named, *(parts or ())}]
-    # One recipe or data set is too narrow to teach the last two from nothing.
-    usual = [*PARTS[: 2 if data and not start else None]]
+    first = SHIPPED if start in (None, "neural") else Path(str(start))
+    torch.set_num_threads(1)  # the matrices are too small to share
+    user_classes = load_classes(code)
+    simulated = open_simulated(data) if data and not waveform else None
+    torch.manual_seed(seed)
+    if start:
+        networks = load_weights(first, user_classes)
+    else:
+        design = Design(estimator or "kernel", detector or "ep", width, network)
+        networks = Networks(design, user_classes)
+    if networks.network is not None:
+        usual = ["network"]
+    elif simulated and not simulated.waveform:
+        usual = ["detector"]
+    else:  # one recipe or data set is too narrow to teach the last two from nothing
+        usual = [*PARTS[: 2 if data and not start else None]]
+    chosen = [part for part in (*PARTS, "network") if part in {*named, *(parts or ())}]
     plan = Plan(
         data=data or [],
         parts=chosen or (parts_in(checkpoint) if resume else None) or usual,
@@ -114,7 +133,6 @@ def train(
     if plan.batches % processes.count():
         raise ArgandError(f"--batches must be a multiple of the {processes.count()} processes")
     check_range("--learning-rate", plan.learning_rate, 1e-9, 1)
-    first = SHIPPED if start in (None, "neural") else Path(str(start))
     picture = output.with_suffix(".png")
     if checkpoint.exists() and not (resume or force):
         raise ArgandError(
@@ -123,21 +141,16 @@ def train(
     check_outputs([output], [first], force)
     check_outputs([picture, checkpoint], [], force or resume)
 
-    torch.set_num_threads(1)  # the matrices are too small to share
     place = choose_device(device)
-    user_classes = load_classes(code)
-    torch.manual_seed(seed)
-    if start:
-        networks = load_weights(first, user_classes)
-    else:
-        networks = Networks(Design(estimator or "kernel", detector or "ep", width), user_classes)
+    if not start:
         if "estimator" not in plan.parts and width:
             raise ArgandError("--width is the estimator's; give --estimator too")
         shipped, from_nothing = load_weights(), set(plan.parts) & set(usual)
         for part in set(PARTS) - from_nothing:
             setattr(networks, part, getattr(shipped, part))
     with processes.joined(place) as place:
-        material, recordings = open_material(plan.data, waveform, networks.to(place), place)
+        recordings = LabelledRecordings(plan.data, waveform, networks) if waveform else None
+        material = material_of(recordings or simulated, networks.to(place), place)
         before = recordings and recordings.score(networks)
         trainer = Trainer(networks, material, plan)
         if resume:

@@ -1,1 +1,5 @@
-"""Recipes for frames with known channels, and data sets made from them."""
+"""Recipes, and the data sets that are drawn from them."""
+
+from argand_sim.datasets.shards import DataSet
+
+__all__ = ["DataSet"]

@@ -1,52 +1,34 @@
-"""Recipe files, and drawing frames from them."""
+"""Recipes that have a waveform, and drawing OFDM frames from them."""
 
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-import msgspec
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from argand.errors import about, check_choice, check_range
+from argand.errors import about, check_range
 from argand.nn import power
 from argand.settings import convert, read_toml
 from argand.waveform import FrameLayout, load_waveform, preset_names
 from argand.waveform.layout import MAX_ANTENNAS
 from argand.waveform.nr.scheduled import NrCell
 from argand_sim.channels import receive_grid
-from argand_sim.datasets.responses import ChannelFamily, Span, draw_from, ends, synchronised
+from argand_sim.datasets.common import CommonSettings
+from argand_sim.datasets.responses import ChannelFamily, draw_from, synchronised
 from argand_sim.datasets.transmitters import TransmitterFamily, radiate
 from argand_sim.examples import Examples, Picked
 from argand_sim.payloads import random_payloads
-from argand_sim.placing import CPU
 from argand_sim.radio.grids import fault_channels, fault_grids
 
 
-class Settings(msgspec.Struct, forbid_unknown_fields=True):
-    """The keys of a recipe file."""
+class Settings(CommonSettings, kw_only=True):
+    """The keys of a recipe that has a waveform."""
 
     waveform: str
     channel: list[ChannelFamily]
-    snr_db: Span
-    antennas: int | None = None
-    normalise: bool = False
     radio_faults: bool = False
-    transmitter: list[TransmitterFamily] = []
-    frames: int = 1000
-    frames_per_shard: int = 250
-    seed: int = 0
-    version: int = 1
-
-    def __post_init__(self) -> None:
-        check_choice("version", self.version, [1])
-        check_range("the number of channel tables", len(self.channel), 1, 100)
-        check_range("frames", self.frames, 1, 10**9)
-        check_range("frames_per_shard", self.frames_per_shard, 1, 10**5)
-        check_range("the number of shards", self.frames / self.frames_per_shard, 0, 10**5)
-        check_range("seed", self.seed, 0, 2**32)
-        for end in self.snr_db if isinstance(self.snr_db, tuple) else [self.snr_db]:
-            check_range("snr_db", end, -50, 100)
+    transmitter: list[TransmitterFamily] = []  # noqa: RUF012 (msgspec copies it)
 
 
 class Sent(NamedTuple):
@@ -72,16 +54,15 @@ class Sent(NamedTuple):
         return Examples(y, self.x, self.h, noise_power)
 
 
-def generator(*numbers: int, device: torch.device = CPU) -> Generator:
-    """A random generator seeded by these numbers. Different numbers give independent streams."""
-    return Generator(device).manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
-
-
 class Recipe:
-    """A waveform, and the channels and SNRs to send it through. Paths are relative to the file."""
+    """A waveform, and the channels and SNRs to send it through. Paths are relative to the file.
 
-    def __init__(self, path: Path) -> None:
-        self.table = table = read_toml(path)
+    Args:
+        table: the file's keys, if they have been read.
+    """
+
+    def __init__(self, path: Path, table: dict[str, Any] | None = None) -> None:
+        self.table = table = table or read_toml(path)
         with about(str(path)):
             self.settings = settings = cast(Settings, convert(table, Settings))
             name = settings.waveform
@@ -94,16 +75,9 @@ class Recipe:
                 )
             self.antennas = streams if settings.antennas is None else settings.antennas
             check_range("antennas", self.antennas, self.waveform.layout.streams, MAX_ANTENNAS)
-            self.files = [path, *self.waveform.files]
+            self.files = [path, *self.waveform.files, *settings.find_arrays(path.parent)]
             for family in settings.channel:
-                if family.file is not None:
-                    self.files.append(path.parent / family.file)
-                    family.file = str(self.files[-1].absolute())
                 family.draw(self.waveform, 1, self.antennas, Generator())  # fail now, if at all
-
-    @property
-    def snr_range_db(self) -> tuple[float, float]:
-        return ends(self.settings.snr_db)
 
     @property
     def batch_frames(self) -> int:

@@ -39,6 +39,13 @@ def draw_from(span: Span, count: int, rng: Generator) -> Tensor:
     return low + (high - low) * torch.rand(count, generator=rng, dtype=torch.double)
 
 
+def check_model(model: str, models: tuple[str, ...], file: str | None) -> None:
+    """Refuse a `[[channel]]` table unless it names one of `models`, or an array with its file."""
+    check_choice("the channel's model", model, (*models, "array"))
+    if (model == "array") != (file is not None):
+        raise ArgandError('a channel has a file when its model is "array", and only then')
+
+
 class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
     """One `[[channel]]` table. The keys of `ChannelModel` keep their meaning."""
 
@@ -51,9 +58,7 @@ class ChannelFamily(msgspec.Struct, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         self.model = self.model.lower()
-        check_choice("the channel's model", self.model, (*MODELS, *SIONNA_MODELS, "array"))
-        if (self.model == "array") != (self.file is not None):
-            raise ArgandError('a channel has a file when its model is "array", and only then')
+        check_model(self.model, (*MODELS, *SIONNA_MODELS), self.file)
         for extreme in zip(*map(ends, self._spans()), strict=True):
             _our_model("rayleigh", *extreme)
 
@@ -147,9 +152,13 @@ def _our_model(
     )
 
 
+def load_array(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """A user's channels h [count, rx, stream, ...] at unit mean power, and any frequencies_hz."""
+    return _load_array(path, path.stat().st_mtime_ns)
+
+
 @cache
 def _load_array(path: Path, stamp: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Responses [count, rx, stream, symbol or 1, frequency] of unit mean power, and frequencies."""
     try:
         if path.suffix == ".npy":
             check_range("its size in bytes", path.stat().st_size, 0, _MAX_ARRAY_BYTES)
@@ -162,20 +171,23 @@ def _load_array(path: Path, stamp: int) -> tuple[np.ndarray, np.ndarray | None]:
                 h = arrays["h"]
                 frequencies_hz = arrays.get("frequencies_hz")
         h = h.astype(np.complex64)
-        if h.ndim not in (4, 5) or not h.size or not 0 < (level := np.mean(abs(h) ** 2)) < math.inf:
-            raise ValueError(
-                "h must be [count, rx, stream, (symbol,) frequency], finite and not all zero"
-            )
+        if not 3 <= h.ndim <= 5:
+            raise ValueError(f"h must be [count, rx, stream, ...], got {[*h.shape]}")
+        if not h.size or not 0 < (level := np.mean(abs(h) ** 2)) < math.inf:
+            raise ValueError("h must be finite, and not all zero")
     except NPZ_ERRORS as error:
         raise ArgandError(f"cannot read responses from {path}: {error}") from None
-    return h.reshape(*h.shape[:3], -1, h.shape[-1]) / level**0.5, frequencies_hz
+    return h / level**0.5, frequencies_hz
 
 
 def _from_array(
     path: Path, waveform: Waveform, count: int, antennas: int, rng: Generator
 ) -> Tensor:
     layout = waveform.layout
-    h, known_hz = _load_array(path, path.stat().st_mtime_ns)
+    h, known_hz = load_array(path)
+    if h.ndim == 3:
+        raise ArgandError(f"with a waveform, h in {path} needs a last axis of frequency")
+    h = h.reshape(*h.shape[:3], -1, h.shape[-1])
     wanted_hz = layout.subcarriers * waveform.spacing_hz
     bins = wanted_hz.size if known_hz is None else known_hz.size
     if (

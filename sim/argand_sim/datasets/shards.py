@@ -1,12 +1,10 @@
-"""Data sets on disk: a folder of SigMF shards. docs/datasets.md specifies them."""
+"""Reading a data set: a folder of SigMF shards. docs/datasets.md specifies them."""
 
-import json
 import math
-import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,236 +12,254 @@ import torch
 from torch import Generator, Tensor
 
 from argand.errors import ArgandError
-from argand.io.recording import Recording
+from argand.io.sigmf.dialects import read_metadata
 from argand.io.sigmf.files import DATA, META, on_disk
-from argand.io.sigmf.recording import SigmfRecording
-from argand.io.sigmf.writing import write_metadata
-from argand.settings import read_toml
-from argand.waveform import Waveform, load_waveform
+from argand.waveform import Constellation, Waveform, load_waveform
 from argand.waveform.nr.scheduled import NrCell
-from argand_sim.datasets.recipes import Recipe, Sent, generator
+from argand_sim.datasets.bits import data_mask, grid_bits
 from argand_sim.examples import Examples, Picked
 from argand_sim.placing import CPU
 
+
+class Part(NamedTuple):
+    """How one of a shard's recordings holds its values, as SigMF and NumPy name that."""
+
+    datatype: str
+    dtype: str
+
+
+_COMPLEX = Part("cf32_le", "<c8")
+PARTS = {
+    "x": _COMPLEX,
+    "h": _COMPLEX,
+    "bits": Part("ru8", "u1"),
+    "noise": Part("rf32_le", "<f4"),
+    "y": _COMPLEX,  # last, so that a shard whose y is described is whole
+}
+SHARDS = "shard-" + "[0-9]" * 5
 WAVEFORM_FILE = "waveform.toml"
-_NAMED_FILES = {"layout": "layout.npz", "grants": "grants.jsonl"}  # by a waveform's key
 JOURNAL_FILE = "unfinished.progress"
-_EXTENSION = {"name": "argand", "version": "1.0.0", "optional": True}
-_SHARDS = "shard-" + "[0-9]" * 5
-_PARTS = ("-x", "-h", "")  # y comes last, so that a shard whose y is described is whole
+_VERSIONS = "1.0.0", "1.1.0"  # the first has no recordings of bits and noise
 _HELD_OUT = 0.1
+_OPEN_FILES = 160  # each mapped one takes a descriptor, of which macOS allows 256
 
 
-def own_files(folder: Path) -> list[Path]:
-    """The files in the folder that belong to a data set."""
-    patterns = [f"{_SHARDS}{part}{end}" for part in _PARTS for end in (META, DATA)]
-    names = *patterns, WAVEFORM_FILE, *_NAMED_FILES.values()
-    return [path for name in names for path in folder.glob(name)]
+def part_name(shard: str, part: str) -> str:
+    """That of one of a shard's recordings, without a suffix."""
+    return shard if part == "y" else f"{shard}-{part}"
 
 
-def file_names(number: int) -> list[str]:
-    """The names of one shard's files, in the order in which to write them."""
-    return [f"shard-{number:05}{part}{end}" for part in _PARTS for end in (DATA, META)]
+class Item(NamedTuple):
+    """One frame of a `DataSet`. A `DataLoader` adds a first axis of frames to each tensor.
 
+    Flat channels have the single axis `vector` in place of `symbol, bin`, and their h has neither.
 
-def write_waveform(waveform: Waveform, folder: Path) -> None:
-    """Copy the waveform's files into the folder, so that the data set stands alone."""
-    settings, *named = waveform.files
-    if not named:
-        shutil.copyfile(settings, folder / WAVEFORM_FILE)
-        return
-    key = "grants" if isinstance(waveform, NrCell) else "layout"
-    shutil.copyfile(named[0], folder / _NAMED_FILES[key])
-    table = read_toml(settings) | {key: _NAMED_FILES[key]}
-    (folder / WAVEFORM_FILE).write_text(
-        "".join(f"{k} = {json.dumps(v)}\n" for k, v in table.items())
-    )
-
-
-def _samples(waveform: Waveform, sent: Sent, first_frame: int, rng: Generator) -> list[Tensor]:
-    """Each frame and the gap after it: [time, antenna]."""
-    layout = waveform.layout
-    gap = waveform.default_gap_samples
-    grids = np.zeros((*sent.h.shape[:2], *layout.data.shape), np.complex64)
-    grids[..., layout.band] = (sent.h * sent.radiated[:, None]).sum(2).numpy()
-    frames = [
-        torch.from_numpy(np.pad(frame, [(0, gap), (0, 0)]))
-        for frame in waveform.modulate(grids, first_frame)
-    ]
-    return [
-        frame + 10 ** (-snr_db / 20) * torch.randn(frame.shape, dtype=torch.cfloat, generator=rng)
-        for frame, snr_db in zip(frames, sent.snr_db.tolist(), strict=True)
-    ]
-
-
-def write_shard(recipe: Recipe, folder: Path, number: int) -> None:
-    """Write one shard's x, H and y. They depend only on the recipe and the shard's number."""
-    settings = recipe.settings
-    waveform = recipe.waveform
-    layout = recipe.waveform.layout
-    first = number * settings.frames_per_shard
-    last = min(settings.frames, first + settings.frames_per_shard)
-    rng = generator(settings.seed, number)
-    names = [folder / f"shard-{number:05}{part}" for part in _PARTS]
-    annotations = []
-    end = 0
-    gap = waveform.default_gap_samples
-    with ExitStack() as stack:
-        x_file, h_file, y_file = (
-            stack.enter_context(name.with_suffix(DATA).open("wb")) for name in names
-        )
-        for start in range(first, last, recipe.batch_frames):
-            numbers = np.arange(start, min(last, start + recipe.batch_frames))
-            sent = recipe.draw(len(numbers), rng, start)
-            x = sent.x * torch.from_numpy(waveform.rotations(numbers))[:, None]
-            x_file.write(x.movedim(1, -1).numpy().tobytes())
-            h_file.write(sent.h.movedim((1, 2), (-2, -1)).numpy().tobytes())
-            for n, samples in enumerate(_samples(waveform, sent, start, rng)):
-                y_file.write(samples.numpy().tobytes())
-                end += len(samples)
-                annotations.append(
-                    {
-                        "core:sample_start": end - gap - layout.frame_samples,
-                        "core:sample_count": layout.frame_samples,
-                        "argand:frame": start + n,
-                        "argand:noise_power": 10 ** (-sent.snr_db[n].item() / 10),
-                        "argand:channel": sent.models[n],
-                    }
-                )
-    channels = waveform.streams, recipe.antennas * waveform.streams, recipe.antennas
-    for name, content, count in zip(names, "xhy", channels, strict=True):
-        about = {
-            "core:num_channels": count,
-            "core:extensions": [_EXTENSION],
-            "argand:content": content,
-        }
-        capture: dict[str, Any] = {"core:sample_start": 0}
-        if content == "y":
-            about |= {"core:sample_rate": waveform.sample_rate_hz, "argand:recipe": recipe.table}
-            capture["core:frequency"] = waveform.carrier_frequency_hz
-        write_metadata(name.with_suffix(META), about, [capture], annotations * (content == "y"))
-
-
-def shard_maker(recipe: Recipe) -> Callable[[int], dict[str, bytes]]:
-    """Return a function from a shard's number to its files' names and contents.
-
-    Cluster workers use this, as they may not share a disk with the caller.
+    Attributes:
+        y: [rx, symbol, bin] complex; H x + n.
+        x: [stream, symbol, bin] complex; pilots and unit-power data.
+        h: [rx, stream, symbol, bin] complex.
+        noise_power: E|n|^2 on one antenna.
+        bits: [stream, bit, symbol, bin] uint8; the labels of x's data, and zero elsewhere.
+        data_mask: [symbol, bin] bool; true where x is data.
     """
 
-    def make(number: int) -> dict[str, bytes]:
-        with TemporaryDirectory() as folder:
-            write_shard(recipe, Path(folder), number)
-            return {name: Path(folder, name).read_bytes() for name in file_names(number)}
+    y: Tensor
+    x: Tensor
+    h: Tensor
+    noise_power: Tensor
+    bits: Tensor
+    data_mask: Tensor
 
-    return make
+
+class _File(NamedTuple):
+    """A recording's data. Its time of change tells it from an earlier one at the same path."""
+
+    path: Path
+    changed_ns: int
+    dtype: str
+    shape: tuple[int, ...]
 
 
-class _Frame(NamedTuple):
-    """Where a frame is: its index in the shard (`place`), and its first sample in y (`start`).
+@lru_cache(_OPEN_FILES)
+def _mapped(file: _File) -> np.ndarray:
+    """Kept for the process and not in a `DataSet`, which so stays small to hand to workers."""
+    return np.asarray(np.memmap(file.path, file.dtype, "r", shape=file.shape))
 
-    `shard` holds the recordings, by the end of their names.
+
+class DataSet(torch.utils.data.Dataset[Item]):
+    """A folder that `argand dataset` has written, as a PyTorch data set of `Item`.
+
+    Frames are read from disk as they are asked for, so it may be larger than memory.
+
+    Attributes:
+        waveform: None for flat channels.
+        antennas: the length of the `rx` axis.
+        constellations: one for each stream.
+        table: the keys of its recipe.
     """
 
-    shard: dict[str, Recording]
-    place: int
-    start: int
-    number: int
-    noise_power: float
-
-
-class DataSet:
-    """Reads frames from disk as they are asked for. The last tenth is held out for validation."""
-
-    def __init__(self, folder: Path) -> None:
-        shards = sorted(folder.glob(_SHARDS + META))
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        if not folder.is_dir():
+            problem = "is not a folder" if folder.exists() else "does not exist"
+            raise ArgandError(f"the data set {folder} {problem}")
         if (folder / JOURNAL_FILE).exists():
             raise ArgandError(f"{folder} is unfinished; run its argand dataset command again")
-        if not shards:
+        if not (paths := sorted(folder.absolute().glob(SHARDS + META))):
             raise ArgandError(f"{folder} holds no data set; make one with argand dataset")
-        self.waveform = load_waveform(folder / WAVEFORM_FILE)
-        self._frames: list[_Frame] = []
-        antennas = set()
-        for path in shards:
-            shard: dict[str, Recording] = {
-                part: SigmfRecording(on_disk(path.with_stem(path.stem + part))) for part in _PARTS
-            }
-            metadata = shard[""].metadata()
-            antennas.add(shard[""].channels)
+        self.waveform: Waveform | None = None
+        self._shards: list[dict[str, _File]] = []
+        marks = []
+        for path in paths:
             try:
-                versions = {
-                    extension["name"]: extension["version"]
-                    for extension in metadata["global"]["core:extensions"]
-                }
-                if versions["argand"] != _EXTENSION["version"]:
-                    raise ValueError(f"it has version {versions['argand']} of the argand extension")
-                self.table = metadata["global"].get("argand:recipe")
-                marks = [mark for mark in metadata["annotations"] if "argand:frame" in mark]
-                self._frames += [
-                    _Frame(
-                        shard,
-                        n,
-                        int(mark["core:sample_start"]),
-                        int(mark["argand:frame"]),
-                        float(mark["argand:noise_power"]),
-                    )
-                    for n, mark in enumerate(marks)
-                ]
+                marks.append(self._add_shard(path))
             except (KeyError, TypeError, ValueError) as error:
+                if isinstance(error, ArgandError):
+                    raise
                 raise ArgandError(
                     f"{path} is not a shard that this Argand reads: {error}"
                 ) from None
-            self.antennas = max(antennas)
-            if len(antennas) > 1 or not marks:
-                raise ArgandError(f"{path} is empty, or has other antennas than the first shard")
-            streams = self.waveform.streams
-            if (shard["-x"].channels, shard["-h"].channels) != (streams, self.antennas * streams):
-                raise ArgandError(f"the x and H of {path} do not fit its antennas and waveform")
-            self.read([len(self) - 1])  # a file that was cut short shows now
+        self._marks = np.concatenate(marks)  # of OFDM frames: their starts, numbers and noise
+        self._firsts = np.cumsum([0, *(shard["x"].shape[0] for shard in self._shards)])
 
     def __len__(self) -> int:
-        return len(self._frames)
+        return int(self._firsts[-1])
 
-    def read(self, indices: list[int]) -> Examples:
-        """Read and demodulate the frames with these indices.
+    def __getitem__(self, index: int) -> Item:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """A `DataLoader` calls this with a whole batch."""
+        return [*map(Item, *self.batch(indices))]
+
+    def batch(self, indices: Sequence[int]) -> Item:
+        """These frames, with a first axis of frames on each tensor."""
+        frames = self._checked(indices)
+        y, x, h, noise_power = self.read(frames)
+        assert h is not None and noise_power is not None
+        if self.waveform and "bits" not in self._shards[0]:
+            bits = grid_bits(x, self.waveform)
+        else:
+            bits = self._rows("bits", frames).movedim((-2, -1), (1, 2)).contiguous()
+        mask = (
+            data_mask(self.waveform) if self.waveform else torch.ones(x.shape[-1], dtype=torch.bool)
+        )
+        return Item(y, x, h, noise_power, bits, mask.repeat(len(x), *[1] * mask.ndim))
+
+    def read(self, indices: Sequence[int] | np.ndarray) -> Examples:
+        """The y, x, H and noise power of these frames.
 
         NR's pilot sequence and symbol phases are removed from x and y, as a synchroniser does.
         With grants only the phases are, as each user may have a sequence of its own.
         """
-        layout = self.waveform.layout
-        frames = [self._frames[n] for n in indices]
-        grid = (layout.symbols, layout.subcarriers.size)
-
-        def load(part: str, *shape: int) -> Tensor:
-            rows = []
-            for frame in frames:
-                recording = frame.shard[part]
-                count = math.prod(shape) // recording.channels
-                first = frame.place * count if part else max(0, frame.start)
-                if first + count > recording.samples:
-                    raise ArgandError(f"{recording.name} is shorter than its metadata says")
-                with recording.open() as read:
-                    rows.append(read(first, count))
-            return torch.from_numpy(np.stack(rows)).view(-1, *shape)
-
-        samples = load("", layout.frame_samples, self.antennas).mT
-        if isinstance(self.waveform, NrCell):
-            samples = samples * torch.from_numpy(self.waveform.shift_tone(samples.shape[-1]).conj())
-        bodies = samples[..., layout.body_starts[:, None] + np.arange(layout.fft_size)]
-        y = torch.fft.fft(bodies, norm="ortho")[..., layout.subcarriers]
-        x = load("-x", *grid, self.waveform.streams).movedim(-1, 1)
-        h = load("-h", *grid, self.antennas, self.waveform.streams).movedim((-2, -1), (1, 2))
-        numbers = [frame.number for frame in frames]
-        back = torch.from_numpy(self.waveform.rotations(numbers))[:, None].conj()
-        noise_power = torch.tensor([frame.noise_power for frame in frames])
-        y, x = ((grid * back).contiguous() for grid in (y, x))
-        return Examples(y, x, h, noise_power)
+        frames = self._checked(indices)
+        x = self._rows("x", frames).movedim(-1, 1)
+        h = self._rows("h", frames).movedim((-2, -1), (1, 2))
+        if not self.waveform:
+            y = self._rows("y", frames).mT.contiguous()
+            return Examples(y, x.contiguous(), h, self._rows("noise", frames))
+        y, (_, numbers, noise_power) = self._grids(frames, self.waveform), self._marks[frames].T
+        if self.waveform.schedule or self.waveform.varies_by:
+            back = torch.from_numpy(self.waveform.rotations(numbers.astype(int)))[:, None].conj()
+            y, x = y * back, x * back
+        return Examples(y.contiguous(), x.contiguous(), h, torch.from_numpy(noise_power).float())
 
     def pick(self, count: int, rng: Generator, held_out: bool) -> Picked:
-        """Read `count` random frames, from the held-out tenth or from the rest."""
+        """Read `count` random frames, from the last tenth, which is held out, or from the rest."""
         if len(self) < 2:
             raise ArgandError("a data set needs two frames to train on one and validate on another")
         split = min(len(self) - 1, round((1 - _HELD_OUT) * len(self)))
         span = (split, len(self)) if held_out else (0, split)
-        frames = torch.randint(*span, (count,), generator=rng).tolist()
+        frames = torch.randint(*span, (count,), generator=rng).numpy(force=True)
+        numbers = self._marks[frames, 1].astype(int) if self.waveform else frames
         with CPU:  # where the files are
-            return Picked(self.read(frames), [self._frames[n].number for n in frames])
+            return Picked(self.read(frames), numbers.tolist())
+
+    def _checked(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Negative ones count from the end."""
+        frames, count = np.array([*map(operator.index, indices)], int), len(self)
+        if len(beyond := frames[(frames < -count) | (frames >= count)]):
+            raise IndexError(f"the data set has {count} frames, so there is no frame {beyond[0]}")
+        return frames % count
+
+    def _rows(self, part: str, frames: np.ndarray) -> Tensor:
+        """[frame, ...] of a part whose first axis is the frame."""
+        shards, like = self._firsts.searchsorted(frames, "right") - 1, self._shards[0][part]
+        rows = np.empty((len(frames), *like.shape[1:]), like.dtype)
+        for shard in np.unique(shards).tolist():
+            some = shards == shard
+            rows[some] = _mapped(self._shards[shard][part])[frames[some] - self._firsts[shard]]
+        return torch.from_numpy(rows)
+
+    def _grids(self, frames: np.ndarray, waveform: Waveform) -> Tensor:
+        """Demodulate y."""
+        layout, shards = waveform.layout, self._firsts.searchsorted(frames, "right") - 1
+        windows = layout.body_starts[:, None] + np.arange(layout.fft_size)
+        bodies = np.empty((len(frames), *windows.shape, self.antennas), np.complex64)
+        for body, shard, start in zip(bodies, shards, self._marks[frames, 0], strict=True):
+            _mapped(self._shards[shard]["y"])[int(start) :].take(windows, 0, body, "clip")
+        if isinstance(waveform, NrCell):
+            bodies *= waveform.shift_tone(layout.frame_samples).conj()[windows, None]
+        by_antenna = torch.from_numpy(bodies).movedim(-1, 1)
+        return torch.fft.fft(by_antenna, norm="ortho")[..., layout.subcarriers]
+
+    def _add_shard(self, path: Path) -> np.ndarray:
+        """Returns the start, number and noise power of each of its OFDM frames: [frame, 3]."""
+        metadata = read_metadata(on_disk(path))
+        about = metadata["global"]
+        version = {each["name"]: each["version"] for each in about["core:extensions"]}["argand"]
+        if version not in _VERSIONS:
+            raise ValueError(f"it has version {version} of the argand extension")
+        if not self._shards:
+            self._describe(path.parent, about)
+        keys = "core:sample_start", "argand:frame", "argand:noise_power"
+        annotations = (each for each in metadata["annotations"] if "argand:frame" in each)
+        marks = np.array([[each[key] for key in keys] for each in annotations], float).reshape(
+            -1, 3
+        )
+        marks[:, 0] = marks[:, 0].clip(min=0)
+        frames = len(marks) if self.waveform else about["argand:shape"][0]
+        if frames < 1 or about.get("core:num_channels", 1) != self.antennas:
+            raise ArgandError(f"{path} is empty, or has other antennas than the first shard")
+        shapes = {part: (frames, *shape) for part, shape in self._frame_shapes.items()}
+        if self.waveform:
+            end = int(marks[:, 0].max()) + self.waveform.layout.frame_samples
+            shapes["y"] = end, self.antennas
+        if version == _VERSIONS[0]:
+            shapes.pop("bits", None)
+        self._shards.append({part: _data_file(path, part, shapes[part]) for part in shapes})
+        return marks
+
+    def _describe(self, folder: Path, about: dict[str, Any]) -> None:
+        """Take the waveform and the sizes from the first shard's global fields."""
+        self.table: dict[str, Any] | None = about.get("argand:recipe")
+        self.antennas: int = about.get("core:num_channels", 1)
+        self._frame_shapes: dict[str, tuple[int, ...]]
+        if "vector" in about.get("argand:axes", ()):
+            recipe, vectors = about["argand:recipe"], about["argand:shape"][1]
+            self.constellations = (Constellation.named(recipe["modulation"]),) * recipe["streams"]
+            face, fading = [vectors], []
+            self._frame_shapes = {"y": (vectors, self.antennas), "noise": ()}
+        else:
+            self.waveform = waveform = load_waveform(folder / WAVEFORM_FILE)
+            self.constellations = waveform.constellations
+            face = fading = [waveform.layout.symbols, len(waveform.layout.subcarriers)]
+            self._frame_shapes = {}
+        streams = self.waveform.streams if self.waveform else len(self.constellations)
+        self._frame_shapes |= {"x": (*face, streams), "h": (*fading, self.antennas, streams)}
+        if not (self.waveform and self.waveform.varies_by):
+            bits = max(each.bits for each in self.constellations)
+            self._frame_shapes["bits"] = *face, streams, bits
+
+
+def _data_file(shard: Path, part: str, shape: tuple[int, ...]) -> _File:
+    """Refuse it unless it has just the size that this shape needs. Samples in time may go on."""
+    path, dtype = shard.with_name(part_name(shard.stem, part) + DATA), PARTS[part].dtype
+    if not path.is_file():
+        raise ArgandError(f"the data set lacks {path}")
+    stat, needed = path.stat(), math.prod(shape) * np.dtype(dtype).itemsize
+    if stat.st_size < needed:
+        raise ArgandError(f"{path} is shorter than its metadata says")
+    if stat.st_size > needed and part != "y":
+        raise ArgandError(f"{path} does not fit the data set's antennas and waveform")
+    return _File(path, stat.st_mtime_ns, dtype, shape)

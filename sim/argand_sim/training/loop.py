@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from argand.errors import ArgandError
-from argand.models.networks import PARTS, Networks
+from argand.models.networks import Networks
 from argand.models.weights import read_tensors, with_later_networks, write_tensors
 from argand_sim.placing import simulating_on
 from argand_sim.training import processes
@@ -23,7 +23,8 @@ _WARM_UP_STEPS = 100
 _REPORTS = 10
 _MOST_STEPS_UNREPORTED = 500
 _VALIDATION_BATCHES = 24
-_SPEEDS = {"estimator": 1, "detector": 2.5, "amplifier": 2.5, "beams": 2}  # of the learning rate
+# Factors on the learning rate. A part's place here also seeds its batches.
+_SPEEDS = {"estimator": 1, "detector": 2.5, "amplifier": 2.5, "beams": 2, "network": 1}
 
 
 class Plan(NamedTuple):
@@ -62,6 +63,8 @@ class Trainer:
         self.material = material
         self.plan = plan
         self.history: list[Report] = []
+        if not all(hasattr(material, f"{name}_loss") for name in plan.parts):
+            raise ArgandError(material.limit)
         self.parts = {name: networks.get_submodule(name) for name in plan.parts}
         networks.requires_grad_(False).eval()
         for name, part in self.parts.items():
@@ -122,7 +125,7 @@ class Trainer:
         return json.dumps({**design, **self.plan._asdict(), **self.material.about})
 
     def _loss(self, part: str, number: int, held_out: bool, batch: int = 0) -> Tensor:
-        place = PARTS.index(part)
+        place = [*_SPEEDS].index(part)
         entropy = [self.plan.seed, number, held_out, 2 * batch + place % 2] + [1] * (place // 2)
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         self.parts[part].train(not held_out)

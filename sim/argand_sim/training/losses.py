@@ -1,16 +1,14 @@
 """What the networks are asked to learn."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Generator, Tensor, nn
 
 from argand.nn import bit_cross_entropy, gaussian_nll, power
-from argand.phy.detection import Detection, Observation
+from argand.phy.detection import Observation
 from argand.phy.estimation.fitting import ChannelFit
 from argand.phy.estimation.kernel_estimator import ChannelEstimate
 from argand.phy.estimation.noise import mix_antennas, whitener
-from argand.waveform import Constellation
+from argand_sim.datasets.bits import bit_signs
 
 _NEGLIGIBLE = 0.01  # of the noise: smaller errors cost a detector nothing, so earn no effort
 
@@ -45,16 +43,19 @@ def prediction_loss(fit: ChannelFit, x: Tensor, data_index: Tensor) -> Tensor:
     return _robust_nll(*(part.flatten(1)[:, None, data_index] for part in (error, variance)))
 
 
-def bit_signs(x: Tensor, constellations: Sequence[Constellation]) -> Tensor:
-    """Symbols [frame, stream, element] -> 1 - 2 * bit, shaped as a detector's LLRs."""
-    return Detection.of(x, torch.ones_like(x.real), constellations).llr.sign()
+def random_priors(signs: Tensor, rng: Generator) -> Tensor:
+    """LLRs such as a struggling decoder would give, for signs [frame, stream, bit, element]."""
+    spread = 3 * torch.rand((len(signs), 1, 1, signs.shape[-1]), generator=rng) ** 1.5
+    spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
+    noise = spread * torch.randn(signs.shape, generator=rng)
+    return signs * (spread**2 / 2 + noise).clamp(-16, 16)
 
 
 def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Generator) -> Tensor:
     """Cross-entropy in bits, and a little more to keep the soft symbols unbiased.
 
-    Half of the time, the detector is given priors such as a struggling decoder would give. Its
-    soft bits are then scored added to those, or it would be rewarded for repeating them.
+    Half of the time, the detector is given `random_priors`. Its soft bits are then scored added to
+    those, or it would be rewarded for repeating them.
     """
     signs = bit_signs(x, seen.constellations)
     if torch.rand((), generator=rng) < 0.5:
@@ -63,8 +64,5 @@ def detector_loss(detector: nn.Module, seen: Observation, x: Tensor, rng: Genera
         bias = (weight * ((symbols - x) * x.conj()).real).sum() / weight.sum()
         calibration = 0.02 * gaussian_nll(symbols, error_var + 1e-3, x) + 20 * bias**2
         return bit_cross_entropy(llr, signs) + calibration
-    spread = 3 * torch.rand((len(x), 1, 1, x.shape[-1]), generator=rng) ** 1.5
-    spread = spread * (0.5 + torch.rand(signs.shape, generator=rng))
-    noise = spread * torch.randn(signs.shape, generator=rng)
-    prior = signs * (spread**2 / 2 + noise).clamp(-16, 16)
+    prior = random_priors(signs, rng)
     return bit_cross_entropy(detector(seen._replace(prior=prior)).llr + prior, signs)

@@ -1,12 +1,10 @@
 """What training draws its batches from."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Generator, Tensor
 
-from argand.errors import ArgandError
 from argand.models.networks import Networks
 from argand.phy.detection import LinearDetector, Observation
 from argand.phy.estimation.beams import BeamRefiner
@@ -28,36 +26,24 @@ Draw = Callable[[int, Generator, bool], Picked]
 """Picks so many frames at random: from those held out for validation, or from the rest."""
 
 _BATCH_ELEMENTS = 2**15
-_DETECTOR_SYMBOLS = 2048
+DETECTOR_SYMBOLS = 2048
 
 
-class Material(ABC):
-    """A source of training batches, and the loss of each network on them.
+class Material:
+    """A source of training batches.
 
-    A batch depends on the generator alone, which makes resuming exact. The losses are called
-    within `simulating_on` the networks' device.
+    For each network that it can train, it has a method such as `detector_loss(rng, held_out)`. That
+    returns a scalar loss on one batch, from the validation data if `held_out`. A batch depends on
+    the generator alone, which makes resuming exact. The losses are called within `simulating_on`
+    the networks' device.
 
     Attributes:
         about: what weights files and checkpoints should say of the data.
+        limit: why it has no loss for another network.
     """
 
     about: Mapping[str, object] = {}
-
-    @abstractmethod
-    def estimator_loss(self, rng: Generator, held_out: bool) -> Tensor:
-        """The estimator's scalar loss on one batch, from the validation data if `held_out`."""
-
-    @abstractmethod
-    def detector_loss(self, rng: Generator, held_out: bool) -> Tensor:
-        """The detector's scalar loss on one batch, from the validation data if `held_out`."""
-
-    @abstractmethod
-    def amplifier_loss(self, rng: Generator, held_out: bool) -> Tensor:
-        """The amplifier network's, likewise."""
-
-    @abstractmethod
-    def beams_loss(self, rng: Generator, held_out: bool) -> Tensor:
-        """The beam network's, likewise."""
+    limit = "an end-to-end network is trained alone, on a recipe, a data set or recordings"
 
 
 class FrameMaterial(Material):
@@ -77,8 +63,6 @@ class FrameMaterial(Material):
         about: Mapping[str, object],
         may_be_distorted: bool,
     ) -> None:
-        if waveform.format.symbol_constellations:
-            raise ArgandError("training needs a waveform that has one modulation on all symbols")
         self.may_be_distorted = may_be_distorted
         self.networks = networks
         self.device = device
@@ -101,7 +85,7 @@ class FrameMaterial(Material):
         examples = self._examples(self.frames, rng, held_out)
         with torch.no_grad():
             y, h, noise_var, constellations, _ = self.fitter.observe(self.fitter(examples.y))
-        count = _DETECTOR_SYMBOLS // (len(y) * len(constellations))
+        count = DETECTOR_SYMBOLS // (len(y) * len(constellations))
         some = torch.randperm(y.shape[-1], generator=rng)[:count]
         seen = Observation(y[..., some], h[..., some], noise_var[..., some], constellations)
         x = self.fitter.data(examples.x)[..., some]

@@ -16,8 +16,8 @@ from argand.receivers import ROUNDS, make_backend
 from argand.stream import Frames
 from argand.stream.receiving import Deframer, Equaliser, synchroniser_for
 from argand.waveform import load_waveform
+from argand_sim.datasets.bits import bit_signs
 from argand_sim.examples import Examples, Picked
-from argand_sim.training.losses import bit_signs
 
 _MAX_VALUES = 2**26  # of grids in memory; the rest of a long recording is not read
 _HELD_OUT = 0.25
@@ -49,6 +49,9 @@ class LabelledRecordings:
     """
 
     def __init__(self, paths: list[str], waveform: str, networks: Networks) -> None:
+        if not paths:
+            raise ArgandError("--waveform goes with recordings to fine-tune on, and none is named")
+        self.about = {"waveform": waveform}
         sources = [SigmfSource([path]).warn() for path in paths]
         self.waveform = link = load_waveform(waveform, sources[0].sample_rate_hz)
         link.require_fixed_format("argand train")

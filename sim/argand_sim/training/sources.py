@@ -6,28 +6,22 @@ import torch
 
 from argand.errors import ArgandError
 from argand.models.networks import Networks
+from argand.waveform import Waveform
+from argand_sim.datasets.flat import FlatRecipe
+from argand_sim.datasets.loading import load_recipe
 from argand_sim.datasets.recipes import Recipe
 from argand_sim.datasets.shards import DataSet
-from argand_sim.training.material import FrameMaterial, Material
+from argand_sim.training.end_to_end import NetworkMaterial
+from argand_sim.training.flat import FlatMaterial
+from argand_sim.training.material import Draw, FrameMaterial, Material
 from argand_sim.training.recordings import LabelledRecordings
 from argand_sim.training.wide import WideMaterial
 
+Simulated = DataSet | Recipe | FlatRecipe
 
-def open_material(
-    names: list[str], waveform: str | None, networks: Networks, device: torch.device
-) -> tuple[Material, LabelledRecordings | None]:
-    """Open recordings, a data set or a recipe; with no names, the wide random mix.
 
-    The second result is the labelled recordings, where those are the source.
-    """
-    if waveform:
-        if not names:
-            raise ArgandError("--waveform goes with recordings to fine-tune on, and none is named")
-        air = LabelledRecordings(names, waveform, networks)
-        link = air.waveform, air.pick, {"waveform": waveform}
-        return FrameMaterial(networks, device, *link, may_be_distorted=True), air
-    if not names:
-        return WideMaterial(networks, device), None
+def open_simulated(names: list[str]) -> Simulated:
+    """The data set or recipe that is the only name."""
     path = Path(names[0])
     if not path.exists():
         raise ArgandError(f"{path} does not exist")
@@ -35,8 +29,36 @@ def open_material(
         raise ArgandError(
             "give one data set's folder, one .toml recipe, or recordings and --waveform"
         )
-    source = DataSet(path) if path.is_dir() else Recipe(path)
-    source.waveform.require_fixed_format("argand train")
+    return DataSet(path) if path.is_dir() else load_recipe(path)
+
+
+def material_of(
+    source: Simulated | LabelledRecordings | None, networks: Networks, device: torch.device
+) -> Material:
+    """With no source, the wide random mix."""
+    if source is None:
+        return WideMaterial(networks, device)
+    if isinstance(source, LabelledRecordings):
+        return _of_frames(networks, device, source.waveform, source.pick, source.about, True)
     about = {"data_recipe": source.table}
+    if source.waveform is None:
+        assert not isinstance(source, Recipe)
+        return FlatMaterial(networks, device, source.constellations[0], source.pick, about)
     is_distorted = "transmitter" in (source.table or ())
-    return FrameMaterial(networks, device, source.waveform, source.pick, about, is_distorted), None
+    return _of_frames(networks, device, source.waveform, source.pick, about, is_distorted)
+
+
+def _of_frames(
+    networks: Networks,
+    device: torch.device,
+    waveform: Waveform,
+    draw: Draw,
+    about: dict,
+    may_be_distorted: bool,
+) -> Material:
+    waveform.require_fixed_format("argand train")
+    if waveform.format.symbol_constellations:
+        raise ArgandError("training needs a waveform that has one modulation on all symbols")
+    if networks.network is not None:
+        return NetworkMaterial(networks.network, device, waveform, draw, about)
+    return FrameMaterial(networks, device, waveform, draw, about, may_be_distorted)

@@ -14,15 +14,26 @@ from argand.io.sigmf.copies import Original
 from argand.io.sigmf.dialects import COUNT, START, Fields
 from argand.io.sigmf.files import DATA, META
 from argand.io.sigmf.writing import RECORDER, write_metadata
-from argand.stream import Packet, Samples, Symbols
+from argand.stream import Packet, Samples
 from argand.stream.headers.packets import HeaderPacket
 from argand.stream.uplink.packets import GrantPacket
 from argand.waveform import Waveform
 from argand.waveform.nr.carrier import BLOCK_BINS
 
 
-class SigmfSink(FileSink):
-    """`Samples` or `Symbols` as cf32_le. A gap, a restart or a new frequency begins a capture.
+class SigmfPair(FileSink):
+    """Writes to the data file of a recording, whose metadata belongs at `meta_path`."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix not in (META, DATA, "") or not path.name:
+            raise ArgandError(f"the output {path} must be a file that ends in {META}")
+        super().__init__(path.with_suffix(DATA))
+        self.meta_path = path.with_suffix(META)
+        self.files = [self.meta_path, *self.files]
+
+
+class SigmfSink(SigmfPair):
+    """`Samples` as cf32_le. A gap, a restart or a new frequency begins a capture.
 
     Args:
         channels: describes an empty recording.
@@ -38,11 +49,7 @@ class SigmfSink(FileSink):
         description: str | None = None,
         original: Original | None = None,
     ) -> None:
-        if path.suffix not in (META, DATA, "") or not path.name:
-            raise ArgandError(f"the output {path} must be a file that ends in {META}")
-        super().__init__(path.with_suffix(DATA))
-        self._meta = path.with_suffix(META)
-        self.files = [self._meta, *self.files]
+        super().__init__(path)
         self._original = original
         self._about: Fields = {"core:description": description}
         self._about |= original.about if original else {}
@@ -53,9 +60,7 @@ class SigmfSink(FileSink):
         self._expected: tuple[int, float | None] | None = None
         self._described = 0.0  # captures in the metadata on disk; a copy's are all there at once
 
-    def process(self, item: Samples | Symbols) -> Iterable[Samples]:
-        if isinstance(item, Symbols):
-            item = Samples(item.values.reshape(-1, item.values.shape[-1]), self._written)
+    def process(self, item: Samples) -> Iterable[Samples]:
         if item.restarted or (item.first_sample, item.frequency_hz) != self._expected:
             self._captures.append(
                 {
@@ -76,7 +81,7 @@ class SigmfSink(FileSink):
             self._about["core:sample_rate"] = self._rate_hz
         # Kept current in case we are killed, but less often as gaps mount, or it would cause more.
         if len(self._captures) > 1.1 * self._described or rate_hz != self._rate_hz:
-            write_metadata(self._meta, self._about, self._stated_captures(math.inf), draft=True)
+            write_metadata(self.meta_path, self._about, self._stated_captures(math.inf), draft=True)
             self._described = math.inf if self._original else len(self._captures)
         self.write(np.ascontiguousarray(item.values, "<c8").data)
         self._written += len(item.values)
@@ -91,7 +96,9 @@ class SigmfSink(FileSink):
             super().close(failed)
 
     def _describe(self, annotations: Iterable[Fields]) -> None:
-        write_metadata(self._meta, self._about, self._stated_captures(self._written), annotations)
+        write_metadata(
+            self.meta_path, self._about, self._stated_captures(self._written), annotations
+        )
 
     def _stated_captures(self, samples: float) -> list[Fields]:
         return self._original.captures(samples) if self._original else self._captures
@@ -119,8 +126,7 @@ class AnnotatedSink(SigmfSink):
         self._offset_hz = offset_hz
         self._packets = list[Packet]()
 
-    def process(self, item: Samples | Symbols) -> Iterable[Samples]:
-        assert isinstance(item, Samples)
+    def process(self, item: Samples) -> Iterable[Samples]:
         rate_hz = item.sample_rate_hz or self._waveform.sample_rate_hz
         return super().process(replace(item, values=item.values[:, :1], sample_rate_hz=rate_hz))
 

@@ -16,6 +16,7 @@ from argand.io.sigmf.dialects import START, Fields
 from argand.outputs import replace_file
 
 RECORDER = "Argand"
+EXTENSION = {"name": "argand", "version": "1.1.0", "optional": True}
 _MOST_INDENTED_BYTES = 2**16
 
 
@@ -25,22 +26,27 @@ def write_metadata(
     captures: Iterable[Fields],
     annotations: Iterable[Fields] = (),
     *,
+    datatype: str = "cf32_le",
     draft: bool = False,
+    alike: bool = False,
 ) -> None:
-    """Describe a cf32_le recording. Fields that are None or NaN are left out.
+    """Describe a recording. Fields that are None or NaN are left out.
 
     Args:
         about: the global fields. Every extension in use is declared, as optional.
         draft: it will be written again, so skip validation, which would hold up a live input.
+        alike: all annotations have one form, so it is enough to validate the first.
     """
-    ours = {sigmf.DATATYPE_KEY: "cf32_le", sigmf.RECORDER_KEY: RECORDER}
+    ours = {sigmf.DATATYPE_KEY: datatype, sigmf.RECORDER_KEY: RECORDER}
     metadata = sigmf.SigMFFile(global_info=_given(about | ours)).ordered_metadata()
     # The package's add_capture and add_annotation sort the whole list for each entry.
     metadata["captures"] = [*map(_given, captures)]
     metadata["annotations"] = sorted(map(_given, annotations), key=itemgetter(START))
     _declare_extensions(metadata)
     if not draft:
-        _validate(path, metadata)
+        _validate(
+            path, metadata | {"annotations": metadata["annotations"][:1]} if alike else metadata
+        )
     text = json.dumps(metadata, separators=(",", ":"))
     if len(text) <= _MOST_INDENTED_BYTES:  # nobody reads a longer one, and indenting is slow
         text = json.dumps(metadata, indent=2)

@@ -1,5 +1,6 @@
 """Blocks that send over ZeroMQ: frame messages, and what GNU Radio's sources read."""
 
+import math
 import time
 from collections.abc import Iterable
 from itertools import groupby
@@ -81,26 +82,38 @@ class ZmqSampleSink(Sender):
 
 
 class ZmqSymbolSink(Sender):
-    """`Symbols` as a tagged stream of vectors with one entry per stream, one frame to a message."""
+    """One content of `Symbols` as a tagged stream, one frame to a message.
+
+    Args:
+        content: a key of CONTENT_AXES.
+        sample_axes: how many of the content's last axes make one vector of the stream.
+    """
 
     unread_unit = "frames"
 
-    def __init__(self, url: str, socket: str = "pub", *, tags: bool = True, **sending: Any) -> None:
+    def __init__(
+        self,
+        url: str,
+        socket: str = "pub",
+        *,
+        content: str = "symbols",
+        sample_axes: int = 1,
+        tags: bool = True,
+        **sending: Any,
+    ) -> None:
         super().__init__(url, socket, **sending)
-        self._tags = tags
+        self._content, self._sample_axes, self._tags = content, sample_axes, tags
         self._offset = 0
 
     def process(self, item: Symbols) -> Iterable[None]:
-        for frame, values in enumerate(item.values):
-            facts = {
-                "packet_len": len(values),
-                "sample": item.sample[frame],
-                "snr_db": item.snr_db[frame],
-                "cfo_hz": item.cfo_hz[frame],
-            }
+        for values, facts in item.by_frame(self._content):
+            count = math.prod(values.shape[: values.ndim - self._sample_axes])
+            facts = {"packet_len": count, **facts}
+            if self._content != "symbols":
+                facts["shape"] = values.shape
             tags = [Tag(self._offset, key, value) for key, value in facts.items()]
             self.send(pack_message(values, self._offset, tags if self._tags else None))
-            self._offset += len(values)
+            self._offset += count
         return ()
 
 

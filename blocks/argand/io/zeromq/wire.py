@@ -49,14 +49,19 @@ class _TimeStamp(NamedTuple):
 
 
 def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) -> bytes:
-    """A stream message of `values` [time, antenna] as cf32_le. With `tags` None, no header."""
+    """A stream message of `values` [time, antenna] as cf32_le, or as rf32_le if they are real.
+
+    With `tags` None, it has no header.
+    """
     parts = []
     if tags is not None:
         parts.append(_MAGIC + struct.pack("<QQ", offset, len(tags)))
         for tag in tags:
             parts.append(struct.pack("<Q", tag.offset))
             parts += map(pmt.serialise, (tag.key, tag.value, tag.source))
-    return b"".join([*parts, np.asarray(values, "<c8").tobytes()])
+    return b"".join(
+        [*parts, np.asarray(values, "<c8" if np.iscomplexobj(values) else "<f4").tobytes()]
+    )
 
 
 def has_header(message: bytes | memoryview) -> bool:

@@ -35,7 +35,7 @@ from argand.kernels.cuda.slots import (
 from argand.kernels.traced import fitting
 from argand.kernels.traced.detection import Detector, detect_stored
 from argand.kernels.traced.lmmse import cancel_interference, lmmse
-from argand.phy.backend import COUPLING_STRIDE, Effort
+from argand.phy.backend import COUPLING_STRIDE, PROBE_STEP, Effort
 from argand.phy.estimation.basis import TIME_ORDERS
 
 DETECTOR_THREADS = 128  # they need many registers
@@ -66,7 +66,8 @@ class LoopArrays(DetectionArrays):
 
     snr = result(f32, "frame")
     coupling = result(f32, "frame")  # in nepers
-    sinr = result(f32, "frame stream")  # its mean over the elements
+    probed_symbols = result(c64, "frame stream probe")
+    probed_error_var = result(f32, "frame stream probe")
 
 
 class TurboArrays(DecoderArrays, LoopArrays, FitArrays):
@@ -100,7 +101,7 @@ def detect(k: Kernel, w: Any, streams: int, detector: Detector, frames: str) -> 
 
 
 def sum_up(k: Kernel, w: Any) -> None:
-    """Each frame's SNR, and what its last detection says of its streams. Both skip elements."""
+    """Each frame's SNR, and a sample of its last detection. Both skip elements."""
     size = w.size
     bin_stride = 1 + size.bin // 256
     bins = (size.bin + bin_stride - 1) // bin_stride
@@ -117,10 +118,11 @@ def sum_up(k: Kernel, w: Any) -> None:
         for s in k.range(size.stream):
             places = (COUPLING_STRIDE * n for n in k.threads(elements))
             seen = ((w.equations[f, s, s, n], w.error_var[f, s, n]) for n in places)
-            loss, sinr = k.block_sum(((alone * v).at_least(1).log(), 1 / v) for alone, v in seen)
-            coupling.value += loss
-            with k.when(~k.thread):
-                w.sinr[f, s] = sinr / elements
+            coupling.value += k.block_sum((alone * v).at_least(1).log() for alone, v in seen)
+        for s, n in k.threads(size.stream, size.probe):
+            place = n * PROBE_STEP % size.element
+            w.probed_symbols[f, s, n] = w.symbols[f, s, place]
+            w.probed_error_var[f, s, n] = w.error_var[f, s, place]
         with k.when(~k.thread):
             w.snr[f] = signal / noise / (size.stream * bins)
             w.coupling[f] = coupling.value / (size.stream * elements)

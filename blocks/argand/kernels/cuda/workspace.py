@@ -27,6 +27,7 @@ from argand.waveform import FrameFormat
 
 _WORKSPACE_BYTES = 2**29
 _MOST_FRAMES = 256
+_PROBES = 128  # symbols of each stream that come down with the packets, for their EVM
 # The lists in the order in which a graph takes them. Those of one stage may not share a frame.
 _STAGES = {"fresh": 0, "refitted": 0, "linear": 1, "cancelling": 1, "full": 1, "decoded": 2}
 _NO_FRAMES = np.zeros(0, np.intp)
@@ -84,6 +85,7 @@ class CudaPlan(Plan):
             listed=frames + 1,
             rx=antennas,
             bit=self.format.llr_shape[1],
+            probe=min(_PROBES, self.format.layout.data_elements),
             height=sizes["row"] + antennas,
             decided_height=sizes["decided_row"] + antennas,
         )
@@ -184,9 +186,12 @@ class CudaWorkspace(Workspace):
         return torch.from_numpy(10 * np.log10(self._result("snr") + 1e-10))
 
     def brief(self, elements: int) -> Detection:
-        error_var, shape = torch.from_numpy(1 / self._result("sinr")[..., None]), self._prior.shape
-        llr = self._out.llr[..., :elements].cpu() if elements else torch.empty(*shape[:3], 0)
-        return Detection(torch.empty(*shape[:2], 0, dtype=torch.cfloat), error_var, llr)
+        probed = (self._result(name).copy() for name in ("probed_symbols", "probed_error_var"))
+        symbols, error_var = map(torch.from_numpy, probed)
+        no_llr = torch.empty(*self._prior.shape[:3], 0)
+        return Detection(
+            symbols, error_var, self._out.llr[..., :elements].cpu() if elements else no_llr
+        )
 
     def _result(self, name: str) -> np.ndarray:
         self._run()

@@ -4,11 +4,15 @@ Such a network, ours or a user's, is called with
     h: [link, symbol, bin] complex; one antenna and stream each, scaled to unit power,
     noise_var: [link, 1, 1]; the variance of the errors in h,
 and returns a better h. The layout is not given, so it must take any number of symbols and bins.
+
+A network whose `forward` takes a single argument gets a `Grid` instead, with all antennas and the
+received values. It returns h [frame, rx, stream, symbol, bin].
 """
 
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +21,8 @@ from argand.nn import ComplexConv1d, ComplexLinear, ModReLU, Stacked, power
 from argand.phy.estimation.basis import TIME_ORDERS
 from argand.phy.estimation.kernel_estimator import ChannelEstimate
 from argand.phy.estimation.least_squares import LeastSquaresEstimator
+from argand.phy.grid import Grid, takes_two_inputs
+from argand.phy.tables import Tables
 from argand.waveform import FrameLayout
 
 _WINDOW_BINS = 48  # what `Mlp` sees at once
@@ -104,32 +110,52 @@ class Denoiser(nn.Module):
         self.network = network
         self.error = nn.Sequential(nn.Linear(2, 8), nn.SiLU(), nn.Linear(8, 1))
 
-    def forward(self, h: Tensor, noise_var: Tensor) -> tuple[Tensor, Tensor]:
-        """The better h, and its error variance as a share of `noise_var`: [link, 1, 1]."""
-        better = self.network(h, noise_var)
+    def forward(self, grid: Grid, error_var: Tensor) -> tuple[Tensor, Tensor]:
+        """The better h, and the share of `error_var` [frame, rx, stream] that it leaves."""
+        level = power(grid.h).mean((3, 4), keepdim=True) + 1e-20
+        h = (grid.h * level.rsqrt()).flatten(0, 2)
+        noise_var = (error_var[..., None, None] / level).clamp(1e-9, 1e3).flatten(0, 2)
+        if takes_two_inputs(self.network):
+            better = self._checked(self.network(h, noise_var), h)
+        else:
+            better = (self._checked(self.network(grid), grid.h) * level.rsqrt()).flatten(0, 2)
+        moved = power(better.detach() - h).mean((1, 2), keepdim=True) / noise_var
+        share = self.error(torch.cat([noise_var, moved + 0.01], -1).log() / 4).exp()
+        return better.view_as(grid.h) * level.sqrt(), share.view_as(error_var)
+
+    def _checked(self, better: object, h: Tensor) -> Tensor:
         if not isinstance(better, Tensor) or (better.shape, better.dtype) != (h.shape, h.dtype):
             name = type(self.network).__name__
-            raise ArgandError(f"{name} must return a complex tensor shaped as its input h")
-        moved = power(better.detach() - h).mean((1, 2), keepdim=True) / noise_var
-        return better, self.error(torch.cat([noise_var, moved + 0.01], -1).log() / 4).exp()
+            raise ArgandError(
+                f"{name} must return a complex tensor shaped as its input h, here {[*h.shape]}"
+            )
+        return better
 
 
-class DenoisingEstimator(nn.Module):
-    """Least squares, and then a `Denoiser` on each link of one antenna and one stream."""
+class DenoisingEstimator(Tables):
+    """Least squares, and then a `Denoiser`."""
+
+    pilots: Tensor
+    data_mask: Tensor
 
     def __init__(self, layout: FrameLayout, denoiser: nn.Module) -> None:
         super().__init__()
         self.least_squares = LeastSquaresEstimator(layout)
         self.denoiser = denoiser
+        self.keep(
+            pilots=layout.known[..., layout.band].astype(np.complex64),
+            data_mask=layout.data[:, layout.band],
+        )
 
     def forward(self, y: Tensor) -> ChannelEstimate:
         """Estimate the channel from grids y [frame, rx, symbol, bin]."""
-        rough: ChannelEstimate = self.least_squares(y)
-        level = power(rough.h).mean((3, 4), keepdim=True) + 1e-20
-        noise = rough.noise_cov.diagonal(dim1=1, dim2=2).real[..., None, None, None]
-        noise_var = noise * rough.error_var.mean((2, 3), keepdim=True)[:, None] / level
-        h, share = self.denoiser(
-            (rough.h * level.rsqrt()).flatten(0, 2), noise_var.clamp(1e-9, 1e3).flatten(0, 2)
+        rms = (power(y).mean((1, 2, 3), keepdim=True) + 1e-30).sqrt()
+        rough: ChannelEstimate = self.least_squares(y := y / rms)
+        noise = rough.noise_cov.diagonal(dim1=1, dim2=2).real
+        grid = Grid(y, self.pilots, self.data_mask, rough.h, noise.mean(1))
+        h, share = self.denoiser(grid, noise[..., None] * rough.error_var.mean((2, 3))[:, None])
+        return rough._replace(
+            h=h * rms[..., None],
+            error_var=rough.error_var * share.mean(1)[..., None, None],
+            noise_cov=rough.noise_cov * rms[:, 0] ** 2,
         )
-        error_var = rough.error_var * share.view_as(level).mean(1)
-        return rough._replace(h=h.view_as(rough.h) * level.sqrt(), error_var=error_var)

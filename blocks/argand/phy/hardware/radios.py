@@ -85,7 +85,7 @@ class Radios(IdealRadios):
         facts: FrameFacts,
     ) -> None:
         super().__init__(work, facts)
-        self._backend, self._taken_out = backend, taken_out
+        self._backend, self._taken_out = backend, taken_out if backend.models_radios else None
         self._format, self._y, self._out = frame_format, y, out
         self._fits: dict[int, HardwareFit] = {}
 

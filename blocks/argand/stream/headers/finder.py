@@ -39,6 +39,7 @@ class FoundFrames:
 
     Attributes:
         cuttings: of one run of these frames after another.
+        gains: [antenna]; the factors on the samples that each frame was cut from.
         symbols: how many of each body's there are, which is too few if it was cut off.
         is_overrun: another frame starts within it. So its header may be false.
         end_sample: one past each frame's last, counted as `sample` is.
@@ -46,6 +47,7 @@ class FoundFrames:
     """
 
     cuttings: list[Cutting]
+    gains: list[np.ndarray]
     bodies: list[Field]
     symbols: list[int]
     is_overrun: list[bool]
@@ -224,7 +226,8 @@ class HeaderFinder(FrameFinder):
         return "frames of more streams than antennas" if is_too_wide else None
 
     def _read(self, begin: int, end: int) -> np.ndarray:
-        return self._floors.evened(self.read(begin, end).numpy())
+        samples, gains = self.read(begin, end).numpy(), self._floors.gains(self.run_antennas)
+        return samples if (gains == 1).all() else samples * gains
 
     def _give(self, frames: list[_Frame], samples: np.ndarray, first: int) -> Iterator[FoundFrames]:
         """`samples` start at `first`."""
@@ -240,6 +243,7 @@ class HeaderFinder(FrameFinder):
         hits["start"] -= begin
         yield FoundFrames(
             cuttings=[Cutting(samples, hits)],
+            gains=[self._floors.gains(samples.shape[1])] * len(frames),
             bodies=[frame.body for frame in frames],
             symbols=[frame.symbols for frame in frames],
             is_overrun=[frame.is_overrun for frame in frames],

@@ -26,12 +26,11 @@ class Floors:
         values = np.require(item.values, np.complex64, ["C", "W", "A"])
         return replace(item, values=remove_dc(values, item.first_sample, self._floors))
 
-    def evened(self, samples: np.ndarray) -> np.ndarray:
-        """Recent samples, scaled by powers of two so that no antenna's noise drowns the others."""
+    def gains(self, antennas: int) -> np.ndarray:
+        """[antenna]: powers of two, after which no antenna's recent noise drowns the others."""
         weight = self._floors["weight"] / (self._floors["blocks"] + 1e-9)
-        if len(weight) != samples.shape[1] or weight.max() <= _UNEVEN * weight[weight > 0].min(
-            initial=np.inf
-        ):
-            return samples
+        noisiest = weight[weight > 0].min(initial=np.inf)
+        if len(weight) != antennas or weight.max() <= _UNEVEN * noisiest:
+            return np.ones(antennas, np.float32)
         halvings = np.log2(weight.max() / np.where(weight > 0, weight, weight.max())) / 2
-        return samples * np.exp2(-halvings.round()).astype(np.float32)
+        return np.exp2(-halvings.round()).astype(np.float32)

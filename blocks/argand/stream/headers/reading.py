@@ -24,6 +24,7 @@ from argand.phy.hardware.facts import FrameFacts
 from argand.phy.hardware.radios import IdealRadios
 from argand.phy.iterations import Allow
 from argand.phy.turbo import Receiver
+from argand.runtime.items import Sounding
 from argand.stream.decoded import Soft
 from argand.stream.headers.rows import FieldRows, demodulate
 from argand.stream.headers.segments import Segments
@@ -47,7 +48,9 @@ class Reading:
     payloads: list[Payload]
     cfo: float
     snr_db: float
+    error_power: float
     soft: Soft | None
+    channel: Sounding | None
     rounds: int = 0
     is_fading: bool = False
 
@@ -98,7 +101,9 @@ class BodyReader(NamedTuple):
         bits, snr_db, outputs = segments.detect_once(Effort.LINEAR if is_cheap else Effort.FULL)
         soft = [None] * len(bodies) if receiver.packets_only else segments.soft(outputs)
         payloads = read_fields(bodies, bits, segments.row_edges)
-        return [*map(Reading, payloads, rows.cfo.tolist(), snr_db.tolist(), soft)]
+        channels = segments.soundings() if receiver.keeps_channel else [None] * len(bodies)
+        measured = rows.cfo.tolist(), snr_db.tolist(), segments.error_powers(outputs, bodies)
+        return [*map(Reading, payloads, *measured, soft, channels)]
 
     def _retry(
         self,
@@ -127,17 +132,19 @@ class BodyReader(NamedTuple):
     ) -> None:
         """Run the turbo loop on `some` of the bodies, and improve their readings."""
         receiver, rounds = self.receiver, np.zeros(len(some), np.int32)
-        with FieldWorkspace.estimated(segments, [bodies[n] for n in some]) as work:
+        fields = [bodies[n] for n in some]
+        with FieldWorkspace.estimated(segments, fields) as work:
             radios = IdealRadios(work, FrameFacts(np.arange(len(some))))
             receiver.policy(self.allow).iterate_coded(radios, rounds)
         soft = None if receiver.packets_only else segments.soft(work.outputs)
+        powers = segments.error_powers(work.outputs, fields)
         for k, doubt in enumerate(np.split(work.doubt, segments.edges[1:-1])):
             reading = readings[some[k]]
             reading.rounds += int(rounds[k])
             reading.is_fading |= doubt[0] < _GOOD_START * doubt.max()
             reading.payloads = better(reading.payloads, work.payloads[k])
-            if soft and reading.payloads is work.payloads[k]:
-                reading.soft = soft[k]
+            if reading.payloads is work.payloads[k]:
+                reading.error_power, reading.soft = powers[k], soft[k] if soft else None
 
 
 @cache

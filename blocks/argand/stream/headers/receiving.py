@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from argand.kernels.cpu.evm import evm_db
 from argand.phy.backend import Backend
 from argand.phy.turbo import Receiver
 from argand.runtime.block import Block
@@ -116,7 +117,10 @@ class HeaderEqualiser(Block):
         if self.receiver.packets_only:
             yield DecodedSymbols.of([packet for packets in by_frame for packet in packets])
         else:
-            yield from map(DecodedSymbols.of, by_frame, (reading.soft for reading in readings))
+            for packets, reading, gains in zip(by_frame, readings, item.gains, strict=True):
+                if channel := reading.channel:
+                    channel = channel._replace(h=channel.h / gains[:, None, None, None])
+                yield DecodedSymbols.of(packets, reading.soft, channel)
 
     def _read(self, item: FoundFrames) -> list[Reading]:
         allow = partial(self.load.allows_round, item.arrived_s[-1] if item.arrived_s else None)
@@ -151,6 +155,7 @@ def _packets(item: FoundFrames, n: int, reading: Reading, now_s: float) -> list[
             user=0,
             frame=item.number[n],
             snr_db=reading.snr_db,
+            evm_db=evm_db(reading.error_power),
             cfo_hz=reading.cfo * item.rate_hz,
             rounds=reading.rounds,
             latency_ms=1e3 * (now_s - item.arrived_s[n]) if item.arrived_s else None,

@@ -4,6 +4,7 @@ A segment is a small frame of its own: its field's training, and then a run of d
 last segment overlaps the one before it. One that is shorter than a segment repeats its rows.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -11,12 +12,17 @@ import torch
 from torch import Tensor
 
 from argand.kernels.cpu.decoding.fields import collect_bits, spread_bits
+from argand.kernels.cpu.evm import error_power
 from argand.kernels.cpu.sync.fields import cut_segments
 from argand.phy.backend import Backend, Effort, Workspace
 from argand.phy.detection import Detection
+from argand.runtime.items import Sounding
 from argand.stream.decoded import Soft
 from argand.stream.headers.rows import FieldRows
+from argand.waveform.fields import Field
+from argand.waveform.space_time import unpaired_channel
 
+_EVM_SYMBOLS = 256  # of each stream in a segment
 _FOLLOWING_REFITS = 2
 _CHANGE_GAIN = 0.3  # the share of each segment's change that goes into the rate of change
 
@@ -102,6 +108,31 @@ class Segments:
         return [
             (s.ravel(), v.ravel(), b.reshape(s.size, -1)) for s, v, b in zip(*by_field, strict=True)
         ]
+
+    def error_powers(self, outputs: list[Detection], fields: Sequence[Field]) -> list[float]:
+        """Each field's, for its EVM. NaN where its symbols are not on the constellation."""
+        rows = np.minimum(np.diff(self.row_edges), self.size)[self.owners]
+        rows[self.edges[1:] - 1] -= [not field.is_padded for field in fields]  # it is partly empty
+        elements, constellations = rows * self.shape.row_elements, self.format.constellations
+        by_batch = [
+            error_power(s.numpy(), v.numpy(), constellations, elements[batch], _EVM_SYMBOLS)
+            for batch, (s, v, _) in zip(self.batches(), outputs, strict=True)
+        ]
+        sums = np.add.reduceat(np.concatenate(by_batch).mean(1), self.edges[:-1])
+        is_measured = [field.iterates for field in fields]
+        return np.where(is_measured, sums / np.diff(self.edges), np.nan).tolist()
+
+    def soundings(self) -> list[Sounding]:
+        """Each field's channel at its training, from every space-time stream."""
+        layout, found = self.shape.layout, []
+        for first in self.edges[:-1].tolist():
+            with self.estimate(slice(first, first + 1), self.plan.outputs(1)) as work:
+                h = work.channel(0).h[0, :, :, 0].numpy().swapaxes(0, 1)
+            h = unpaired_channel(h, layout.alamouti_streams) if layout.alamouti_streams else h
+            unitary = h.swapaxes(0, 1) / layout.fft_size**0.5  # the rows' FFT is not
+            first_subcarrier = layout.band.start - layout.fft_size // 2
+            found.append(Sounding(unitary[None, :, :, None], first_subcarrier))
+        return found
 
     def detect_once(self, effort: Effort) -> tuple[np.ndarray, np.ndarray, list[Detection]]:
         """Under the training's fit alone: the LLRs, each field's SNR in dB, and the outputs."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,10 +13,16 @@ from argand.kernels import compiled
 from argand.phy.head import head_symbols, tail_layout
 from argand.phy.sync.bursts import FrameSearch, Hit
 from argand.runtime.items import Cut, RawFrames
-from argand.stream.sync.finder import FrameFinder
+from argand.stream.sync.finder import KEPT_STAGES, FrameFinder
 from argand.waveform import FrameLayout, Waveform
 
 _AS_STRONG = 0.7
+
+
+@lru_cache(KEPT_STAGES)
+def _unused_search(layout: FrameLayout, max_cfo_subcarriers: float) -> FrameSearch:
+    """Each stream takes a shallow copy, as a search remembers its last hit."""
+    return compiled(FrameSearch(layout, max_cfo_subcarriers))
 
 
 class _Sweep:
@@ -27,8 +35,8 @@ class _Sweep:
 
     def __init__(self, finder: FrameFinder, part: FrameLayout) -> None:
         waveform = finder.waveform
-        search = FrameSearch(part, waveform.max_cfo_hz / waveform.spacing_hz)
-        self._finder, self._search = finder, compiled(search)
+        search = copy(_unused_search(part, waveform.max_cfo_hz / waveform.spacing_hz))
+        self._finder, self._search = finder, search
         self._lead = finder.layout.frame_samples - part.frame_samples
         self.lookahead = self._lead + search.reach_samples + search.ambiguity_samples
         self.restart(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,10 +15,17 @@ from argand.phy.ofdm.demodulator import Demodulator, Rotations
 from argand.phy.stretch import Stretch, around
 from argand.runtime.block import Block
 from argand.runtime.items import Cut, Frames, RawFrames
-from argand.waveform import Waveform
+from argand.stream.sync.finder import KEPT_STAGES
+from argand.waveform import FrameLayout, Waveform
 
 if TYPE_CHECKING:
     from argand.kernels.cuda.sync.demodulator import CudaDemodulator
+
+
+@lru_cache(KEPT_STAGES)
+def cpu_demodulator(layout: FrameLayout) -> Demodulator:
+    """Compiled, where its FFT size allows. Streams and threads may share one."""
+    return compiled(Demodulator(layout))
 
 
 class _Pending(Sequence[float]):
@@ -75,7 +82,7 @@ class FrameDemodulator(Block):
 
     @cached_property
     def _on_cpu(self) -> Demodulator:
-        return compiled(Demodulator(self._waveform.layout))
+        return cpu_demodulator(self._waveform.layout)
 
     @cached_property
     def _on_gpu(self) -> "CudaDemodulator":

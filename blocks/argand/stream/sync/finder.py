@@ -16,6 +16,8 @@ from argand.runtime.block import Block
 from argand.runtime.items import Cut, RawFrames, Samples
 from argand.waveform import Waveform
 
+KEPT_STAGES = 16
+"""Of each kind of table that holds nothing of a stream, so that the next stream starts at once."""
 _BATCH_VALUES, GPU_BATCH_VALUES = 2**20, 2**22  # samples times antennas
 
 

@@ -11,7 +11,7 @@ jumps to what it shows. So a step costs at most the slot that it falls in.
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,13 +22,13 @@ from torch import Tensor
 from argand.kernels import compiled
 from argand.kernels.cuda.driver import hand_over
 from argand.phy.stretch import Stretch
-from argand.phy.sync.slot_meter import PLAIN_EVIDENCE, Measurement
+from argand.phy.sync.slot_meter import PLAIN_EVIDENCE, Measurement, SlotMeter
 from argand.phy.sync.slots import Acquisition, SlotSearch, Timing
 from argand.runtime.items import Cut, RawFrames
 from argand.stream.sync.clock import GROUP_SLOTS
-from argand.stream.sync.finder import FrameFinder
+from argand.stream.sync.finder import KEPT_STAGES, FrameFinder
 from argand.stream.sync.lock import Lock, Sighting
-from argand.waveform import Waveform
+from argand.waveform import FrameLayout, Schedule, Waveform
 
 if TYPE_CHECKING:
     from argand.stream.sync.ahead import MeterAhead
@@ -88,6 +88,15 @@ def _cuts_of(slots: list[_Slot], run: slice) -> list[Cut]:
     return cuts
 
 
+@lru_cache(KEPT_STAGES)
+def _stages(
+    layout: FrameLayout, schedule: Schedule, max_cfo_subcarriers: float
+) -> tuple[SlotMeter, SlotSearch]:
+    """The meter as a PyTorch stage, which its twins are made from, and the compiled search."""
+    search = SlotSearch(layout, schedule, max_cfo_subcarriers)
+    return search.meter, compiled(search)
+
+
 class SlotFinder(FrameFinder):
     """Acquires a `Lock` with a `SlotSearch`, and then emits the slots that show signal."""
 
@@ -95,9 +104,8 @@ class SlotFinder(FrameFinder):
         super().__init__(waveform, device)
         assert waveform.schedule
         self._schedule = waveform.schedule
-        search = SlotSearch(self.layout, self._schedule, waveform.max_cfo_hz / waveform.spacing_hz)
-        self._meter = search.meter  # the PyTorch stage, which its twins are made from
-        self._search = compiled(search)
+        max_cfo_subcarriers = waveform.max_cfo_hz / waveform.spacing_hz
+        self._meter, self._search = _stages(self.layout, self._schedule, max_cfo_subcarriers)
         self._span = self.layout.span_samples
         self._window_slots = max(_WINDOW_SLOTS, _WINDOW_PAIRS // self._search.pairs)
         self._window = self._window_slots * waveform.period_samples

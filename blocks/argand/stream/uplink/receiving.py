@@ -9,17 +9,20 @@ from functools import partial
 import numpy as np
 import torch
 
+from argand.kernels.cpu.evm import error_power, evm_db
 from argand.phy.turbo import Receiver
 from argand.runtime.block import Block
+from argand.runtime.items import Sounding
 from argand.runtime.load import LoadShedder
 from argand.runtime.losses import Cause, Loss
-from argand.stream.decoded import DecodedSymbols, Soft
+from argand.stream.decoded import DecodedSymbols
 from argand.stream.sync.synchroniser import FrontEnd
 from argand.stream.uplink.finder import GrantFinder
 from argand.stream.uplink.harq import Harq, Turn
 from argand.stream.uplink.packets import GrantPacket, Outcome
 from argand.stream.uplink.reading import Heard, SlotReader
 from argand.stream.uplink.slots import GrantedSlot, GrantedSlots, SlotMeter
+from argand.waveform.nr.carrier import BLOCK_BINS
 from argand.waveform.nr.scheduled import NrCell
 
 _CRC_OK = {Outcome.ok: True, Outcome.failed: False}
@@ -83,7 +86,7 @@ class GrantEqualiser(Block):
                 turn.skip()
         if self.receiver.packets_only:
             return [DecodedSymbols.of([packet for packet, _ in results])]
-        return [DecodedSymbols.of([packet], _soft(heard)) for packet, heard in results]
+        return [self._symbols(packet, heard) for packet, heard in results]
 
     def _receive(
         self, item: GrantedSlots, place: int, turns: list[Turn]
@@ -109,11 +112,14 @@ class GrantEqualiser(Block):
         latency_ms: float | None,
     ) -> GrantPacket:
         grant, snr_db = granted.puschs[user].grant, 10 * math.log10(granted.sightings[user].snr)
-        payload, control, rounds, offset = b"", {}, 0, 0.0
+        payload, control, rounds, offset, power = b"", {}, 0, 0.0, math.nan
         if heard:
             reading, offset = heard
             payload, rounds = reading.payload * (outcome in _CRC_OK), reading.rounds
             snr_db = snr_db if reading.snr_db is None else reading.snr_db
+            symbols, error_var = reading.symbols
+            constellations = [granted.puschs[user].codeword.constellation] * len(symbols)
+            power = float(error_power(symbols[None], error_var[None], constellations).mean())
             fields = ((name, bits) for name, bits in reading.control.items() if bits is not None)
             control = {name: "".join(map(str, bits.tolist())) for name, bits in fields}
         return GrantPacket(
@@ -123,6 +129,7 @@ class GrantEqualiser(Block):
             user=user,
             frame=grant.slot,
             snr_db=snr_db,
+            evm_db=evm_db(power),
             cfo_hz=float(granted.slot.cfo + offset) * self._meter.cell.spacing_hz,
             rounds=rounds,
             latency_ms=latency_ms,
@@ -138,10 +145,13 @@ class GrantEqualiser(Block):
             **control,
         )
 
-
-def _soft(heard: Heard | None) -> Soft | None:
-    """Its layers take turns."""
-    if not (heard and heard.reading.detection):
-        return None
-    symbols, error_var, llr = (np.moveaxis(part, -1, 0) for part in heard.reading.detection)
-    return symbols.ravel(), error_var.ravel(), llr.reshape(symbols.size, -1)
+    def _symbols(self, packet: GrantPacket, heard: Heard | None) -> DecodedSymbols:
+        """The user's layers take turns."""
+        if not heard or heard.reading.llr is None:
+            return DecodedSymbols.of([packet])
+        symbols, error_var = (part.T.ravel() for part in heard.reading.symbols)
+        llr = np.moveaxis(heard.reading.llr, -1, 0).reshape(symbols.size, -1)
+        first_subcarrier = int(self._meter.cell.layout.subcarriers[BLOCK_BINS * packet.rb_start])
+        h = heard.reading.channel
+        channel = None if h is None else Sounding(h[None], first_subcarrier)
+        return DecodedSymbols.of([packet], (symbols, error_var, llr), channel)

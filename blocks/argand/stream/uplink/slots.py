@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from scipy import special
 
-from argand.kernels import compiled
 from argand.kernels.cpu.sync.allocations import PilotTables, measure_pilots
-from argand.phy.ofdm.demodulator import Demodulator, Rotations, repeated_runs
+from argand.phy.ofdm.demodulator import Rotations, repeated_runs
 from argand.stream.frontend.buffer import SampleBuffer
+from argand.stream.sync.demodulation import cpu_demodulator
 from argand.waveform.nr.pusch import Pilots, Pusch
 from argand.waveform.nr.scheduled import NrCell
 
@@ -161,7 +161,7 @@ class SlotMeter:
         self.cell, layout = cell, cell.layout
         self.margin = 2 * layout.guard_samples
         self.symbol_times = layout.body_starts / layout.fft_size
-        self._demodulator = compiled(Demodulator(layout))
+        self._demodulator = cpu_demodulator(layout)
         self._derotations = torch.from_numpy(np.ascontiguousarray(cell.schedule.rotations.conj()))
         self._numbers = torch.arange(cell.carrier.slots)[:, None].unbind()
         self._on_time = torch.tensor([self.margin])
