@@ -1,6 +1,7 @@
 """Flowgraphs with stock blocks, and with ours. Runs under GNU Radio's own Python."""
 
 import json
+import runpy
 import sys
 import time
 
@@ -107,6 +108,43 @@ def replay(path, settings):
         source.seek(0, 0)
         graph.run()
     print(json.dumps(len(packets())))
+
+
+def inside(path, output, settings):
+    """A recording through our receiver. Its channel and soft bits are saved, and its tags told."""
+    import argand_blocks
+
+    graph, settings = gr.top_block(), json.loads(settings)
+    receiver = argand_blocks.Receiver(links=4, llrs=True, **settings)
+    split = blocks.vector_to_streams(ITEM, 2)
+    graph.connect(blocks.file_source(2 * ITEM, path), split)
+    links, llrs = [blocks.vector_sink_c() for _ in range(4)], blocks.vector_sink_f()
+    for rx in range(2):
+        graph.connect((split, rx), (receiver, rx))
+    for port, sink in enumerate([*links, llrs], max(1, settings["streams"])):
+        graph.connect((receiver, port), sink)
+    packets = stored(graph, receiver, "packets")
+    graph.run()
+    np.savez(output, channel=[sink.data() for sink in links], llrs=llrs.data())
+    starts = [[tag.offset for tag in lengths(sink)] for sink in (links[3], llrs)]
+    print(json.dumps({"starts": starts, "packets": len(packets())}))
+
+
+def sound(script):
+    """What the sounder's display is given for its first three frames: [link][frame][bin]."""
+    from PyQt5 import Qt
+
+    application = Qt.QApplication([])  # noqa: F841 (its widgets need one)
+    graph = runpy.run_path(script)["sounder"]()
+    sinks = [blocks.vector_sink_f(graph.bins) for _ in range(4)]
+    for link, sink in enumerate(sinks):
+        graph.connect(getattr(graph, f"db_{link}"), sink)
+    graph.start()
+    while min(len(sink.data()) for sink in sinks) < 3 * graph.bins:
+        time.sleep(0.05)
+    graph.stop()
+    graph.wait()
+    print(json.dumps([np.reshape(sink.data(), (-1, graph.bins))[:3].tolist() for sink in sinks]))
 
 
 if __name__ == "__main__":

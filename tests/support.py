@@ -145,6 +145,13 @@ def write_recipe(folder, waveform="burst-2x2", settings="", channel='model = "td
     return folder / "recipe.toml"
 
 
+def write_flat_recipe(folder, channel='model = "rayleigh"', **changes):
+    keys = {"streams": 2, "modulation": "qam16", "snr_db": 15} | changes
+    lines = (f"{key} = {json.dumps(value)}\n" for key, value in keys.items() if value is not None)
+    (folder / "flat.toml").write_text(f"{''.join(lines)}[[channel]]\n{channel}\n")
+    return folder / "flat.toml"
+
+
 def payload_of(waveform):
     return random_payloads(waveform.payload_bytes, seed=7)
 

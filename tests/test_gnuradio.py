@@ -2,13 +2,18 @@ import json
 import os
 import re
 import select
+import socket
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from argand import receive
 from argand.gnuradio.argand_link import addresses
+from argand.models.networks import Design, Networks
+from argand.models.user_code import load_classes
+from argand.models.weights import save_weights
 from argand.waveform import load_waveform
 from header_support import Propagation, on_air, wifi_frame
 from support import (
@@ -151,6 +156,25 @@ def test_our_block_receives_wifi_on_two_antennas(home, tmp_path):
     assert peer(home, "replay", tmp_path / "air", json.dumps({"waveform": "wifi"})) == 12
 
 
+@pytest.mark.parametrize("streams", [0, 2])
+def test_our_block_gives_the_channel_and_soft_bits_of_a_users_network(home, streams, tmp_path):
+    settings = {"code": str(ROOT / "examples" / "grid_network.py")} if streams else {}
+    if settings:
+        weights = tmp_path / "my weights.safetensors"
+        networks = Networks(Design(network="GridCnn"), load_classes(Path(settings["code"])))
+        save_weights(networks, weights, {})
+        settings["receiver"] = str(weights)
+    (air := simulate(load_waveform("burst-2x2"), 5, "tdl-b", snr_db=30)).tofile(tmp_path / "air")
+    words = tmp_path / "air", tmp_path / "out.npz", json.dumps(settings | {"streams": streams})
+    starts = [[n * length for n in range(5)] for length in (47 * 105, 32_000)]
+    assert peer(home, "inside", *words) == {"starts": starts, "packets": 5}
+    expected = receive(air, "burst-2x2", channel=True, llrs=True, **settings)
+    with np.load(tmp_path / "out.npz") as found:
+        by_link = np.moveaxis(expected.channel, 0, 2).reshape(4, -1)
+        np.testing.assert_allclose(found["channel"], by_link, atol=1e-3)
+        np.testing.assert_allclose(found["llrs"], expected.llrs.ravel(), rtol=0.01, atol=0.05)
+
+
 def test_an_error_in_mid_run_is_shown_and_ends_the_flowgraph(home):
     assert "between 0 and 1885, got 1886" in peer(home, "link", "stock", [9, 1886])["error"]
 
@@ -277,6 +301,36 @@ def test_the_loopback_decodes_and_leaves_no_process_even_when_killed(home, scrip
             run.kill()
     assert len(children) == 3
     assert all(select.select([child], [], [], DEADLINE_S)[0] for child in children)
+
+
+def test_the_sounder_shows_four_different_links(home, scripts):
+    levels_db = np.array(peer(home, "sound", scripts["sounder"]))
+    gain_db = 20 * np.log10(load_waveform("burst-2x2").gain)
+    assert 10 * np.log10(np.mean(10 ** (levels_db / 10))) == pytest.approx(gain_db, abs=3)
+    assert np.median(abs(np.diff(levels_db))) < 0.5 < np.median(abs(np.diff(levels_db, axis=0)))
+
+
+def test_udp_datagrams_cross_the_simulated_link_one_at_a_time(home, scripts):
+    with socket.socket(type=socket.SOCK_DGRAM) as far:
+        far.bind(("127.0.0.1", 0))
+        with socket.socket(type=socket.SOCK_DGRAM) as free:
+            free.bind(("127.0.0.1", 0))
+            near = free.getsockname()
+        ports = f"--in-port={near[1]}", f"--out-port={far.getsockname()[1]}"
+        command = [PEER[0], scripts["udp_link"], *ports]
+        with subprocess.Popen(command, env=home) as run:
+            try:
+                for _ in range(DEADLINE_S):  # until the flowgraph listens
+                    far.sendto(b"hello?", near)
+                    if select.select([far], [], [], 1)[0]:
+                        break
+                far.settimeout(DEADLINE_S)
+                answers = (each for each in iter(lambda: far.recv(9999), b"") if each != b"hello?")
+                for size in (1, 1885, 1472, 64, 700):
+                    far.sendto(datagram := os.urandom(size), near)
+                    assert next(answers) == datagram
+            finally:
+                run.kill()
 
 
 def test_uninstall_removes_only_what_install_wrote(tmp_path):

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
+import argand
 from argand.receivers import load_receiver
 from argand.stream import Samples
 from argand.stream.frontend.cleaner import Cleaner
 from argand.waveform import BurstWaveform, GridWaveform, NrWaveform
+from argand.waveform.wifi.kind import WifiWaveform
 from argand_sim.training.layouts import random_layout
+from header_support import noise
 from support import cut, joined, random_nr_settings, receive
 
 
@@ -78,3 +81,14 @@ def test_a_clean_signal_gives_every_packet_once(seed, caplog):
 def test_the_cleaner_leaves_every_sample_of_it_alone(seed):
     y, _ = clean_air(waveform := random_waveform(seed), seed)
     assert (joined(Cleaner(waveform).run([Samples(y)])) == y).all()
+
+
+@pytest.mark.parametrize("tone_level", [0, 0.1])
+def test_short_frames_at_a_steady_pace_are_not_taken_for_tones(tone_level):
+    """Their preambles make lines in the spectrum. A real tone among them is still cancelled."""
+    rng, waveform = np.random.default_rng(0), WifiWaveform(mcs=7)
+    payloads = [rng.bytes(10) for _ in range(40)]
+    sent = argand.transmit(payloads, waveform)
+    tone = tone_level * np.exp(0.7j * np.arange(len(sent)))[:, None]
+    found = argand.receive(sent + tone + 0.005 * noise(rng, *sent.shape), waveform)
+    assert [payload[:-4] for payload in found.payloads] == payloads

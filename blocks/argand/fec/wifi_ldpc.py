@@ -11,13 +11,11 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from argand.errors import check_choice
 from argand.fec.convolutional import RATES
 from argand.fec.field_codes import FieldCode
 from argand.fec.ldpc import LdpcCode
-from argand.fec.ldpc_decoder import CHANNEL_LIMIT, LIMIT, STEPS_PER_NAT, LdpcDecoder
 
 COLUMNS = 24
 _WORD_BITS = 648, 1296, 1944
@@ -126,7 +124,7 @@ class WifiLdpc(FieldCode):
 
     def extrinsic(self, llr: np.ndarray) -> np.ndarray:
         posterior, channel = self._posterior(llr)
-        return (posterior - channel).ravel()[self._places].astype(np.float32) / STEPS_PER_NAT
+        return (posterior - channel).ravel()[self._places]
 
     @property
     def _is_data(self) -> np.ndarray:
@@ -144,7 +142,11 @@ class WifiLdpc(FieldCode):
         return np.concatenate(by_word)
 
     def _posterior(self, llr: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The decoder's output and its input, as steps [word, bit]."""
+        """The decoder's output and its input, in nats: [word, bit]."""
+        import torch  # here, so that a waveform loads without it
+
+        from argand.fec.ldpc_decoder import CHANNEL_LIMIT, LIMIT, STEPS_PER_NAT, LdpcDecoder
+
         words, length, _ = self._cutting
         steps = np.rint(np.nan_to_num(llr).clip(-LIMIT, LIMIT) * STEPS_PER_NAT)
         summed = np.bincount(
@@ -153,4 +155,5 @@ class WifiLdpc(FieldCode):
         channel = summed.clip(-CHANNEL_LIMIT, CHANNEL_LIMIT).reshape(words, length)
         channel[:, : self._is_data.shape[1]][~self._is_data] = LIMIT
         by_column = torch.from_numpy(channel.astype(np.int8)).view(words, COLUMNS, -1)
-        return LdpcDecoder(self.matrix)(by_column).flatten(1).numpy(), channel
+        posterior = LdpcDecoder(self.matrix)(by_column).flatten(1).numpy()
+        return posterior / np.float32(STEPS_PER_NAT), channel.astype(np.float32) / STEPS_PER_NAT

@@ -238,7 +238,7 @@ class Receiver:
                     briefs.append(work.brief(self.waveform.soft_elements(frame_format)))
                 if channel is not None:
                     for frame, h in enumerate(channel[some]):
-                        h[window] = work.channel(frame).h[0]
+                        h[window] = work.channel(frame).h[0].cpu()
                 lessons |= radios.learn()
         if briefs and briefs[0]:
             outputs = Detection(*map(_joined, zip(*briefs, strict=True)))

@@ -154,6 +154,8 @@ def _our_model(
 
 def load_array(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """A user's channels h [count, rx, stream, ...] at unit mean power, and any frequencies_hz."""
+    if not path.is_file():
+        raise ArgandError(f"the file of channels {path} does not exist")
     return _load_array(path, path.stat().st_mtime_ns)
 
 

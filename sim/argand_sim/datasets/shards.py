@@ -113,7 +113,7 @@ class DataSet(torch.utils.data.Dataset[Item]):
         for path in paths:
             try:
                 marks.append(self._add_shard(path))
-            except (KeyError, TypeError, ValueError) as error:
+            except (LookupError, TypeError, ValueError) as error:
                 if isinstance(error, ArgandError):
                     raise
                 raise ArgandError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Generator, Tensor, nn
 
+from argand.errors import ArgandError
 from argand.nn import bit_cross_entropy
 from argand.phy.end_to_end import grid_of, soft_bits
 from argand.phy.estimation.fitting import ChannelFitter
@@ -43,4 +44,8 @@ class NetworkMaterial(Material):
         prior = torch.zeros_like(signs)
         if takes_two_inputs(self.network):
             prior[::2] = random_priors(signs[::2], rng)
-        return bit_cross_entropy(soft_bits(self.network, grid, prior) + prior, signs)
+        llr = soft_bits(self.network, grid, prior)
+        if torch.is_grad_enabled() and not llr.requires_grad:
+            name = type(self.network).__name__
+            raise ArgandError(f"the output of {name} does not depend on its parameters")
+        return bit_cross_entropy(llr + prior, signs)

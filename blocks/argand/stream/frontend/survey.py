@@ -11,6 +11,7 @@ from argand.waveform import Waveform
 
 _MOST_LINES = 6
 _FADED_SUBCARRIERS = 0.02
+_CHANCE_DEVIATIONS = 3.0
 _SURE = 2.0  # times what chance can give; a fainter line must be found twice
 
 
@@ -70,7 +71,10 @@ def survey(
             window = Notch(interferer, layout.fft_size).cancelled(window, 0)
             known = {each: line for each, line in known.items() if not notch.covers(line)}
         elif peak and len(known) + len(lines) < _MOST_LINES:
-            window = window - peak.line.samples(count)
+            rest = window - peak.line.samples(count)
+            if peak.is_steady and _pauses_with_signal(window, rest, layout.fft_size):
+                break
+            window = rest
             if notch and notch.covers(peak.line):
                 pass
             elif peak.excess > _SURE or any(peak.line.is_near(old, count) for old in suspected):
@@ -82,3 +86,20 @@ def survey(
             break
         spectrum = Spectrum(window, layout.fft_size)
     return Findings([*known], lines, suspects, steady, interferer, window)
+
+
+def _pauses_with_signal(window: np.ndarray, rest: np.ndarray, block_samples: int) -> bool:
+    """Whether the line that `rest` lacks is absent between frames, where a tone would go on.
+
+    Short frames that repeat at a steady pace make such lines from their preambles.
+    """
+    if (blocks := len(window) // block_samples) < 10:
+        return False
+    before, after, line = (
+        (abs(part[: blocks * block_samples]) ** 2).reshape(blocks, -1).sum(1)
+        for part in (window, rest, window - rest)
+    )
+    quiet = np.argsort(after)[: blocks // 10]
+    added, energy = (after - before)[quiet].sum(), line[quiet].sum()
+    chance = np.sqrt(2 * energy * after[quiet].sum() / (len(quiet) * block_samples))
+    return bool(added > max(energy / 2, _CHANCE_DEVIATIONS * chance))
