@@ -78,7 +78,9 @@ def test_samples_may_come_in_any_usual_form_and_are_left_as_they_were(form):
 def test_another_rate_and_centre_are_taken():
     air = signal.resample_poly(through_air(argand.transmit([b"hi"], "burst-2x2")), 2, 1)
     air *= np.exp(2j * np.pi * 0.1 * np.arange(len(air)))[:, None]
-    assert argand.receive(air, "burst-2x2", sample_rate_hz=20e6, offset_hz=2e6).payloads == [b"hi"]
+    assert argand.receive(
+        air, "burst-2x2", sample_rate_hz=20e6, offset_hz=np.float64(2e6)
+    ).payloads == [b"hi"]
 
 
 def test_nothing_gives_empty_results_of_the_right_shapes(caplog):
@@ -109,6 +111,12 @@ def test_a_second_call_sets_nothing_up_and_remembers_no_signal(waveform, monkeyp
     assert len(first.payloads) == 3
 
 
+def test_loading_leaves_pytorchs_random_numbers_alone():
+    before = torch.get_rng_state()
+    argand.receive(np.zeros((9, 2), complex), load_waveform("burst-2x2"))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_an_edited_waveform_file_is_read_again(tmp_path):
     path = tmp_path / "w.toml"
     for streams in (1, 2):
@@ -123,8 +131,8 @@ def test_threads_may_call_at_once_and_pytorchs_own_are_put_back():
     try:
         with ThreadPoolExecutor(3) as pool:
             found = [*pool.map(lambda air: argand.receive(air, "burst-2x2").payloads, airs)]
-        argand.receive(airs[0], "burst-2x2")
-        assert (found, torch.get_num_threads()) == (payloads, 2)
+        with ThreadPoolExecutor(1) as pool:
+            assert (found, pool.submit(torch.get_num_threads).result()) == (payloads, 2)
     finally:
         torch.set_num_threads(1)
 
@@ -144,6 +152,7 @@ def test_threads_may_call_at_once_and_pytorchs_own_are_put_back():
         (np.zeros((999, 2), complex), {"code": "absent.py"}, "does not exist"),
         (np.zeros((999, 2), complex), {"rounds": "many"}, "rounds"),
         (np.zeros((999, 2), complex), {"sample_rate_hz": 1e3}, "sample rate"),
+        (np.zeros((999, 2), complex), {"sample_rate_hz": "1e7"}, "must be a number"),
     ],
 )
 def test_wrong_samples_and_options_are_named(samples, options, cause):

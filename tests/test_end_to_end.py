@@ -127,6 +127,7 @@ def test_an_estimator_may_see_all_antennas_and_the_grid(tmp_path, rng):
         ("network", "return grid.lmmse(grid.h)", "but returned Detection"),
         ("network", "return grid.channel", "mine.py, line 7: AttributeError"),
         ("network", "return grid.lmmse(grid.h).llr", "does not depend on its parameters"),
+        ("network", "return self.gain * grid.lmmse(grid.h).llr / 0", "validation loss is inf"),
         ("estimator", "return grid.y", r"shaped as its input h, here \[8, 2, 2, 47, 105\]"),
     ],
 )

@@ -52,6 +52,10 @@ def test_items_hold_the_bits_of_their_symbols(folder):
         assert_bits_label_x(data, item)
     with pytest.raises(IndexError, match="11 frames, so there is no frame 11"):
         data[11]
+    torch.testing.assert_close(data[2:9:3], data.batch(torch.tensor([2, 5, 8])))
+    for wrong in ([], torch.arange(11) > 9, [0.5]):
+        with pytest.raises(ArgandError, match="whole numbers"):
+            data.batch(wrong)
 
 
 def test_a_loader_with_workers_gives_every_frame_once(folder):
@@ -111,6 +115,7 @@ def edit(path, **fields):
         (lambda f: f.rename(f.with_name("moved")), "does not exist"),
         (lambda f: [p.unlink() for p in f.iterdir()], "holds no data set"),
         (lambda f: (f / "shard-00001-bits.sigmf-data").unlink(), "lacks .*bits"),
+        (lambda f: (f / "shard-00000.sigmf-meta").unlink(), "lacks .*00000.sigmf-meta"),
         (lambda f: (f / "shard-00001.sigmf-data").write_bytes(b""), "shorter"),
         (lambda f: (f / "shard-00001-h.sigmf-data").write_bytes(bytes(999)), "does not fit"),
         (lambda f: (f / "shard-00000.sigmf-meta").write_text("{"), "shard-00000"),

@@ -83,12 +83,14 @@ def test_the_cleaner_leaves_every_sample_of_it_alone(seed):
     assert (joined(Cleaner(waveform).run([Samples(y)])) == y).all()
 
 
-@pytest.mark.parametrize("tone_level", [0, 0.1])
-def test_short_frames_at_a_steady_pace_are_not_taken_for_tones(tone_level):
-    """Their preambles make lines in the spectrum. A real tone among them is still cancelled."""
+@pytest.mark.parametrize(
+    ("size", "tone_level", "spur_level"), [(10, 0, 0), (10, 0.1, 0), (500, 0, 0.04), (500, 0, 0.1)]
+)
+def test_short_frames_at_a_steady_pace_are_not_taken_for_tones(size, tone_level, spur_level):
+    """Their preambles make lines. An interferer is still cancelled, and so is a sender's spur."""
     rng, waveform = np.random.default_rng(0), WifiWaveform(mcs=7)
-    payloads = [rng.bytes(10) for _ in range(40)]
+    payloads = [rng.bytes(size) for _ in range(40)]
     sent = argand.transmit(payloads, waveform)
-    tone = tone_level * np.exp(0.7j * np.arange(len(sent)))[:, None]
+    tone = (tone_level + spur_level * (sent != 0)) * np.exp(0.7j * np.arange(len(sent)))[:, None]
     found = argand.receive(sent + tone + 0.005 * noise(rng, *sent.shape), waveform)
     assert [payload[:-4] for payload in found.payloads] == payloads

@@ -3,7 +3,7 @@
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, islice
+from itertools import count, islice, pairwise
 
 import numpy as np
 import pytest
@@ -14,7 +14,9 @@ from argand.io.zeromq.sinks import ZmqSampleSink
 from argand.io.zeromq.sources import ZmqSource
 from argand.stream import Block, Flowgraph, Samples, Source
 from argand.stream.meters import SampleMeter
-from support import ANY_PORT, DEADLINE_S, joined
+from argand.stream.receiving import synchroniser_for
+from argand.waveform import BurstWaveform
+from support import ANY_PORT, DEADLINE_S, joined, simulate
 
 RAMP = np.arange(3_000_000, dtype=np.float32).view(np.complex64).reshape(-1, 2)
 
@@ -159,3 +161,20 @@ def test_a_silent_sender_ends_the_source_after_its_timeout(bound):
     _socket, url = bound(zmq.PUB)
     with pytest.raises(ArgandError, match="nothing came"):
         list(islice(ZmqSource(url, 2, timeout_s=0.1), 1000))
+
+
+@pytest.mark.parametrize("gap", [0, 256])
+def test_a_pause_lets_out_a_short_frame_and_spoils_none_that_it_cuts(gap):
+    keys = {"fft_size": 64, "prefix_samples": 8, "data_symbols": 20}
+    waveform = BurstWaveform(streams=2, modulation="qam16", sample_rate_hz=1e6, **keys)
+    air = simulate(waveform, 12, snr_db=20, gap=gap).astype(np.complex64)
+    period, synchroniser = waveform.period_samples + gap, synchroniser_for(waveform)
+    ends = sorted({*range(period + 40, len(air), period), *range(0, len(air), 613), len(air)})
+    starts = []
+    for first, end in pairwise(ends):
+        found = [*synchroniser.process(Samples(air[first:end], first))]
+        found += [*synchroniser.flush(), *synchroniser.flush()]  # the second shows the pause
+        starts += [sample for frames in found for sample in frames.sample]
+        assert len(starts) >= (end - 40) // period
+    starts += [sample for frames in synchroniser.finish() for sample in frames.sample]
+    assert np.diff(starts) == pytest.approx([period] * 11, abs=2)

@@ -1,9 +1,11 @@
 """Receiving and transmitting NumPy arrays in one call, by the graphs that the commands build."""
 
+import threading
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ from numpy.typing import ArrayLike
 
 from argand.errors import ArgandError
 from argand.graphs import Graph, Setup, block_type
+from argand.graphs.setup import edit_times
 from argand.io.memory import ArraySource, Collector, as_payloads
 from argand.stream import Block, Packet, Source, Symbols
 from argand.waveform import Waveform, load_waveform
 
 _KEPT_WAVEFORMS = 8
+_callers_lock = threading.Lock()
+_threads_before: list[int] = []  # PyTorch's, once for each call that is running
 ByFrame = np.ndarray | list[np.ndarray]
 
 
@@ -25,15 +30,15 @@ class Received:
     """What `receive` has found. An array that was not asked for is None.
 
     Where frames differ in their shape, as Wi-Fi's and a cell's do, each array is a list with one
-    entry for each frame, and the streams of `symbols` and `llrs` take turns in a single one.
+    entry for each frame, and the streams of `symbols` and `llrs` are interleaved as one.
 
     Attributes:
-        packets: in order, failed ones included.
+        packets: every `Packet` in order, including those that failed their CRC.
         frame_samples: [frame]; where each frame of the arrays starts, as a packet's `sample` does.
         symbols: [frame, element, stream] complex; soft symbols on the unit-power constellation.
         llrs: [frame, element, stream, bit]; the detector's, before descrambling and decoding.
         channel: [frame, rx, stream, symbol, bin] complex; the channel estimate.
-        frequencies_hz: [bin]; the channel's subcarriers, counted from the carrier.
+        frequencies_hz: [bin]; the frequencies of the channel's bins, relative to the carrier.
     """
 
     packets: list[Packet]
@@ -45,7 +50,7 @@ class Received:
 
     @property
     def payloads(self) -> list[bytes]:
-        """Those of the packets that did not fail their CRC."""
+        """The payloads of the packets that did not fail their CRC."""
         return [packet.payload for packet in self.packets if packet.is_delivered]
 
     def __repr__(self) -> str:
@@ -70,25 +75,27 @@ def receive(
 ) -> Received:
     """Find and decode the frames in an array, as `argand receive` does in a recording.
 
-    Each call is a stream of its own. The first loads the receiver, and later ones use it again.
+    Each call is a separate stream. The first call loads the receiver, and later calls reuse it.
 
     Args:
         samples: [time, antenna] complex, or [time] for one antenna, at any scale.
         waveform: a preset's name, a TOML file or a `Waveform`.
         symbols, llrs, channel: return these too. Packets alone are faster.
-        sample_rate_hz: of the samples, which are resampled if it is not the waveform's.
+        sample_rate_hz: the samples' rate, if it is not the waveform's. They are then resampled.
         offset_hz: how far the signal lies above the samples' centre frequency.
         receiver: `neural`, a pair such as `ls-lmmse`, or a .safetensors file.
-        rounds: the most turbo iterations for one frame.
+        rounds: the limit on turbo iterations for one frame.
         code: the Python file with your own networks, if the weights name any.
         device: `auto`, `cpu` or `cuda`.
-        threads: that share the work; by default, one for each core.
+        threads: how many share the work; by default, one for each core.
         diagnose: log the likely cause if nothing decodes. That can take seconds.
     """
+    if not isinstance(sample_rate_hz or 0, Real):
+        raise ArgandError(f"sample_rate_hz must be a number, got {sample_rate_hz!r}")
     source = ArraySource(samples).at_rate(sample_rate_hz)
     link, kept = _link(waveform, sample_rate_hz)
     packets, frames = Collector(), Collector()
-    graph = Graph(link, device=device, threads=threads or source.threads, kept=kept)
+    graph = Graph(link, device=str(device), threads=threads or source.threads, kept=kept)
     graph.add(_source(source, "samples")).add("synchroniser", offset_hz=offset_hz)
     graph.add("equaliser", receiver=receiver, rounds=rounds, code=code).add("decoder")
     graph.add(_sink(packets, "packets"), "packets")
@@ -135,9 +142,9 @@ def _link(
         given = type(waveform).__name__
         raise ArgandError(f"the waveform must be a name, a file or a Waveform, got {given}")
     loaded = _loaded(waveform, Path.cwd(), sample_rate_hz)
-    if not loaded or _edits(loaded[0]) != loaded[1]:
+    if not loaded or edit_times(loaded[0].files) != loaded[1]:
         link = load_waveform(waveform, sample_rate_hz)
-        loaded[:] = link, _edits(link)
+        loaded[:] = link, edit_times(link.files)
     return loaded[0], _kept_for(loaded[0])
 
 
@@ -150,10 +157,6 @@ def _loaded(name: str | Path, folder: Path, sample_rate_hz: float | None) -> lis
 @lru_cache(_KEPT_WAVEFORMS)
 def _kept_for(waveform: Waveform) -> dict[Hashable, Any]:
     return {}
-
-
-def _edits(waveform: Waveform) -> list[int | None]:
-    return [file.stat().st_mtime_ns if file.exists() else None for file in waveform.files]
 
 
 def _source(source: Source, kind: str) -> Any:
@@ -179,12 +182,14 @@ def _one_torch_thread() -> Iterator[None]:
     """Frames run side by side, and PyTorch's own threads would only fight them for the cores."""
     import torch
 
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
+    with _callers_lock:
+        _threads_before.append(_threads_before[0] if _threads_before else torch.get_num_threads())
+        torch.set_num_threads(1)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        with _callers_lock:
+            torch.set_num_threads(_threads_before.pop())
 
 
 def _arrays(

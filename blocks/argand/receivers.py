@@ -108,10 +108,10 @@ def load_receiver(
     It is called with synchronised grids [frame, rx, symbol, bin], and returns a `Reception`.
 
     Args:
-        rounds: the most turbo iterations. By default a pair of names takes none, and nor does an
-            end-to-end network without priors.
-        user_classes: those that the file names.
-        packets_only: see `Receiver`.
+        rounds: the limit on turbo iterations. The default is 16, or 0 for a pair of names and for
+            an end-to-end network without priors.
+        user_classes: your own network classes by name, if the file names any.
+        packets_only: let easy frames use cheaper detectors, as the symbols are not needed.
     """
     is_file = name.endswith(".safetensors")
     networks = load_weights(Path(name) if is_file else SHIPPED, user_classes)

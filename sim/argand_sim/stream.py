@@ -36,7 +36,7 @@ class Link(NamedTuple):
 class Channel(Block):
     """Transmitted `Samples` -> received ones: y = H x, delayed and offset in frequency, plus noise.
 
-    The output depends on the seed, and not on how the input is cut.
+    The output depends on the seed, and not on how the input is split.
 
     Args:
         snr_db: per stream and antenna on a data element; infinity for no noise.

@@ -170,7 +170,9 @@ class _Reader(gr.basic_block):
             stream = self.streams.get(name)
             while socket.poll(0) and not (stream and len(stream.waiting)):
                 if not (message := socket.recv()):
-                    self._open = [other for other in self._open if other is not socket]
+                    # A live Argand may drop a slow stream's end marker, but not that of packets.
+                    is_last = name == "packets" and self._feed.link.facts["live"]
+                    self._open = [each for each in self._open if not (each is socket or is_last)]
                 elif name not in _STREAM_FACTS:
                     self.message_port_pub(pmt.intern(name), pmt.deserialize_str(message))
                 elif stream and stream.width:

@@ -57,17 +57,20 @@ class _Node:
 
 
 class Graph:
-    """A tree of blocks under one source. It runs once.
+    """A tree of blocks that one source feeds. A graph runs only once.
 
     Args:
-        threads: that share the signal processing; by default every core, or one less when live.
-        latency_ms, max_delay_ms: when live, the wait for a fuller batch, and how late is too late.
-            By default, nothing is too late if the sender can be made to wait.
-        path: of the file that describes it, from whose folder its paths start.
-        kept: a cache of receivers, which graphs of one `Waveform` object may share.
+        waveform: a preset's name, a TOML file or a `Waveform`.
+        device: `auto`, `cpu` or `cuda`.
+        threads: how many process the signal; by default every core, or one fewer when live.
+        latency_ms: how long a live source's samples are batched.
+        max_delay_ms: the delay at which live frames are dropped. By default, nothing is dropped if
+            the sender can be made to wait.
+        path: the flowgraph file, if any. The blocks' paths are relative to its folder.
+        kept: a cache of loaded receivers, which graphs of one `Waveform` object may share.
 
     Attributes:
-        samples, packets, load: counts, for those graphs that have such things.
+        samples, packets, load: the counters of samples, packets and shed work, where they apply.
     """
 
     def __init__(
@@ -130,7 +133,7 @@ class Graph:
         /,
         **settings: Any,
     ) -> "Graph":
-        """Add a block. It reads `feed`, or else the last block so far that gives what it takes."""
+        """Add a block. Its input is `feed`, or the latest block with a matching output."""
         name = name or (kind if isinstance(kind, str) else kind.__name__)
         with about(f"block {name}"):
             if name in self._nodes:

@@ -6,6 +6,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from argand.errors import ArgandError
 from argand.graphs import recordings, sinks, sources, stages
 from argand.settings import convert_settings, nearest
@@ -48,4 +50,6 @@ def check_settings(maker: Maker, settings: dict[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
+    if isinstance(value, np.number | np.bool):
+        return value.item()
     return str(value) if isinstance(value, str | Path) else value

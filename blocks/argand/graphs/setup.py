@@ -1,7 +1,7 @@
 """What makes something a block type, and what it is told of its place in a graph."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -27,12 +27,13 @@ _Maker = TypeVar("_Maker", bound=Callable[..., Any])
 
 
 def block_type(*, takes: str = "", gives: str = "") -> Callable[[_Maker], _Maker]:
-    """Mark a class or function that makes a `Source`, a `Block` or a chain of them.
+    """Mark a class or function as a block type. It makes a `Source`, a `Block` or a list of blocks.
 
-    Its parameters are its settings, but one named `setup` gets a `Setup`.
+    Its parameters are the block's settings, except that one named `setup` receives a `Setup`.
 
     Args:
-        takes, gives: kinds, with spaces between them. A source takes none, and a sink gives none.
+        takes, gives: the kinds of its input and output, separated by spaces. They are payloads,
+            samples, frames, estimates, symbols and packets. A source takes none; a sink gives none.
     """
 
     def mark(maker: Any) -> Any:
@@ -42,6 +43,11 @@ def block_type(*, takes: str = "", gives: str = "") -> Callable[[_Maker], _Maker
         return maker
 
     return mark
+
+
+def edit_times(files: Iterable[Path]) -> list[int | None]:
+    """What changes when one of these files does, so that what was read from it is read again."""
+    return [file.stat().st_mtime_ns if file.exists() else None for file in files]
 
 
 @dataclass
@@ -67,11 +73,15 @@ class Shared:
     before_start: list[Callable[[], object]] = field(default_factory=list)
     after_end: list[Callable[[], object]] = field(default_factory=list)
 
-    def keep(self, make: Callable[..., _Made], *arguments: Hashable) -> _Made:
-        """make(*arguments), made once for all graphs that share `kept`. It must hold no stream."""
-        if (key := (make, arguments)) not in self.kept:
-            self.kept[key] = make(*arguments)
-        return self.kept[key]
+    def keep(self, make: Callable[..., _Made], *arguments: Hashable, version: object = 0) -> _Made:
+        """make(*arguments), made once for all graphs that share `kept`. It must hold no stream.
+
+        It is made again if its `version` has changed.
+        """
+        entry = self.kept.get(key := (make, arguments))
+        if entry is None or entry[0] != version:
+            entry = self.kept[key] = version, make(*arguments)
+        return entry[1]
 
 
 class Reader(NamedTuple):

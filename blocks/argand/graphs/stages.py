@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from argand.errors import ArgandError, check_range
 from argand.graphs.cells import cell_synchroniser, warm_up_later
 from argand.graphs.headers import header_equaliser, header_synchroniser
-from argand.graphs.setup import Setup, block_type
+from argand.graphs.setup import Setup, block_type, edit_times
 from argand.io.zeromq.fan_out import FanOut
 from argand.runtime.load import MAX_ROUNDS
 from argand.runtime.parallel import default_threads, in_parallel
@@ -58,9 +58,7 @@ def _receiver_of(
     code: Path | None,
     rounds: int | None,
     device: "torch.device | str",
-    edits: tuple[int, ...],
 ) -> "Receiver":
-    """`edits` are the times of its files, so that one which has changed is read again."""
     from argand.models.user_code import load_classes
     from argand.receivers import load_receiver
 
@@ -70,12 +68,11 @@ def _receiver_of(
 def _load(
     setup: Setup, name: str, code: str | None, rounds: int | None = 0, device: str = ""
 ) -> "Receiver":
-    files = [setup.input(name)] if name.endswith(".safetensors") else []
-    files += [setup.input(code)] if code else []
-    edits = tuple(file.stat().st_mtime_ns for file in files if file.exists())
-    name = str(files[0]) if name.endswith(".safetensors") else name
-    choice = name, files[-1] if code else None, rounds, device or _device(setup), edits
-    receiver = copy(setup.graph.keep(_receiver_of, setup.waveform, *choice))
+    weights = setup.input(name) if name.endswith(".safetensors") else None
+    code_file = setup.input(code) if code else None
+    choice = setup.waveform, str(weights or name), code_file, rounds, device or _device(setup)
+    edits = edit_times(filter(None, [weights, code_file]))
+    receiver = copy(setup.graph.keep(_receiver_of, *choice, version=edits))
     receiver.packets_only = setup.feeds_only("symbols", decoder)
     receiver.surveys = "symbols" in setup.graph.tapped  # by a report, which draws the amplifiers
     receiver.keeps_channel = setup.graph.wants_channel

@@ -48,6 +48,8 @@ def _watched(kind: Any, code: Path) -> type:
         def __init__(self, **options: int) -> None:
             with _blaming(code):
                 super().__init__(**options)
+            if any(map(nn.parameter.is_lazy, self.parameters())):
+                raise ArgandError(f"{kind.__name__} has a lazy layer; give it its sizes")
 
         @wraps(kind.forward)  # its signature says what it is to be given
         def forward(self, *inputs: Any) -> Any:

@@ -6,6 +6,7 @@ A file names its networks but holds no code, and loading it runs none that the u
 from pathlib import Path
 
 import msgspec
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -66,9 +67,9 @@ def load_weights(path: Path = SHIPPED, user_classes: Classes | None = None) -> N
     elif version not in ("2", _VERSION):
         raise ArgandError(f"{path} has weights format {version}; this Argand reads 1 to {_VERSION}")
     try:
-        networks = Networks(
-            msgspec.json.decode(metadata.get("design", "{}"), type=Design), user_classes
-        )
+        design = msgspec.json.decode(metadata.get("design", "{}"), type=Design)
+        with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's
+            networks = Networks(design, user_classes)
     except (msgspec.DecodeError, ArgandError) as error:
         raise ArgandError(f"{path}: {error}") from None
     wanted = {name: (tensor.shape, tensor.dtype) for name, tensor in networks.state_dict().items()}

@@ -32,7 +32,7 @@ class _ComplexMap(nn.Module):
 
 
 class ComplexLinear(_ComplexMap):
-    """[..., inputs] -> [..., outputs]"""
+    """A dense layer with complex weights: [..., inputs] -> [..., outputs]."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__((outputs, inputs), bias)
@@ -78,7 +78,10 @@ class _ComplexConv(_ComplexMap):
 
 
 class ComplexConv1d(_ComplexConv):
-    """[batch, inputs, length] -> [batch, outputs, length]"""
+    """A complex convolution: [batch, inputs, length] -> [batch, outputs, length].
+
+    `options` are `stride`, `dilation` and `padding`, which is "same" by default.
+    """
 
     _axes = 1
     _real = nn.Conv1d
@@ -86,7 +89,7 @@ class ComplexConv1d(_ComplexConv):
 
 
 class ComplexConv2d(_ComplexConv):
-    """[batch, inputs, height, width] -> [batch, outputs, height, width]"""
+    """As `ComplexConv1d`: [batch, inputs, height, width] -> [batch, outputs, height, width]."""
 
     _axes = 2
     _real = nn.Conv2d

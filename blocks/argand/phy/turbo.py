@@ -45,7 +45,7 @@ class StreamPhases(NamedTuple):
 
 
 class Reception(NamedTuple):
-    """On the host. Data elements run symbol after symbol, and by rising frequency within each.
+    """A receiver's results for a batch of frames, in host memory.
 
     Attributes:
         symbols: [frame, element, stream] complex; soft and unbiased.
@@ -54,7 +54,7 @@ class Reception(NamedTuple):
         decoded: for each coded user, the payloads.
         snr_db: [frame]; per stream and antenna.
         rounds: [frame]; how many turbo iterations each took after the first pass.
-        lessons: for later frames, each with its own frame's ordinal.
+        lessons: impairment models to store, each with the index of the frame that gave it.
         channel: [frame, rx, stream, symbol, bin] complex, on the grids' scale and bins; the last
             estimate. None unless the receiver `keeps_channel`.
     """

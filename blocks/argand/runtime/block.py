@@ -96,18 +96,20 @@ class SampleSource(Source):
 
 
 class Block:
-    """Turns items into zero or more others. How its input was cut must not change its output.
+    """A processing step. Its `process(item)` yields zero or more output items.
+
+    Its output must not depend on how its input is split into items.
 
     Attributes:
-        files: what the block will write on disk.
-        antennas: how many its output has, if that is not as many as its input.
-        passes_samples: it is a sink, but passes on what it has taken, to be counted.
-        backlog: how many items may wait for it, before their writer must wait too.
-        max_delay_s: if it drops live items that are later than this, their writer need not wait.
-        unread, unread_unit: how many of what it has dropped, as its reader did not take them.
-        unread_is_exact: or else the reader has lost at least so many.
-        wake_s: with a live source, flush it after this long even if nothing has come.
-        inline: it is quick and holds nothing back, so it runs in its writer's thread.
+        files: the paths that it will write.
+        antennas: the number of antennas in its output, if that differs from its input.
+        passes_samples: true for a sink that passes on the samples it has accepted, to be counted.
+        backlog: how many items may queue for it before the block that feeds it must wait.
+        max_delay_s: the age at which it drops live items. If finite, its feed never has to wait.
+        unread, unread_unit: how much it has dropped because its reader was too slow.
+        unread_is_exact: false if `unread` is only a lower bound.
+        wake_s: with a live source, it is flushed after this long without input.
+        inline: true if it is quick and buffers nothing, so that it runs in its feed's thread.
     """
 
     files: Sequence[Path] = ()

@@ -26,14 +26,15 @@ CONTENT_AXES = {
 
 @dataclass(frozen=True)
 class Samples:
-    """An unbroken run of I/Q.
+    """A contiguous run of I/Q samples.
 
     Attributes:
-        values: [time, antenna] complex64. `PackedSamples` stand in on the way to a GPU.
-        first_sample: counted from the stream's start, lost samples included, so a jump is a loss.
-        sample_rate_hz, frequency_hz: None where the source does not tell.
-        restarted: an unknown time has passed since the previous run.
-        arrived_s: by `time.monotonic`, if the source cannot wait. Late samples may then be dropped.
+        values: [time, antenna] complex64, or `PackedSamples` of integers on their way to a GPU.
+        first_sample: its index in the stream. Lost samples are counted, so a jump shows a loss.
+        sample_rate_hz, frequency_hz: None if the source does not state them.
+        restarted: true if an unknown time has passed since the previous run.
+        arrived_s: the `time.monotonic` of its arrival from a live source, which lets the receiver
+            drop late samples; None if the source can wait.
     """
 
     values: np.ndarray
@@ -137,19 +138,18 @@ class Sounding(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Symbols:
-    """Detected frames. `sample`, `cfo_hz`, `number`, `arrived_s` and `format` are as in `Frames`.
+    """A batch of detected frames. Each list has an entry for each frame.
 
     Attributes:
-        values: [frame, element, stream] complex; soft and unbiased symbols.
+        values: [frame, element, stream] complex; unbiased estimates of the symbols.
         error_var: [frame, element, stream]; their error variance.
-        llr: [frame, element, stream, bit]; the detector's, before the decoder.
+        llr: [frame, element, stream, bit]; the detector's LLRs, before decoding.
         decoded: the transport blocks of each coded user, if they have been decoded.
-        snr_db: each frame's, per stream and antenna.
-        rounds: how many turbo iterations each frame took.
-        user_cfo_hz: [frame, coded user]; what to add to `cfo_hz`, where users have their own.
-        amplifiers: [stream, amplitude] complex; the curves that `amplifier_gains` gives, if one of
-            these frames has shown them.
-        channel: if a block has asked for it, with `Setup.ask_for_channel`.
+        sample, cfo_hz, snr_db, rounds: as in `Packet`.
+        number, arrived_s, format: as in `Frames`.
+        user_cfo_hz: [frame, coded user]; each user's offset from `cfo_hz`, if users differ.
+        amplifiers: [stream, amplitude] complex; the PAs' gain curves, if a frame has shown them.
+        channel: the channel estimates, if a block has called `Setup.ask_for_channel`.
     """
 
     values: np.ndarray
@@ -181,17 +181,20 @@ class Symbols:
 
 @dataclass(frozen=True, kw_only=True)
 class Packet:
-    """One user's payload in one frame. Packets travel in lists.
+    """One user's payload in one frame. Blocks pass packets in lists.
 
     Attributes:
-        crc_ok: None for a waveform that has no CRC.
-        sample: where the frame starts in the stream.
-        frame: the burst's number, or the slot's within its radio frame.
-        snr_db: per stream and antenna.
-        evm_db: the mean power of the errors in this user's soft symbols, over the constellation's.
-            None where it cannot be measured.
+        payload: the decoded bytes.
+        crc_ok: whether the CRC passed; None for a waveform that has no CRC.
+        sample: the index of the frame's first sample in the stream.
+        user: the index of the NR user; 0 for other waveforms.
+        frame: the burst's number, or the slot's number within its radio frame.
+        snr_db: the frame's SNR per stream and antenna.
+        evm_db: the error power of this user's equalised symbols, relative to the constellation's
+            power; None where it cannot be measured.
+        cfo_hz: the measured carrier frequency offset.
         rounds: how many turbo iterations the frame took.
-        latency_ms: since the frame's last sample was read; None unless the source is live.
+        latency_ms: the time since the frame's last sample was read; None unless the source is live.
     """
 
     payload: bytes

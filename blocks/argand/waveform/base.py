@@ -32,24 +32,25 @@ class Payload:
 
 
 class Waveform(ABC):
-    """A frame layout at a sample rate, and a way to put bytes on its data elements.
+    """A frame layout at a sample rate, and the mapping between bytes and its data elements.
 
     Attributes:
-        format: that of every frame, unless `format_of` says otherwise. Its layout is what the
-            synchroniser looks for, and what it demodulates.
-        payload_bytes: the most that one frame carries.
-        user_streams: how many of the streams each transmitter sends.
-        schedule: None if frames may start at any time.
-        symbol_phases: [frame of the schedule, symbol]; a part of the schedule's rotations that
-            some transmitters leave out. None if there is no such part.
-        has_crc: and scrambles its data, so that its spectrum is smooth whatever is sent.
-        check_bytes: how many of a received payload's last bytes the transmitter has added.
-        pads_payloads: a frame does not tell its payload's length, so a short one gains zeros.
-        varies_by: what gives each frame a format of its own, such as "headers"; None if nothing.
-        adopts_rate: it works at many sample rates, so a file that names none gets the source's.
-        files: those that the waveform was read from.
-        unsupported: patterns of keys that ask for a feature which the kind lacks, and its name.
-        ignored: a pattern of keys that a file may have, and that change nothing.
+        format: every frame's `FrameFormat`, unless `format_of` is overridden. The synchroniser
+            searches for its layout, and demodulates it.
+        payload_bytes: the largest payload of one frame.
+        user_streams: the number of streams that each transmitter sends.
+        schedule: the cycle of frame starts; None if frames may start at any time.
+        symbol_phases: [frame of the schedule, symbol]; NR's phase compensation, which some
+            transmitters omit. None if the waveform has none.
+        has_crc: true if frames have a CRC. Their data must then be scrambled too, so that the
+            spectrum is smooth whatever is sent.
+        check_bytes: how many bytes at the end of a received payload the transmitter has added.
+        pads_payloads: true if frames do not state their length, so short payloads are zero-padded.
+        varies_by: "headers" or "grants" if those set each frame's format; otherwise None.
+        adopts_rate: true if a waveform file with no sample rate takes the source's rate.
+        files: the files that the waveform was read from.
+        unsupported: maps patterns of keys to the names of the missing features that they ask for.
+        ignored: a pattern of keys that are accepted and have no effect.
     """
 
     payload_bytes: int
@@ -178,7 +179,7 @@ class Waveform(ABC):
         return float(RMS_LEVEL * (self.layout.fft_size / self.layout.used_bins) ** 0.5)
 
     def transmit(self, payloads: Sequence[bytes], first_frame: int = 0) -> list[np.ndarray]:
-        """One payload per frame -> each frame's samples [time, stream], never above PEAK_LEVEL."""
+        """One payload per frame -> each frame's samples [time, stream], never above 0.9."""
         frames: list[np.ndarray] = []
         for frame_format, run in self.runs(range(first_frame, first_frame + len(payloads))):
             symbols = self.encode(payloads[run], first_frame + run.start)

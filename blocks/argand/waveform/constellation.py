@@ -33,7 +33,7 @@ class Constellation:
 
     @classmethod
     def named(cls, name: str) -> "Constellation":
-        """One of MODULATIONS."""
+        """The constellation called bpsk, qpsk, qam16, qam64 or qam256."""
         check_choice("modulation", name, MODULATIONS)
         return cls(MODULATIONS[name])
 

@@ -49,7 +49,7 @@ def preset_names() -> list[str]:
 def load_waveform(name: str | Path, sample_rate_hz: float | None = None) -> Waveform:
     """Load a preset by its name, or a TOML file whose keys are its kind's arguments.
 
-    `sample_rate_hz` is the source's, for a kind that works at many and a file that names none.
+    `sample_rate_hz` is the source's rate. It is used if the file has none and the kind allows it.
     """
     path = _PRESETS / f"{name}.toml" if name in preset_names() else Path(name)
     if not path.is_file():

@@ -16,7 +16,7 @@ MAX_GUARD_SAMPLES = 2048  # the tables that time a frame grow as the square of t
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FrameLayout:
-    """What is where in a frame. Bins rise from -fft_size / 2. Layouts compare by value.
+    """A frame's pilots, data and prefixes. Bins rise from -fft_size / 2. Layouts compare by value.
 
     Attributes:
         known: [stream, symbol, bin] complex; values the receiver knows, on the scale of

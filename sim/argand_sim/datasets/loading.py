@@ -10,11 +10,15 @@ from argand_sim.datasets.shards import WAVEFORM_FILE, DataSet
 
 
 def load_recipe(path: Path) -> Recipe | FlatRecipe:
-    """For a data set's folder, any arrays of channels are looked for from the folder above it."""
+    """`path` is a recipe's file, or a data set's folder."""
     if not path.is_dir():
         table = read_toml(path)
     elif not (table := dict(DataSet(path).table or {})):
         raise ArgandError(f"the data set {path} does not hold its recipe")
+    elif any("file" in channel for channel in table["channel"]):
+        raise ArgandError(
+            f"the data set {path} does not hold its file of channels; give its recipe"
+        )
     elif "waveform" in table:
         table["waveform"] = str((path / WAVEFORM_FILE).absolute())
     if "waveform" in table:

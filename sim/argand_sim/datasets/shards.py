@@ -1,7 +1,6 @@
 """Reading a data set: a folder of SigMF shards. docs/datasets.md specifies them."""
 
 import math
-import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -107,6 +106,9 @@ class DataSet(torch.utils.data.Dataset[Item]):
             raise ArgandError(f"{folder} is unfinished; run its argand dataset command again")
         if not (paths := sorted(folder.absolute().glob(SHARDS + META))):
             raise ArgandError(f"{folder} holds no data set; make one with argand dataset")
+        for part in folder.glob(part_name(SHARDS, "x") + DATA):
+            if not (path := part.with_name(part.stem.removesuffix("-x") + META)).exists():
+                raise ArgandError(f"the data set lacks {path}")
         self.waveform: Waveform | None = None
         self._shards: list[dict[str, _File]] = []
         marks = []
@@ -125,7 +127,10 @@ class DataSet(torch.utils.data.Dataset[Item]):
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def __getitem__(self, index: int) -> Item:
+    def __getitem__(self, index: int | slice) -> Item:
+        """One frame or, for a slice, a `batch`."""
+        if isinstance(index, slice):
+            return self.batch(range(len(self))[index])
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
@@ -177,10 +182,13 @@ class DataSet(torch.utils.data.Dataset[Item]):
 
     def _checked(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """Negative ones count from the end."""
-        frames, count = np.array([*map(operator.index, indices)], int), len(self)
+        frames, count = np.asarray(indices), len(self)
+        if frames.ndim != 1 or frames.dtype.kind not in "iu" or not len(frames):
+            given = f"{frames.dtype} {[*frames.shape]}"
+            raise ArgandError(f"frames are chosen by one or more whole numbers, got {given}")
         if len(beyond := frames[(frames < -count) | (frames >= count)]):
             raise IndexError(f"the data set has {count} frames, so there is no frame {beyond[0]}")
-        return frames % count
+        return frames.astype(int) % count
 
     def _rows(self, part: str, frames: np.ndarray) -> Tensor:
         """[frame, ...] of a part whose first axis is the frame."""

@@ -164,4 +164,11 @@ class Trainer:
         batches = range(processes.rank(), _VALIDATION_BATCHES, processes.count())
         local_sums = [sum(self._loss(name, n, True).item() for n in batches) for name in self.parts]
         total = processes.summed(torch.tensor(local_sums, dtype=torch.double, device=self._device))
-        return dict(zip(self.parts, (total / _VALIDATION_BATCHES).tolist(), strict=True))
+        losses = dict(zip(self.parts, (total / _VALIDATION_BATCHES).tolist(), strict=True))
+        for name, loss in losses.items():
+            if not math.isfinite(loss):
+                raise ArgandError(
+                    f"the {name}'s validation loss is {loss}; check its output for a division by "
+                    "zero, or lower --learning-rate"
+                )
+        return losses

@@ -6,7 +6,8 @@ levels two units apart, and Gaussian errors of s units, the mean square falls sh
     8 s / L * sum over j from 1 to L - 1 of (L - j) psi((2 j - 1) / s),   psi(z) = phi(z) - z Q(z).
 
 That is added back, with s from the detector's error variance. So the result is the measured error
-at a high SNR, whatever the detector expects, and it stays unbiased at a low one.
+at a high SNR, whatever the detector expects, and it stays unbiased at a low one if the errors are
+Gaussian. An iterative detector that settles on wrong symbols can hide them.
 """
 
 import math

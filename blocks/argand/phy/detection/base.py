@@ -27,8 +27,8 @@ class Observation(NamedTuple):
         h: [frame, rx, stream, element] complex.
         noise_var: [frame, element], positive; E|n|^2 on one antenna.
         constellations: one for each stream.
-        prior: LLRs from the decoder, shaped as the detector's own, which must not repeat them.
-            None in the first pass. A detector is free to ignore it.
+        prior: [frame, stream, bit, element]; the decoder's LLRs, or None in the first pass. A
+            detector may ignore them, and must not add them to its own.
     """
 
     y: Tensor
@@ -39,11 +39,11 @@ class Observation(NamedTuple):
 
 
 class Detection(NamedTuple):
-    """What y says of each symbol and each bit.
+    """A detector's estimates of the symbols and bits.
 
     Attributes:
         symbols: [frame, stream, element] complex, unbiased; 0 for a stream whose channel is zero.
-        error_var: [frame, stream, element]; E|symbols - x|^2, at most 1 / MIN_INFORMATION.
+        error_var: [frame, stream, element]; E|symbols - x|^2, limited to 10,000.
         llr: [frame, stream, bit, element]; zero past the number of bits that a stream has.
     """
 
@@ -91,7 +91,7 @@ def real_normal_equations(seen: Observation) -> tuple[Tensor, Tensor]:
 class LinearDetector(nn.Module):
     """Unbiased LMMSE, or zero forcing, with max-log soft bits.
 
-    x = (H^H H / noise + ridge)^-1 H^H y / noise, and then each stream is divided by its gain
+    x = (H^H H / noise + ridge)^-1 H^H y / noise, and then each stream is divided by its gain.
     """
 
     def __init__(self, zero_forcing: bool = False) -> None:

@@ -11,7 +11,8 @@ from argand.waveform import Waveform
 
 _MOST_LINES = 6
 _FADED_SUBCARRIERS = 0.02
-_CHANCE_DEVIATIONS = 3.0
+_CHANCE_DEVIATIONS = 6.0
+_COMB_TEETH, _TOOTH_SHARE = 8, 0.2  # so many other lines, each of this share of a line's power
 _SURE = 2.0  # times what chance can give; a fainter line must be found twice
 
 
@@ -72,7 +73,7 @@ def survey(
             known = {each: line for each, line in known.items() if not notch.covers(line)}
         elif peak and len(known) + len(lines) < _MOST_LINES:
             rest = window - peak.line.samples(count)
-            if peak.is_steady and _pauses_with_signal(window, rest, layout.fft_size):
+            if peak.is_steady and _comes_of_preambles(window, rest, layout.fft_size):
                 break
             window = rest
             if notch and notch.covers(peak.line):
@@ -88,10 +89,11 @@ def survey(
     return Findings([*known], lines, suspects, steady, interferer, window)
 
 
-def _pauses_with_signal(window: np.ndarray, rest: np.ndarray, block_samples: int) -> bool:
-    """Whether the line that `rest` lacks is absent between frames, where a tone would go on.
+def _comes_of_preambles(window: np.ndarray, rest: np.ndarray, block_samples: int) -> bool:
+    """Whether the line that `rest` lacks is absent between frames, and is one of a comb.
 
-    Short frames that repeat at a steady pace make such lines from their preambles.
+    Short frames that repeat at a steady pace make such lines from their preambles. An interferer
+    would go on between frames, and a transmitter's spur would stand alone.
     """
     if (blocks := len(window) // block_samples) < 10:
         return False
@@ -99,7 +101,10 @@ def _pauses_with_signal(window: np.ndarray, rest: np.ndarray, block_samples: int
         (abs(part[: blocks * block_samples]) ** 2).reshape(blocks, -1).sum(1)
         for part in (window, rest, window - rest)
     )
+    presence = (before - after + line) / (2 * line)  # the block's amplitude, over the line's
     quiet = np.argsort(after)[: blocks // 10]
-    added, energy = (after - before)[quiet].sum(), line[quiet].sum()
-    chance = np.sqrt(2 * energy * after[quiet].sum() / (len(quiet) * block_samples))
-    return bool(added > max(energy / 2, _CHANCE_DEVIATIONS * chance))
+    chance = np.sqrt(after[quiet].mean() / (2 * block_samples * line[quiet].sum()))
+    if presence[quiet].mean() > min(0.25, 1 - _CHANCE_DEVIATIONS * chance):
+        return False
+    others = (abs(np.fft.fft(rest, axis=0, norm="ortho")) ** 2).sum(1)
+    return bool((others > _TOOTH_SHARE * line.sum()).sum() >= _COMB_TEETH)

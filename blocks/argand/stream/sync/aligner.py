@@ -92,10 +92,10 @@ class Aligner(Block):
 
     def drain(self) -> Iterator[RawFrames]:
         """Settle for the samples that there are, as no more may come for a while."""
-        yield from self._screen(self._finder.flush())
+        yield from self._screen(self._finder.drain())
         if self._withheld:
             yield from self._settle(self._measure())
-            yield from self._screen(self._finder.flush())
+            yield from self._screen(self._finder.drain())
 
     def finish(self) -> Iterator[RawFrames]:
         while True:

@@ -112,13 +112,18 @@ class BurstFinder(FrameFinder):
             sweep.restart(self.begin - self.layout.guard_samples)
 
     def find(self, final: bool, hurried: bool) -> Iterator[RawFrames]:
-        span, pitch = self.layout.span_samples, _least_pitch(self.layout)
-        # A frame is timed on its echoes' centre, so the last one may seem to overrun the end.
-        last_start = (
-            self.end - span + self.layout.guard_samples // 2
-            if final
-            else self.end - max(span, self._whole.lookahead)
-        )
+        span = self.layout.span_samples
+        if final:  # a frame is timed on its echoes' centre, so the last may seem to overrun the end
+            return self._find_up_to(self.end - span + self.layout.guard_samples // 2, final)
+        return self._find_up_to(self.end - max(span, self._whole.lookahead), final)
+
+    def drain(self) -> Iterator[RawFrames]:
+        """A short frame's search looks past its end, but samples after a pause come too late."""
+        if self.run_antennas:
+            yield from self._find_up_to(self.end - self.layout.span_samples, final=False)
+
+    def _find_up_to(self, last_start: int, final: bool) -> Iterator[RawFrames]:
+        pitch = _least_pitch(self.layout)
         found = []
         for hit in self._whole.advance(last_start):
             found += [*self._headless(hit.start - pitch), hit]

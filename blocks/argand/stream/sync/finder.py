@@ -98,6 +98,10 @@ class FrameFinder(Block):
             self._examined = self.end
             yield from self.find(final=False, hurried=True)
 
+    def drain(self) -> Iterator[Any]:
+        """Flush, for a source that has paused."""
+        return self.flush()
+
     def finish(self) -> Iterator[Any]:
         if self.run_antennas:
             yield from self.find(final=True, hurried=True)
