@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+import argand
 from argand.graphs import Graph, block_type, load_graph
 from argand.io.zeromq.frame_messages import unpack_frames
 from argand.models.weights import load_weights
@@ -166,6 +167,28 @@ def test_a_kind_with_a_header_still_sends_and_receives_its_frames(kind):
     graph.add("transmitter").add("channel", model="awgn")
     again = packets_of(add(graph, "synchroniser", "equaliser", "decoder"))
     assert [(p.payload, p.header) for p in again] == [(p.payload, p.header) for p in packets]
+
+
+@pytest.mark.parametrize(("recipe", "folder"), [("flat.toml", "flat"), ("recipe.toml", "ofdm")])
+def test_a_data_set_with_bits_opens_as_its_recipe_makes_it(tmp_path, recipe, folder):
+    stored = RELEASED / "0.8.0" / folder
+    dataset(stored.with_name(recipe), tmp_path / "again")
+    frames = DataSet(stored)[:]
+    torch.testing.assert_close(frames, DataSet(tmp_path / "again")[:], atol=1e-3, rtol=0)
+    bits = np.fromfile(stored / "shard-00000-bits.sigmf-data", np.uint8)
+    assert frames.bits.sum() == bits.sum() > 0
+
+
+def test_version_3_weights_receive_with_their_network_and_give_the_stored_channel(tmp_path):
+    folder = shutil.copytree(RELEASED / "0.8.0", tmp_path / "0.8.0")
+    samples = np.fromfile(folder / "ofdm" / "shard-00000.sigmf-data", "<c8")
+    link = samples, folder / "burst.toml"
+    shipped = argand.receive(*link, channel=True)
+    stored = np.fromfile(folder / "channel.sigmf-data", "<c8")
+    np.testing.assert_allclose(np.ravel(shipped.channel), stored, atol=0.03 * abs(stored).max())
+    own = argand.receive(*link, receiver=folder / "weights.safetensors", code=folder / "network.py")
+    assert [packet.sample for packet in own.packets] == [0, 1616]
+    assert own.payloads == shipped.payloads
 
 
 def test_a_checkpoint_resumes_on_its_data_set_to_the_releases_weights(release, monkeypatch, capsys):
