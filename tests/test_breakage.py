@@ -167,7 +167,9 @@ def test_a_reader_outlives_senders_that_start_late_die_and_restart(tmp_path, sen
             socket.linger = 0
             socket.bind(url)
             offset, run = 1000 * (3 - life) * 10**6, None
+            deadline_s = time.monotonic() + DEADLINE_S
             while not (run and run.values[0, 0] == life):
+                assert time.monotonic() < deadline_s
                 if socket.poll(20, zmq.POLLIN if sender == zmq.REP else zmq.POLLOUT):
                     if sender == zmq.REP:
                         socket.recv()

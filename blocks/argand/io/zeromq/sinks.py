@@ -112,7 +112,8 @@ class ZmqSymbolSink(Sender):
             if self._content != "symbols":
                 facts["shape"] = values.shape
             tags = [Tag(self._offset, key, value) for key, value in facts.items()]
-            self.send(pack_message(values, self._offset, tags if self._tags else None))
+            dtype = "<f4" if self._content == "llrs" else "<c8"
+            self.send(pack_message(values, self._offset, tags if self._tags else None, dtype))
             self._offset += count
         return ()
 

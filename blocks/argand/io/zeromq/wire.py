@@ -48,20 +48,17 @@ class _TimeStamp(NamedTuple):
     fraction: float
 
 
-def pack_message(values: np.ndarray, offset: int, tags: Sequence[Tag] | None) -> bytes:
-    """A stream message of `values` [time, antenna] as cf32_le, or as rf32_le if they are real.
-
-    With `tags` None, it has no header.
-    """
+def pack_message(
+    values: np.ndarray, offset: int, tags: Sequence[Tag] | None, dtype: str = "<c8"
+) -> bytes:
+    """A stream message of `values` [time, antenna]. With `tags` None, it has no header."""
     parts = []
     if tags is not None:
         parts.append(_MAGIC + struct.pack("<QQ", offset, len(tags)))
         for tag in tags:
             parts.append(struct.pack("<Q", tag.offset))
             parts += map(pmt.serialise, (tag.key, tag.value, tag.source))
-    return b"".join(
-        [*parts, np.asarray(values, "<c8" if np.iscomplexobj(values) else "<f4").tobytes()]
-    )
+    return b"".join([*parts, np.asarray(values, dtype).tobytes()])
 
 
 def has_header(message: bytes | memoryview) -> bool:
