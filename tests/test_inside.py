@@ -44,6 +44,29 @@ def through(taps, sent, noise_level=1e-3):
     return clean + noise_level * noise(np.random.default_rng(0), *clean.shape)
 
 
+@pytest.mark.parametrize("delay_samples", [-12, 11, 14])
+@pytest.mark.parametrize("echo_db", [-20, -30])
+def test_a_weak_echo_anywhere_in_the_prefix_is_measured(delay_samples, echo_db):
+    taps = np.zeros((abs(delay_samples) + 1, 2, 2))
+    taps[0], taps[-1] = np.eye(2), 10 ** (echo_db / 20) * np.eye(2)
+    taps = taps[:: np.sign(delay_samples)]
+    air = through(taps, argand.transmit([b"one", b"two"], BURST))
+    got = argand.receive(air, BURST, channel=True)
+    true = BURST.gain * response(taps, got.frequencies_hz / BURST.sample_rate_hz)
+    assert len(got.channel) == 2
+    for channel in got.channel:  # the echo ripples the magnitude by at least 3%
+        np.testing.assert_allclose(abs(channel).mean(2), abs(true), atol=0.01 * BURST.gain)
+
+
+def test_a_burst_of_interference_does_not_move_a_frames_timing():
+    air = through(np.eye(2)[None], argand.transmit([b"one"] * 20, BURST), 0.01)
+    starts = argand.receive(air, BURST, channel=True).frame_samples
+    for start in starts:
+        air[start + 2000 :][:300] += noise(np.random.default_rng(start), 300, 2)
+    moved = argand.receive(air, BURST, channel=True).frame_samples - starts
+    assert abs(moved).max() <= 1
+
+
 def response(taps, cycles_per_sample):
     """[rx, stream, bin]"""
     delays = np.exp(-2j * np.pi * np.outer(np.arange(len(taps)), cycles_per_sample))

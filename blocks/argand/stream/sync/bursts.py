@@ -10,6 +10,7 @@ import torch
 
 from argand.errors import ArgandError
 from argand.kernels import compiled
+from argand.kernels.cpu.sync.prefixes import timing_shifts
 from argand.phy.head import head_symbols, tail_layout
 from argand.phy.sync.bursts import FrameSearch, Hit
 from argand.runtime.items import Cut, RawFrames
@@ -102,6 +103,8 @@ class BurstFinder(FrameFinder):
     def __init__(self, waveform: Waveform, device: torch.device | str) -> None:
         super().__init__(waveform, device)
         self._whole = _Sweep(self, self.layout)
+        # The last prefix's copy lies partly past the windows, so it may not have come yet.
+        self._bodies = self.layout.body_starts[self.layout.prefix_samples > 0][:-1]
         self._tails: _Sweep | None = None
         if tail := tail_layout(self.layout, head_symbols(self.layout, waveform.sample_rate_hz)):
             with suppress(ArgandError):  # it has too few pilots to be found by
@@ -112,10 +115,11 @@ class BurstFinder(FrameFinder):
             sweep.restart(self.begin - self.layout.guard_samples)
 
     def find(self, final: bool, hurried: bool) -> Iterator[RawFrames]:
-        span = self.layout.span_samples
         if final:  # a frame is timed on its echoes' centre, so the last may seem to overrun the end
-            return self._find_up_to(self.end - span + self.layout.guard_samples // 2, final)
-        return self._find_up_to(self.end - max(span, self._whole.lookahead), final)
+            least = self.layout.span_samples - self.layout.guard_samples // 2
+            return self._find_up_to(self.end - least, final)
+        ahead = max(self.layout.frame_samples, self._whole.lookahead)  # `_retimed` may delay one
+        return self._find_up_to(self.end - ahead, final)
 
     def drain(self) -> Iterator[RawFrames]:
         """A short frame's search looks past its end, but samples after a pause come too late."""
@@ -130,12 +134,20 @@ class BurstFinder(FrameFinder):
             if self._tails:
                 self._tails.earliest = max(self._tails.earliest, hit.start + pitch)
         found += self._headless(last_start if final else last_start - self.layout.frame_samples)
-        starts = [hit.start for hit in found]
+        starts = self._retimed([hit.start for hit in found])
         cfo = np.array([hit.cfo_subcarriers for hit in found])
         yield from self.emit(
             starts, [None] * len(found), lambda run: self._cut(starts[run], cfo[run])
         )
         self.release(min(sweep.first_needed for sweep in (self._whole, self._tails) if sweep))
+
+    def _retimed(self, starts: list[int]) -> list[int]:
+        layout, moved = self.layout, []
+        for run in self.by_piece(starts, layout.span_samples):
+            samples = self.read(run[0], run[-1] + layout.span_samples).numpy()
+            firsts, sizes = np.subtract(run, run[0]), (layout.fft_size, layout.guard_samples)
+            moved += (run + timing_shifts(samples, firsts, self._bodies, *sizes)).tolist()
+        return moved
 
     def _headless(self, last_start: int) -> list[Hit]:
         return self._tails.advance(last_start) if self._tails else []

@@ -129,6 +129,16 @@ class FrameFinder(Block):
                 parts.insert(place, np.zeros((count, self.run_antennas), np.complex64))
         return Stretch(parts)
 
+    def by_piece(self, starts: Sequence[int], span: int) -> list[list[int]]:
+        """The starts, in runs of frames that lie in one piece of the stream, or in none."""
+        ends = [self.begin, *(piece.end for piece in self._held)]
+
+        def piece(start: int) -> int | None:
+            index = bisect_right(ends, start)
+            return index if 0 < index < len(ends) and start + span <= ends[index] else None
+
+        return [[*together] for _, together in groupby(starts, piece)]
+
     def cuts(
         self, starts: Sequence[int], span: int
     ) -> Iterator[tuple[Tensor | Stretch, np.ndarray]]:
@@ -137,13 +147,7 @@ class FrameFinder(Block):
         For the CPU, only frames that lie across two pieces of the stream are copied. A GPU gets
         all that follow each other closely as one stretch.
         """
-        ends = [self.begin, *(piece.end for piece in self._held)]
-
-        def piece(start: int) -> int | None:
-            index = bisect_right(ends, start)
-            return index if 0 < index < len(ends) and start + span <= ends[index] else None
-
-        groups = [[*together] for _, together in groupby(starts, piece)]
+        groups = self.by_piece(starts, span)
         if self.gpu and groups:
             breaks = 1 + np.flatnonzero(np.diff(starts) > 2 * span)
             groups = [each.tolist() for each in np.split(np.array(starts), breaks)]
