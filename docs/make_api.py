@@ -12,6 +12,7 @@ SECTIONS = {
     "One call": {
         "argand": "receive transmit Received ArgandError",
         "argand.stream": "Packet",
+        "argand.stream.headers.packets": "HeaderPacket",
     },
     "Data sets": {"argand_sim.datasets": "DataSet", "argand_sim.datasets.shards": "Item"},
     "Your own networks": {

@@ -11,7 +11,7 @@ from argand.stream.tracking import LossTracker, loss_of
 
 @dataclass(frozen=True, kw_only=True)
 class HeaderPacket(Packet):
-    """`frame` is the number in its header, if that has one.
+    """A `Packet` of `wifi` or `gr-ofdm`. `frame` is the number in its header, if that has one.
 
     Attributes:
         part: its place among its frame's packets, as an A-MPDU has several.
