@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from argand.kernels.cpu.evm import MOST_SYMBOLS
 from argand.kernels.cuda.decoding.arrays import UserBlocks
 from argand.kernels.cuda.driver import Gpu
 from argand.kernels.cuda.hardware.channel import whole_channel
@@ -27,7 +28,8 @@ from argand.waveform import FrameFormat
 
 _WORKSPACE_BYTES = 2**29
 _MOST_FRAMES = 256
-_PROBES = 128  # symbols of each stream that come down with the packets, for their EVM
+_PROBE_SHARE = 1 / 64  # of the symbols come down with the packets, for their EVM
+_LEAST_PROBES = 16
 # The lists in the order in which a graph takes them. Those of one stage may not share a frame.
 _STAGES = {"fresh": 0, "refitted": 0, "linear": 1, "cancelling": 1, "full": 1, "decoded": 2}
 _NO_FRAMES = np.zeros(0, np.intp)
@@ -78,6 +80,7 @@ class CudaPlan(Plan):
 
     def _make_binding(self, frames: int) -> Binding:
         sizes, antennas = self._constants[0].sizes, self._antennas
+        elements = self.format.layout.data_elements
         return Binding(
             TurboArrays,
             self._constants,
@@ -85,7 +88,7 @@ class CudaPlan(Plan):
             listed=frames + 1,
             rx=antennas,
             bit=self.format.llr_shape[1],
-            probe=min(_PROBES, self.format.layout.data_elements),
+            probe=min(elements, MOST_SYMBOLS, max(_LEAST_PROBES, int(_PROBE_SHARE * elements))),
             height=sizes["row"] + antennas,
             decided_height=sizes["decided_row"] + antennas,
         )
