@@ -97,7 +97,8 @@ def test_a_grids_layout_is_its_arrays(release):
 def test_a_recipe_makes_the_same_data_set(release):
     then, now = release / "set", release / "again"
     dataset(release / "recipe.toml", now)
-    assert {path.name for path in now.iterdir()} == {path.name for path in then.iterdir()}
+    later = {*now.glob("*-bits.*"), *now.glob("*-noise.*")}  # parts that these releases lacked
+    assert {path.name for path in {*now.iterdir()} - later} == {p.name for p in then.iterdir()}
     for part in ("", "-x", "-h"):
         np.testing.assert_allclose(shard_values(now, part), shard_values(then, part), atol=1e-3)
     for mark, stored in zip(shard_marks(now), shard_marks(then), strict=True):
@@ -206,7 +207,7 @@ def test_a_checkpoint_resumes_on_its_data_set_to_the_releases_weights(release, m
     # Another CPU rounds differently, so the measure is the way that was left to go.
     assert distance(load_file(output)) < 0.05 * distance(stopped, "weights.")
     then, now = metadata(released), metadata(output)
-    assert now["design"] == then["design"]
+    assert now["design"] == then["design"] | {"network": None}
     assert now["recipe"].items() >= then["recipe"].items()
 
 

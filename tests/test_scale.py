@@ -86,10 +86,10 @@ def test_no_one_and_two_ray_workers_give_the_same_data_set_and_error_counts(clus
             add_worker()
         where, figures = address if workers else None, tmp_path / f"{workers}.json"
         dataset(recipe, tmp_path / str(workers), cluster=where)
-        evaluate(recipe, ["neural"], "8:12:4", 70, figures, rounds=1, cluster=where)
+        evaluate(recipe, ["neural"], "8:12:4", 70, json=figures, rounds=1, cluster=where)
         results.append((contents(tmp_path / str(workers)), rates(figures)))
     assert results[0] == results[1] == results[2]
-    assert len(results[0][0]) == 1 + 6 * 6 and 0 < results[0][1][0][3]["value"] < 1
+    assert len(results[0][0]) == 1 + 6 * 10 and 0 < results[0][1][0][3]["value"] < 1
 
 
 def test_a_killed_ray_worker_loses_nothing_and_an_error_comes_back_as_one_line(cluster, tmp_path):
