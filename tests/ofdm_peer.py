@@ -4,6 +4,7 @@ Payloads are JSON lists of hex, and `keys` are the arguments of `ofdm_tx` and `o
 """
 
 import json
+import os
 import sys
 import time
 from itertools import accumulate
@@ -61,15 +62,15 @@ def receive(path, keys):
     """Print the payloads that pass their CRC, and the CPU seconds. `ofdm_rx` may never end."""
     graph, source = gr.top_block(), blocks.file_source(ITEM, path)
     sink = blocks.tsb_vector_sink_b(1, LENGTH_KEY)
-    graph.connect(source, ofdm := digital.ofdm_rx(**arguments(keys)), sink)
+    ofdm = digital.ofdm_rx(**arguments(keys))  # the graph does not keep it alive
+    graph.connect(source, ofdm, sink)
     began_s, count = time.process_time(), None
     graph.start()
     while count != (count := (source.nitems_written(0), len(sink.data()))):
         time.sleep(0.5)
     payloads = [bytes(each).hex() for each in sink.data()]
     print(json.dumps({"payloads": payloads, "cpu_s": time.process_time() - began_s}), flush=True)
-    graph.stop()
-    del ofdm
+    os._exit(0)  # tearing down a stuck `ofdm_rx` may abort
 
 
 if __name__ == "__main__":
