@@ -38,7 +38,9 @@ def _headline(points: list[Point]) -> str:
     if high_db is None:
         return f"over 10% block errors at {low_db:g} dB; higher SNRs or more frames would place it"
     if low_db is None:
-        return f"under 10% block errors from {high_db:g} dB; lower SNRs or more frames would place it"
+        return (
+            f"under 10% block errors from {high_db:g} dB; lower SNRs or more frames would place it"
+        )
     return (
         f"10% block errors between {low_db:g} and {high_db:g} dB; "
         "a finer step or more frames would place it"
