@@ -6,6 +6,7 @@ import pytest
 from argand.inspection.skews import SkewMeter
 from argand.io.sigmf.sinks import SigmfSink
 from argand.stream import Samples
+from argand.waveform import load_waveform
 from scenes import Scene, delayed, gaussian
 from support import argand, cut
 
@@ -36,6 +37,17 @@ def test_a_skew_of_several_frames_by_cable(kind):
     """The antennas hear nothing in common, so only the first frames tell which belong together."""
     scene = Scene(kind, frames=12)
     assert not scene.lost(scene.noisy(delayed(scene.x, [0, 15_000])))
+
+
+@pytest.mark.parametrize("lag_samples", [0, 16, 20, 1000])
+@pytest.mark.parametrize("echoes", [[0] * 4, [0.1] * 4, [0.3] * 4, [0.8, 1.2, 0.8, 1.2]])
+def test_four_cables_with_a_late_echo(echoes, lag_samples):
+    """Each antenna hears one stream, whose pilots resemble weak echoes of the other three."""
+    scene = Scene(load_waveform("burst-4x4"), frames=8)
+    y = scene.x + echoes * np.roll(scene.x, 13, 0)
+    y = scene.noisy(delayed(y, wanted := [lag_samples, 0, 0, 0]), snr_db=35)
+    assert measured(y, scene.rate_hz, scene.waveform) == pytest.approx(wanted, abs=2)
+    assert not scene.lost(y)
 
 
 @pytest.mark.parametrize("lag_ms", [0.16, 0.7, 9, 14])

@@ -12,9 +12,13 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from scipy import fft
 from torch import Tensor
 
+from argand.nn import power
 from argand.phy.estimation.least_squares import LeastSquaresEstimator
+from argand.phy.ofdm.demodulator import best_lag, spill_table
 from argand.waveform import FrameLayout
 
 _MOST_FRAMES, _MOST_BINS = 64, 256  # of the reference, that are compared
@@ -22,6 +26,8 @@ _PROOF_SIGMAS = 6.0
 _CLEARLY_BETTER = 3.0  # times the coherence without a skew
 _AS_GOOD = 0.7
 _LEAST_SHARE = 0.4  # of the data that two frames must have in common; headers and padding are less
+_LEAST_COHERENCE = 0.05  # of antennas that hear the same paths
+_STRONG = 0.3  # of the strongest path's power
 _RANGE = (0.1, 0.5, 0.9)  # quantiles of the frames' lags, which must agree that there is a skew
 _estimator_for = lru_cache(1)(LeastSquaresEstimator)
 
@@ -47,6 +53,18 @@ class AntennaFrames:
         data = grids.numpy()[:, 0, symbols, self._bins[:, None]].swapaxes(0, 1)
         self._norm = np.linalg.norm(data, axis=2, keepdims=True) + 1e-30
         self.data = data / self._norm
+
+    @cached_property
+    def strong_delays(self) -> np.ndarray:
+        """[frame]; how many samples later it would start, if timed by its strong paths alone."""
+        layout, guard = self.layout, self.layout.guard_samples
+        symbols = layout.training.any((0, 2))
+        pilots = layout.training[:, symbols, layout.band].conj()
+        matched = np.einsum("ftb,stb->fsb", self._grids.numpy()[:, 0, symbols], pilots)
+        delays = np.arange(-(reach := 3 * guard // 4), reach + 1)
+        echoes = torch.from_numpy(fft.ifft(matched, layout.fft_size)[..., delays])
+        profile, spill = power(echoes).sum(1).float(), torch.from_numpy(spill_table(delays, guard))
+        return delays[best_lag(profile, _STRONG * profile.amax(1), spill).numpy()]
 
     @cached_property
     def channel(self) -> np.ndarray:
@@ -81,8 +99,6 @@ def measure_skew(reference: AntennaFrames, other: AntennaFrames, reach_samples: 
     order = np.argsort(lags[paired])
     lags = lags[paired][order]
     groups = np.split(np.arange(len(lags)), 1 + np.flatnonzero(np.diff(lags) > 4 * tolerance))
-    low, skews, high = np.array([np.quantile(lags[group], _RANGE) for group in groups]).T
-    skews = np.where((low > tolerance) | (high < -tolerance), skews.round(), 0).astype(int)
 
     def by_skew(values: np.ndarray) -> np.ndarray:
         """The mean of [bin, reference's frame, other's frame] for each of `skews`."""
@@ -93,6 +109,16 @@ def measure_skew(reference: AntennaFrames, other: AntennaFrames, reach_samples: 
     chance = 1 / np.sqrt([symbols * bins * len(group) for group in groups])
     measured = reference.data[:, some] @ other.data.conj().mT
     coherence = by_skew(abs(measured) ** 2) - 1 / symbols
+
+    # An antenna that hears one stream alone takes the other streams' pilots for weak echoes, and
+    # may be timed half a prefix off. So those that share no paths are timed by their strong ones.
+    strong_lags = lags + (other.strong_delays - reference.strong_delays[some, None])[paired][order]
+    group_lags = (
+        (lags if shared else strong_lags)[group]
+        for group, shared in zip(groups, coherence > _LEAST_COHERENCE, strict=True)
+    )
+    low, skews, high = np.array([np.quantile(each, _RANGE) for each in group_lags]).T
+    skews = np.where((low > tolerance) | (high < -tolerance), skews.round(), 0).astype(int)
     to_beat = _CLEARLY_BETTER * coherence[skews == 0].max(initial=0)
     is_rival = coherence > np.maximum(to_beat, _PROOF_SIGMAS * chance / symbols**0.5)
     if 0 in skews and not is_rival.any():
