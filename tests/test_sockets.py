@@ -1,6 +1,8 @@
 """What sockets refuse, and what they count."""
 
 import socket as unix
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +13,7 @@ from argand.errors import ArgandError
 from argand.graphs import Graph
 from argand.io.zeromq.hangups import MAX_MESSAGE_BYTES
 from argand.io.zeromq.sinks import ZmqPacketSink
+from argand.io.zeromq.sockets import Listener
 from argand.io.zeromq.sources import ZmqSource
 from argand.stream import Packet
 from support import ANY_PORT, DEADLINE_S
@@ -163,3 +166,31 @@ def test_a_socket_is_taken_over_only_once_its_owner_has_gone(tmp_path):
         with pytest.raises(ArgandError, match="listens there"):
             binding(f"ipc://{tmp_path}/air", "samples-out").build(force=True)
     binding(f"ipc://{tmp_path}/air", "samples-out").build()
+
+
+@pytest.mark.parametrize("scheme", ["ipc", "tcp"])
+def test_a_listeners_address_is_free_as_soon_as_it_ends(scheme, tmp_path):
+    url = f"ipc://{tmp_path}/air" if scheme == "ipc" else "tcp://127.0.0.1:0"
+    for _ in range(200):
+        listener = Listener(url, "pull", bind=True)
+        url, messages = listener.url, iter(listener)
+        assert next(messages) is None
+        messages.close()
+
+
+ABANDONED = """
+import gc
+from argand.io.zeromq.sockets import Listener, Sender
+url = "tcp://127.0.0.1:0"
+cycle = [Sender(url), Listener(url, bind=True), iter(Listener(url, bind=True))]
+next(cycle[-1])
+cycle.append(cycle)
+del cycle
+print(gc.collect() > 0)
+"""
+
+
+def test_abandoned_sockets_are_collected_without_hanging():
+    command = [sys.executable, "-c", ABANDONED]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
+    assert (result.stdout, result.stderr) == ("True\n", "")

@@ -14,6 +14,7 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -24,7 +25,7 @@ from argand.errors import ArgandError
 from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
 from argand.io.zeromq.hangups import TOO_LARGE, Hangups
 from argand.io.zeromq.raw_frames import is_raw, pack_raw, unpack_raw
-from argand.io.zeromq.sockets import WAITING_MESSAGES, attach
+from argand.io.zeromq.sockets import WAITING_MESSAGES, attach, close_if_abandoned
 from argand.runtime.items import RawFrames
 from argand.runtime.load import LoadShedder
 from argand.stream import Block, Frames, Packet, Source
@@ -66,6 +67,7 @@ class FanOut(Block):
         self._context = zmq.Context()
         self._interrupted = threading.Event()
         self._socket = self._context.socket(zmq.ROUTER)
+        close_if_abandoned(self, partial(self._socket.close, linger=0))
         self._socket.rcvhwm = WAITING_MESSAGES
         self.url = attach(self._socket, url, bind=True)
         self._jobs: dict[bytes, _Job] = {}  # in the stream's order
@@ -244,6 +246,7 @@ class WorkSink(Block):
         self._keys = source.keys
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
+        close_if_abandoned(self, partial(self._socket.close, linger=0))
         attach(self._socket, str(source.url), bind=False)
 
     def process(self, item: list[Packet]) -> Iterable[None]:

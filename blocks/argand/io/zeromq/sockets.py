@@ -9,9 +9,11 @@ import math
 import struct
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import zmq
@@ -35,6 +37,11 @@ _MOST_TRACKED = 4096  # messages; more than a queue holds
 def is_url(name: str) -> bool:
     """Whether a name is a ZeroMQ address rather than a path."""
     return "://" in name
+
+
+def close_if_abandoned(owner: object, close: Callable[[], None]) -> None:
+    """Close sockets before their context is collected, or it would wait for them for ever."""
+    weakref.finalize(owner, close).atexit = False
 
 
 def attach(
@@ -98,12 +105,14 @@ class Listener:
         self._backlog = backlog
         self.holds_back = socket != "sub"
         self._gather_s = 0.0 if socket == "req" else gather_s
+        self._opened = ExitStack()
+        close_if_abandoned(self, self._opened.close)
         self._bound = self._open(bind=True) if bind else None
 
     def __iter__(self) -> Generator[list[memoryview] | ArgandError | None]:
         """Each message's parts, or why it was refused; and None whenever the socket runs dry."""
         socket, hangups = self._bound or self._open(bind=False)
-        with socket, hangups:
+        with self._opened:
             woke = 0.0
             taken = 0  # since it woke
             heard = time.monotonic()
@@ -160,13 +169,15 @@ class Listener:
     def _open(self, bind: bool) -> tuple[zmq.Socket[bytes], Hangups]:
         # A DEALER does what a REQ does, but may ask again without having had an answer.
         kind = zmq.DEALER if self._kind == zmq.REQ else self._kind
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        # A socket closes in the background. Only ending its context waits for its address.
+        context = self._opened.enter_context(zmq.Context()) if bind else zmq.Context.instance()
+        socket: zmq.Socket[bytes] = self._opened.enter_context(context.socket(kind))
         socket.linger = 0
         socket.rcvhwm = self._backlog
         socket.sndhwm = 1
         if self._kind == zmq.SUB:
             socket.subscribe(self.key or b"")
-        hangups = Hangups(socket)
+        hangups = self._opened.enter_context(Hangups(socket))
         self.url = attach(socket, self.url, bind)
         return socket, hangups
 
@@ -215,6 +226,7 @@ class Sender(Block):
         self._context = zmq.Context()
         self._ends = ends
         self._socket = self._context.socket(_SENDERS[socket])
+        close_if_abandoned(self, partial(self._socket.close, linger=0))
         self._socket.sndhwm = self.waiting_messages * (1 if lossless else 16)
         self._socket.sndtimeo = _POLL_MS if lossless else 0
         self._lossless = lossless
