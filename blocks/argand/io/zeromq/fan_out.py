@@ -14,7 +14,6 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -25,7 +24,7 @@ from argand.errors import ArgandError
 from argand.io.zeromq.frame_messages import pack_frames, unpack_frames
 from argand.io.zeromq.hangups import TOO_LARGE, Hangups
 from argand.io.zeromq.raw_frames import is_raw, pack_raw, unpack_raw
-from argand.io.zeromq.sockets import WAITING_MESSAGES, attach, close_if_abandoned
+from argand.io.zeromq.sockets import WAITING_MESSAGES, attach, private_socket
 from argand.runtime.items import RawFrames
 from argand.runtime.load import LoadShedder
 from argand.stream import Block, Frames, Packet, Source
@@ -64,10 +63,8 @@ class FanOut(Block):
         self._load = load
         self._waveform = waveform
         self.max_delay_s = load.max_delay_s
-        self._context = zmq.Context()
         self._interrupted = threading.Event()
-        self._socket = self._context.socket(zmq.ROUTER)
-        close_if_abandoned(self, partial(self._socket.close, linger=0))
+        self._socket = private_socket(self, zmq.ROUTER)
         self._socket.rcvhwm = WAITING_MESSAGES
         self.url = attach(self._socket, url, bind=True)
         self._jobs: dict[bytes, _Job] = {}  # in the stream's order
@@ -109,7 +106,7 @@ class FanOut(Block):
         self._interrupted.set()
 
     def close(self, failed: bool = False) -> None:
-        self._context.destroy(linger=500)
+        self._socket.context.destroy(linger=500)
 
     def _wait(self) -> bool:
         """Returns whether to go on: after Ctrl-C, only while there are workers to finish."""
@@ -244,9 +241,7 @@ class WorkSink(Block):
     def __init__(self, source: WorkSource, doubts: Doubts) -> None:
         self._doubts = doubts
         self._keys = source.keys
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.DEALER)
-        close_if_abandoned(self, partial(self._socket.close, linger=0))
+        self._socket = private_socket(self, zmq.DEALER)
         attach(self._socket, str(source.url), bind=False)
 
     def process(self, item: list[Packet]) -> Iterable[None]:
@@ -255,4 +250,4 @@ class WorkSink(Block):
         return ()
 
     def close(self, failed: bool = False) -> None:
-        self._context.destroy(linger=500)
+        self._socket.context.destroy(linger=500)

@@ -39,9 +39,16 @@ def is_url(name: str) -> bool:
     return "://" in name
 
 
-def close_if_abandoned(owner: object, close: Callable[[], None]) -> None:
+def _close_if_abandoned(owner: object, close: Callable[[], None]) -> None:
     """Close sockets before their context is collected, or it would wait for them for ever."""
     weakref.finalize(owner, close).atexit = False
+
+
+def private_socket(owner: object, kind: int) -> zmq.Socket[bytes]:
+    """A socket with a context of its own, which its owner destroys to close it."""
+    socket: zmq.Socket[bytes] = zmq.Context().socket(kind)
+    _close_if_abandoned(owner, partial(socket.close, linger=0))
+    return socket
 
 
 def attach(
@@ -106,7 +113,7 @@ class Listener:
         self.holds_back = socket != "sub"
         self._gather_s = 0.0 if socket == "req" else gather_s
         self._opened = ExitStack()
-        close_if_abandoned(self, self._opened.close)
+        _close_if_abandoned(self, self._opened.close)
         self._bound = self._open(bind=True) if bind else None
 
     def __iter__(self) -> Generator[list[memoryview] | ArgandError | None]:
@@ -223,10 +230,8 @@ class Sender(Block):
         ends: bool = False,
     ) -> None:
         check_choice("the socket", socket, _SENDERS)
-        self._context = zmq.Context()
         self._ends = ends
-        self._socket = self._context.socket(_SENDERS[socket])
-        close_if_abandoned(self, partial(self._socket.close, linger=0))
+        self._socket = private_socket(self, _SENDERS[socket])
         self._socket.sndhwm = self.waiting_messages * (1 if lossless else 16)
         self._socket.sndtimeo = _POLL_MS if lossless else 0
         self._lossless = lossless
@@ -254,7 +259,9 @@ class Sender(Block):
             time.sleep(0.01)
         stuck = sum(units for tracker, units in self._queued if not tracker.done)
         self.unread += stuck
-        self._context.destroy(linger=-1 if patient else 0 if stuck else round(1e3 * _LINGER_S))
+        self._socket.context.destroy(
+            linger=-1 if patient else 0 if stuck else round(1e3 * _LINGER_S)
+        )
 
     def wait_for_reader(self) -> None:
         """Wait until a lossless PUB socket has a subscriber. Other sockets return at once."""
